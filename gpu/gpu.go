@@ -1,0 +1,81 @@
+// Package gpu gives containers NVIDIA GPUs by editing their OCI bundles. It
+// knows nothing of how those containers are run.
+//
+// Data flows one way, as plain values, through one internal package per step:
+//
+//	request (what the spec asks for)
+//	  → grant (what the inventory allows)
+//	    → edits (nodes, mounts, hook)
+//	      → config.json
+package gpu
+
+import (
+	"context"
+	"errors"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"time"
+
+	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/kernel"
+)
+
+const (
+	stateDir     = "/run/containerd-shim-nvidia"
+	probeProgram = "nvshim"
+
+	// Eight cold GPUs can take NVML tens of seconds, and kubelet gives up on a
+	// start after two minutes.
+	defaultProbeTimeout = time.Minute
+)
+
+// Settings are the operator's choices. The zero value suits an ordinary host.
+type Settings struct {
+	// ProbeTimeout bounds the wait for a probe. Zero means one minute.
+	ProbeTimeout time.Duration
+	// SearchPaths are folders to search for the driver's libraries and tools
+	// before the usual ones.
+	SearchPaths []string
+}
+
+// Inventory describes the host's GPUs and driver.
+type Inventory = inventory.Inventory
+
+// CurrentInventory returns the stored inventory if it is still true, and the
+// result of a probe otherwise.
+func CurrentInventory(ctx context.Context, settings Settings) (*Inventory, error) {
+	return settings.store().Current(ctx)
+}
+
+// Probe takes the inventory anew.
+func Probe(ctx context.Context, settings Settings) (*Inventory, error) {
+	return settings.store().Refresh(ctx)
+}
+
+func (s Settings) store() inventory.Store {
+	store := inventory.Store{
+		Dir:         stateDir,
+		Kernel:      kernel.Host,
+		FindProbe:   findProbe,
+		SearchPaths: s.SearchPaths,
+		Timeout:     s.ProbeTimeout,
+	}
+	if store.Timeout == 0 {
+		store.Timeout = defaultProbeTimeout
+	}
+	return store
+}
+
+// findProbe prefers the nvshim that was installed with this executable.
+func findProbe() (string, error) {
+	if self, err := os.Executable(); err == nil {
+		if program, err := exec.LookPath(filepath.Join(filepath.Dir(self), probeProgram)); err == nil {
+			return program, nil
+		}
+	}
+	if program, err := exec.LookPath(probeProgram); err == nil {
+		return program, nil
+	}
+	return "", errors.New("cannot probe the GPUs because nvshim was not found: install it beside the shim or on containerd's PATH")
+}

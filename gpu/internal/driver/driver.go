@@ -1,0 +1,80 @@
+// Package driver finds the user-space files that belong to the loaded kernel
+// module and arranges them as the one folder that containers see.
+package driver
+
+import "path"
+
+// Folder is where every container sees the driver, whatever the host's layout.
+// It is not /usr/local/nvidia, which CUDA images have on LD_LIBRARY_PATH, where
+// it would beat their forward-compatibility libraries.
+const Folder = "/usr/lib/nvidia-host"
+
+// The libraries that the probe loads.
+const (
+	NVML = "libnvidia-ml.so"
+	CUDA = "libcuda.so"
+)
+
+// Kind sorts the driver's files. Its value names their subfolder of Folder.
+type Kind string
+
+// The kinds of file.
+const (
+	Library  Kind = "lib"
+	Tool     Kind = "bin"
+	Firmware Kind = "firmware"
+)
+
+// Kinds lists every Kind.
+func Kinds() []Kind {
+	return []Kind{Library, Tool, Firmware}
+}
+
+// Folder returns where a container sees the files of this kind.
+func (k Kind) Folder() string {
+	return path.Join(Folder, string(k))
+}
+
+// File is one file of the driver.
+type File struct {
+	Kind Kind   `json:"kind"`
+	Name string `json:"name"`
+	// Aliases are the links beside a library: its SONAME, if that is not its
+	// name, and other names that programs load it by.
+	Aliases []string `json:"aliases,omitempty"`
+	// Source is the file's path on the host, free of symbolic links.
+	Source string `json:"source"`
+}
+
+// Path returns the file's place relative to Folder or to a view.
+func (f File) Path() string {
+	return path.Join(string(f.Kind), f.Name)
+}
+
+// Driver is the user-space half of one driver version.
+type Driver struct {
+	Version string `json:"version"`
+	// Files are sorted by Path.
+	Files []File `json:"files"`
+	// View is a host folder that holds all the files, laid out like Folder.
+	// Without one, each file has to be mounted from its Source.
+	View string `json:"view,omitempty"`
+	// WhyNoView is set when View is not.
+	WhyNoView string `json:"whyNoView,omitempty"`
+}
+
+// Library returns the host path of the library with the given unversioned
+// name, or "" if the driver lacks it.
+func (d Driver) Library(name string) string {
+	for _, f := range d.Files {
+		if f.Kind == Library && f.Name == name+"."+d.Version {
+			return f.Source
+		}
+	}
+	return ""
+}
+
+// FirmwareFolder returns where the kernel looks for a version's firmware.
+func FirmwareFolder(version string) string {
+	return path.Join("/lib/firmware/nvidia", version)
+}

@@ -1,0 +1,151 @@
+package hook
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/elf"
+	"nvshim/gpu/internal/ldcache"
+)
+
+const cachePath = "/etc/ld.so.cache"
+
+// mergedCache returns the image's linker cache with the driver in it. Whatever
+// else the loader found before, it finds at the same path afterwards.
+func (m *image) mergedCache() (*ldcache.Cache, error) {
+	cache, written, err := m.readCache()
+	if err != nil {
+		return nil, err
+	}
+	cache.Entries = slices.DeleteFunc(cache.Entries, func(e ldcache.Entry) bool { return inDriverFolder(e.Path) })
+
+	// NVIDIA's toolkit runs ldconfig in every GPU container, so there are images
+	// that install libraries and rely on it to index them.
+	folders, err := configuredFolders(m.root)
+	if err != nil {
+		return nil, err
+	}
+	var known map[string]bool
+	var unindexed []ldcache.Entry
+	for _, folder := range folders {
+		info, err := m.root.Stat(folder)
+		if err != nil || !info.IsDir() || !info.ModTime().After(written) || inDriverFolder(folder) {
+			continue
+		}
+		if known == nil {
+			known = nativeNames(cache)
+		}
+		entries, err := m.index(folder, known)
+		if err != nil {
+			return nil, err
+		}
+		unindexed = append(unindexed, entries...)
+	}
+
+	cache.Prefer(append(m.driverEntries(), unindexed...))
+	return cache, nil
+}
+
+// readCache returns the cache and the time it was written. Like the loader, it
+// takes a malformed cache for a missing one.
+func (m *image) readCache() (*ldcache.Cache, time.Time, error) {
+	content, info, err := m.root.ReadFile(cachePath, ldcache.MaxSize)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, time.Time{}, err
+	}
+	if len(content) > 0 {
+		cache, err := ldcache.Parse(content)
+		if err == nil {
+			return cache, info.ModTime(), nil
+		}
+		m.warnings = append(m.warnings, fmt.Errorf("ignoring %s: %w", cachePath, err))
+	}
+	return &ldcache.Cache{}, time.Time{}, nil
+}
+
+func (m *image) driverEntries() []ldcache.Entry {
+	var entries []ldcache.Entry
+	for _, f := range m.plan.Files {
+		if f.Kind != driver.Library {
+			continue
+		}
+		names := f.Aliases
+		if len(names) == 0 {
+			names = []string{f.Name}
+		}
+		for _, name := range names {
+			entries = append(entries, ldcache.Native(name, path.Join(driver.Library.Folder(), name)))
+		}
+	}
+	return entries
+}
+
+func nativeNames(cache *ldcache.Cache) map[string]bool {
+	names := make(map[string]bool, len(cache.Entries))
+	for _, entry := range cache.Entries {
+		if entry.IsNative() {
+			names[entry.Name] = true
+		}
+	}
+	return names
+}
+
+// index returns entries for the libraries in folder whose names are not known
+// yet, and adds those names to known.
+func (m *image) index(folder string, known map[string]bool) ([]ldcache.Entry, error) {
+	files, err := m.root.Names(folder)
+	if err != nil {
+		return nil, err
+	}
+	files = slices.DeleteFunc(files, func(file string) bool {
+		return !strings.HasPrefix(file, "lib") || !strings.Contains(file, ".so") || known[file]
+	})
+	// Of several files with one SONAME, ldconfig takes the newest.
+	newestFirst := func(a, b string) int { return ldcache.CompareNames(b, a) }
+	slices.SortFunc(files, newestFirst)
+
+	var entries []ldcache.Entry
+	add := func(name, file string) {
+		if !known[name] {
+			known[name] = true
+			entries = append(entries, ldcache.Native(name, path.Join(folder, file)))
+		}
+	}
+	for _, file := range files {
+		soname, ok := m.soname(path.Join(folder, file))
+		if !ok {
+			continue
+		}
+		if soname == "" || (strings.HasSuffix(file, ".so") && strings.HasPrefix(soname, file)) {
+			add(file, file)
+		}
+		// ldconfig would create a missing SONAME link. Pointing at the file spares
+		// the image that write.
+		if i, linked := slices.BinarySearchFunc(files, soname, newestFirst); linked {
+			file = files[i]
+		}
+		if soname != "" {
+			add(soname, file)
+		}
+	}
+	return entries, nil
+}
+
+// soname reports false for anything but a native library, as ldconfig passes
+// over linker scripts, empty files and dangling links.
+func (m *image) soname(library string) (string, bool) {
+	file, info, err := m.root.OpenRegular(library)
+	if err != nil {
+		return "", false
+	}
+	defer file.Close()
+	soname, err := elf.Soname(io.NewSectionReader(file, 0, info.Size()))
+	return soname, err == nil
+}

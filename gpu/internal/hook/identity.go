@@ -1,0 +1,70 @@
+package hook
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// writeAsRootOf makes new files belong to the root user of the process whose
+// /proc folder is given. In a user namespace the host's root is nobody, and an
+// id-mapped mount refuses its writes. The calling goroutine is tied to its
+// thread from then on.
+func writeAsRootOf(process string) error {
+	uid, err := mappedRoot(process, "uid_map")
+	if err != nil {
+		return err
+	}
+	gid, err := mappedRoot(process, "gid_map")
+	if err != nil {
+		return err
+	}
+	if uid == os.Geteuid() && gid == os.Getegid() {
+		return nil
+	}
+
+	runtime.LockOSThread()
+	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	var capabilities [2]unix.CapUserData
+	if err := unix.Capget(&header, &capabilities[0]); err != nil {
+		return fmt.Errorf("read capabilities: %w", err)
+	}
+	if err := unix.Setfsgid(gid); err != nil {
+		return fmt.Errorf("write as group %d: %w", gid, err)
+	}
+	if err := unix.Setfsuid(uid); err != nil {
+		return fmt.Errorf("write as user %d: %w", uid, err)
+	}
+	// Leaving uid 0 cleared CAP_DAC_OVERRIDE, and some images ship /usr/bin
+	// without write permission.
+	if err := unix.Capset(&header, &capabilities[0]); err != nil {
+		return fmt.Errorf("restore capabilities: %w", err)
+	}
+	return nil
+}
+
+// mappedRoot returns what id 0 of a uid_map or gid_map is on the host.
+func mappedRoot(process, mapName string) (int, error) {
+	mapPath := process + "/" + mapName
+	content, err := os.ReadFile(mapPath)
+	if os.IsNotExist(err) { // a kernel without user namespaces
+		return 0, nil
+	}
+	if err != nil {
+		return 0, err
+	}
+	// A process in our own namespace shows that namespace's map to its parent.
+	if own, err := os.ReadFile("/proc/self/" + mapName); err == nil && string(own) == string(content) {
+		return 0, nil
+	}
+	for line := range strings.Lines(string(content)) {
+		var inside, outside int
+		if _, err := fmt.Sscan(line, &inside, &outside); err == nil && inside == 0 {
+			return outside, nil
+		}
+	}
+	return 0, fmt.Errorf("%s does not map id 0: give the container's user namespace a root user", mapPath)
+}

@@ -1,0 +1,95 @@
+package hook
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"path"
+	"slices"
+	"strings"
+
+	"nvshim/gpu/internal/rootfs"
+)
+
+const (
+	confPath = "/etc/ld.so.conf"
+
+	maxConfSize = 1 << 20
+	// maxConfItems bounds the files and folders that the configuration names.
+	maxConfItems = 4096
+)
+
+// configuredFolders returns the folders that the image's ld.so.conf names, in
+// order.
+func configuredFolders(root *rootfs.Root) ([]string, error) {
+	reader := confReader{root: root, seen: map[string]bool{}}
+	err := reader.read(confPath)
+	return reader.folders, err
+}
+
+type confReader struct {
+	root    *rootfs.Root
+	seen    map[string]bool // files, patterns and folders; it also ends include loops
+	folders []string
+}
+
+// isNew records an item.
+func (r *confReader) isNew(item string) bool {
+	if r.seen[item] {
+		return false
+	}
+	r.seen[item] = true
+	return true
+}
+
+func (r *confReader) read(file string) error {
+	if !r.isNew(file) {
+		return nil
+	}
+	content, _, err := r.root.ReadFile(file, maxConfSize)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, rootfs.ErrNotRegular) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	for line := range strings.Lines(string(content)) {
+		if len(r.seen) > maxConfItems {
+			return fmt.Errorf("%s names over %d files and folders", confPath, maxConfItems)
+		}
+		line, _, _ = strings.Cut(line, "#")
+		line = strings.TrimSpace(line)
+		if words := strings.Fields(line); len(words) > 1 && words[0] == "include" {
+			for _, pattern := range words[1:] {
+				if !path.IsAbs(pattern) {
+					pattern = path.Join(path.Dir(file), pattern)
+				}
+				if err := r.include(pattern); err != nil {
+					return err
+				}
+			}
+		} else if folder := path.Clean(line); path.IsAbs(folder) && r.isNew(folder) {
+			r.folders = append(r.folders, folder)
+		}
+	}
+	return nil
+}
+
+// include expands wildcards in the last element of pattern.
+func (r *confReader) include(pattern string) error {
+	if !r.isNew("include " + pattern) {
+		return nil
+	}
+	folder, filePattern := path.Split(pattern)
+	// ldconfig, too, goes on when it cannot list the folder.
+	names, _ := r.root.Names(folder)
+	slices.Sort(names)
+	for _, name := range names {
+		if matched, _ := path.Match(filePattern, name); matched && name[0] != '.' {
+			if err := r.read(path.Join(folder, name)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,149 @@
+package inventory
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/containerd/log"
+	"github.com/moby/sys/atomicwriter"
+	"golang.org/x/sys/unix"
+
+	"nvshim/gpu/internal/kernel"
+)
+
+const (
+	inventoryFile    = "inventory.json"
+	lockFile         = "probe.lock"
+	lockPollInterval = 5 * time.Millisecond
+)
+
+var errTimeout = errors.New("probe timeout")
+
+// Store is the host's inventory, shared by all shims and commands.
+type Store struct {
+	// Dir should not outlive a reboot.
+	Dir    string
+	Kernel kernel.Root
+	// FindProbe returns the path of nvshim. It is only called if a probe is due.
+	FindProbe func() (string, error)
+	// SearchPaths are searched for the driver before the usual folders.
+	SearchPaths []string
+	// Timeout bounds the wait for another's probe and our own, together.
+	Timeout time.Duration
+}
+
+// Current returns an inventory that is true now, and probes only if the stored
+// one is not.
+func (s Store) Current(ctx context.Context) (*Inventory, error) {
+	if inv := s.stored(); inv != nil {
+		return inv, nil
+	}
+	return s.locked(ctx, func(ctx context.Context, lock *os.File) (*Inventory, error) {
+		// Whoever held the lock has probably done the work.
+		if inv := s.stored(); inv != nil {
+			return inv, nil
+		}
+		return s.probe(ctx, lock)
+	})
+}
+
+// Refresh probes, whatever is stored.
+func (s Store) Refresh(ctx context.Context) (*Inventory, error) {
+	return s.locked(ctx, s.probe)
+}
+
+// stored returns nil unless there is an inventory that is still true. The file
+// is a cache, so a damaged one is no error.
+func (s Store) stored() *Inventory {
+	content, err := os.ReadFile(filepath.Join(s.Dir, inventoryFile))
+	if err != nil {
+		return nil
+	}
+	var inv Inventory
+	if json.Unmarshal(content, &inv) != nil || inv.Format != Format || !inv.Facts.hold(s.Kernel, s.SearchPaths) {
+		return nil
+	}
+	return &inv
+}
+
+func (s Store) locked(ctx context.Context, work func(context.Context, *os.File) (*Inventory, error)) (*Inventory, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, s.Timeout, errTimeout)
+	defer cancel()
+
+	var inv *Inventory
+	lock, err := s.lock(ctx)
+	if err == nil {
+		defer lock.Close()
+		inv, err = work(ctx, lock)
+	}
+	if errors.Is(err, errTimeout) {
+		return nil, fmt.Errorf("the GPU probe did not finish within %s: check that nvidia-smi answers, and if it is only slow, start nvidia-persistenced or raise the probe_timeout setting", s.Timeout)
+	}
+	return inv, err
+}
+
+// lock polls, because a blocking flock could not be given up.
+func (s Store) lock(ctx context.Context) (*os.File, error) {
+	var lock *os.File
+	err := os.MkdirAll(s.Dir, 0o755)
+	if err == nil {
+		// Anyone who can open the file can hold the lock, hence the mode.
+		lock, err = os.OpenFile(filepath.Join(s.Dir, lockFile), os.O_RDWR|os.O_CREATE, 0o600)
+	}
+	if errors.Is(err, fs.ErrPermission) {
+		return nil, fmt.Errorf("cannot probe the GPUs (%w): run this as root", err)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot probe the GPUs (%w): make %s writable", err, s.Dir)
+	}
+
+	for {
+		err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+		if err == nil {
+			return lock, nil
+		}
+		if !errors.Is(err, unix.EWOULDBLOCK) {
+			lock.Close()
+			return nil, fmt.Errorf("lock %s: %w", lock.Name(), err)
+		}
+		select {
+		case <-ctx.Done():
+			lock.Close()
+			return nil, context.Cause(ctx)
+		case <-time.After(lockPollInterval):
+		}
+	}
+}
+
+func (s Store) probe(ctx context.Context, lock *os.File) (*Inventory, error) {
+	program, err := s.FindProbe()
+	if err != nil {
+		return nil, err
+	}
+	inv, err := runWorker(ctx, program, lock, Job{Format: Format, SearchPaths: s.SearchPaths, Timeout: s.Timeout})
+	if err != nil {
+		return nil, err
+	}
+	if err := s.save(inv); err != nil {
+		log.G(ctx).WithError(err).Warn("cannot store the GPU inventory, so the next start will probe again")
+	}
+	return inv, nil
+}
+
+func (s Store) save(inv *Inventory) error {
+	path := filepath.Join(s.Dir, inventoryFile)
+	if !inv.complete() {
+		return os.RemoveAll(path)
+	}
+	content, err := json.Marshal(inv)
+	if err != nil {
+		return err
+	}
+	return atomicwriter.WriteFile(path, content, 0o644)
+}

@@ -1,0 +1,132 @@
+package inventory
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// WorkerFlag turns `nvshim probe` into the child that loads NVML. The child
+// reads a Job on stdin and writes a report to reportFD, where nothing that the
+// driver's libraries print can get mixed into it.
+const WorkerFlag = "worker"
+
+const (
+	// The child inherits the probe lock. If it sticks in the kernel, where no
+	// signal reaches it, it keeps the lock, and no more probes pile up behind it.
+	lockFD   = 3
+	reportFD = 4
+
+	// killGrace is how long a killed child gets to disappear.
+	killGrace = time.Second
+)
+
+// Job is what the child is asked to do.
+type Job struct {
+	Format      int           `json:"format"`
+	SearchPaths []string      `json:"searchPaths,omitempty"`
+	Timeout     time.Duration `json:"timeout"`
+}
+
+type report struct {
+	Inventory *Inventory `json:"inventory,omitempty"`
+	Error     string     `json:"error,omitempty"`
+}
+
+// runWorker is the parent's side. It ignores the exit status, which inside the
+// shim goes to the reaper: the report says how the probe went.
+func runWorker(ctx context.Context, program string, lock *os.File, job Job) (*Inventory, error) {
+	input, err := json.Marshal(job)
+	if err != nil {
+		return nil, err
+	}
+	reportReader, reportWriter, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	defer reportReader.Close()
+
+	var stderr bytes.Buffer
+	cmd := &exec.Cmd{
+		Path:        program,
+		Args:        []string{program, "probe", "--" + WorkerFlag},
+		Dir:         "/",
+		Stdin:       bytes.NewReader(input),
+		Stderr:      &stderr,
+		ExtraFiles:  []*os.File{lock, reportWriter},
+		SysProcAttr: &syscall.SysProcAttr{Setpgid: true},
+	}
+	err = cmd.Start()
+	reportWriter.Close()
+	if err != nil {
+		return nil, fmt.Errorf("cannot run the GPU probe (%w): reinstall nvshim", err)
+	}
+
+	var result report
+	var decodeErr error
+	finished := make(chan struct{})
+	go func() {
+		defer close(finished)
+		decodeErr = json.NewDecoder(reportReader).Decode(&result)
+		_ = cmd.Wait()
+	}()
+	select {
+	case <-finished:
+	case <-ctx.Done():
+		// The group includes a modprobe that the child may be waiting for.
+		_ = unix.Kill(-cmd.Process.Pid, unix.SIGKILL)
+		select {
+		case <-finished:
+		case <-time.After(killGrace):
+		}
+		return nil, context.Cause(ctx)
+	}
+
+	switch {
+	case result.Error != "":
+		return nil, errors.New(result.Error)
+	case decodeErr != nil || result.Inventory == nil:
+		firstLine, _, _ := strings.Cut(strings.TrimSpace(stderr.String()), "\n")
+		return nil, fmt.Errorf("the GPU probe %s ended without a result, saying %.200q: check that nvidia-smi works and that nvshim and the shim are from one release", program, firstLine)
+	}
+	return result.Inventory, nil
+}
+
+// ServeWorker is the child's side: it runs probe on the job that it was given.
+func ServeWorker(stdin io.Reader, probe func(Job) (*Inventory, error)) error {
+	var stat unix.Stat_t
+	if err := unix.Fstat(reportFD, &stat); err != nil || stat.Mode&unix.S_IFMT != unix.S_IFIFO {
+		return fmt.Errorf("--%s is for the shim's own use: leave it out", WorkerFlag)
+	}
+	unix.CloseOnExec(lockFD)
+	unix.CloseOnExec(reportFD)
+
+	var job Job
+	if err := json.NewDecoder(stdin).Decode(&job); err != nil {
+		return fmt.Errorf("read the probe's job: %w", err)
+	}
+	if job.Format != Format {
+		return fmt.Errorf("asked for inventory format %d, but this nvshim writes format %d", job.Format, Format)
+	}
+	// The parent enforces the timeout, unless it is killed first.
+	watchdog := time.AfterFunc(job.Timeout+killGrace, func() { _ = unix.Kill(-os.Getpid(), unix.SIGKILL) })
+	defer watchdog.Stop()
+
+	var result report
+	if inv, err := probe(job); err != nil {
+		result.Error = err.Error()
+	} else {
+		result.Inventory = inv
+	}
+	return json.NewEncoder(os.NewFile(reportFD, "report")).Encode(result)
+}

@@ -1,0 +1,192 @@
+// Package kernel reads what the NVIDIA kernel modules publish in /proc and
+// /sys. Nothing here opens a GPU, so all of it may run at every start.
+package kernel
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Root is the folder that holds proc and sys.
+type Root string
+
+// Host is the machine's own root.
+const Host Root = "/"
+
+// ErrNotLoaded means that the nvidia module is not in the kernel.
+var ErrNotLoaded = errors.New("the nvidia kernel module is not loaded")
+
+const driverDir = "proc/driver/nvidia"
+
+func (r Root) path(elements ...string) string {
+	return filepath.Join(string(r), filepath.Join(elements...))
+}
+
+func (r Root) read(elements ...string) (string, error) {
+	content, err := os.ReadFile(r.path(elements...))
+	return string(content), err
+}
+
+// BootID changes at every boot.
+func (r Root) BootID() (string, error) {
+	id, err := r.read("proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(id), err
+}
+
+// ModuleVersion returns the version of the loaded nvidia module.
+func (r Root) ModuleVersion() (string, error) {
+	text, err := r.read(driverDir, "version")
+	if errors.Is(err, fs.ErrNotExist) {
+		return "", ErrNotLoaded
+	}
+	if err != nil {
+		return "", err
+	}
+	// The words before the version differ between the open and closed modules.
+	line, _, _ := strings.Cut(text, "\n")
+	for word := range strings.FieldsSeq(line) {
+		if IsVersion(word) {
+			return word, nil
+		}
+	}
+	return "", fmt.Errorf("%s names no driver version: %q", r.path(driverDir, "version"), line)
+}
+
+// IsVersion reports whether s has the form of a driver version, as 550.90.07.
+func IsVersion(s string) bool {
+	fields := strings.Split(s, ".")
+	for _, field := range fields {
+		if _, err := strconv.ParseUint(field, 10, 32); err != nil {
+			return false
+		}
+	}
+	return len(fields) >= 2
+}
+
+// ModuleLoad tells one load of the nvidia module from the next: sysfs gives
+// the module's folder a new inode number each time. It is 0 without sysfs.
+func (r Root) ModuleLoad() uint64 {
+	var stat unix.Stat_t
+	if err := unix.Stat(r.path("sys/module/nvidia"), &stat); err != nil {
+		return 0
+	}
+	return stat.Ino
+}
+
+// Card is a GPU as the kernel sees it. Its UUID is left out because the
+// kernel only knows it while the GPU is initialised.
+type Card struct {
+	BusID string `json:"busID"`
+	Minor int    `json:"minor"`
+}
+
+// Cards lists the GPUs that the module has bound, in order of bus id.
+func (r Root) Cards() ([]Card, error) {
+	entries, err := os.ReadDir(r.path(driverDir, "gpus"))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	var cards []Card
+	for _, entry := range entries {
+		text, err := r.read(driverDir, "gpus", entry.Name(), "information")
+		if err != nil {
+			return nil, err
+		}
+		minor, ok := numberField(text, "Device Minor")
+		if !ok {
+			return nil, fmt.Errorf("%s has no \"Device Minor\"", r.path(driverDir, "gpus", entry.Name(), "information"))
+		}
+		cards = append(cards, Card{BusID: entry.Name(), Minor: int(minor)})
+	}
+	return cards, nil
+}
+
+// MIGInstances lists the live GPU and compute instances, as paths like
+// gpu0/mig/gi1 and gpu0/mig/gi1/ci0.
+func (r Root) MIGInstances() []string {
+	tree := os.DirFS(r.path(driverDir, "capabilities"))
+	// Glob fails only on a bad pattern.
+	gpuInstances, _ := fs.Glob(tree, "gpu*/mig/gi*")
+	computeInstances, _ := fs.Glob(tree, "gpu*/mig/gi*/ci*")
+	return append(gpuInstances, computeInstances...)
+}
+
+// Majors are the major numbers of the driver's character devices.
+type Majors struct {
+	// GPU serves the GPUs and the control node.
+	GPU uint32
+	// UVM is chosen anew whenever nvidia-uvm loads. It is 0 until then.
+	UVM uint32
+}
+
+// Majors reads /proc/devices.
+func (r Root) Majors() (Majors, error) {
+	text, err := r.read("proc/devices")
+	if err != nil {
+		return Majors{}, err
+	}
+	characterDevices, _, _ := strings.Cut(text, "Block devices:")
+	var majors Majors
+	for line := range strings.Lines(characterDevices) {
+		number, name, _ := strings.Cut(strings.TrimSpace(line), " ")
+		major, err := strconv.ParseUint(number, 10, 32)
+		if err != nil {
+			continue
+		}
+		switch name {
+		case "nvidia", "nvidia-frontend": // the latter before driver 550.40
+			majors.GPU = uint32(major)
+		case "nvidia-uvm":
+			majors.UVM = uint32(major)
+		}
+	}
+	if majors.GPU == 0 {
+		return Majors{}, ErrNotLoaded
+	}
+	return majors, nil
+}
+
+// NodeAccess is the owner and mode of a device node.
+type NodeAccess struct {
+	UID, GID uint32
+	Mode     fs.FileMode
+}
+
+// NodeAccess returns what the module's parameters prescribe for new nodes.
+func (r Root) NodeAccess() (NodeAccess, error) {
+	text, err := r.read(driverDir, "params")
+	if err != nil {
+		return NodeAccess{}, err
+	}
+	uid, hasUID := numberField(text, "DeviceFileUID")
+	gid, hasGID := numberField(text, "DeviceFileGID")
+	mode, hasMode := numberField(text, "DeviceFileMode")
+	if !hasUID || !hasGID || !hasMode {
+		return NodeAccess{}, fmt.Errorf("%s lacks DeviceFileUID, DeviceFileGID or DeviceFileMode", r.path(driverDir, "params"))
+	}
+	return NodeAccess{UID: uid, GID: gid, Mode: fs.FileMode(mode).Perm()}, nil
+}
+
+// SELinuxEnforcing reports whether SELinux denies what its policy forbids.
+func (r Root) SELinuxEnforcing() bool {
+	mode, _ := r.read("sys/fs/selinux/enforce")
+	return strings.TrimSpace(mode) == "1"
+}
+
+// numberField finds the decimal value of key among "Key: value" lines.
+func numberField(text, key string) (uint32, bool) {
+	for line := range strings.Lines(text) {
+		if value, found := strings.CutPrefix(line, key+":"); found {
+			number, err := strconv.ParseUint(strings.TrimSpace(value), 10, 32)
+			return uint32(number), err == nil
+		}
+	}
+	return 0, false
+}

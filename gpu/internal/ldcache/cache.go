@@ -1,0 +1,104 @@
+// Package ldcache reads, merges and writes glibc's /etc/ld.so.cache.
+//
+// The file is a table of (name, path) entries that the loader searches by
+// bisection, taking the first usable entry of a name. It comes in three
+// formats: old, new, and the new one nested in the old. Parse reads all three.
+// Marshal writes the new one, which every glibc since 2.2 reads.
+package ldcache
+
+import (
+	"cmp"
+	"slices"
+
+	"nvshim/gpu/internal/platform"
+)
+
+// Entry tells the loader where the library of a given name is.
+type Entry struct {
+	Name      string
+	Path      string
+	Flags     uint32 // libc flavour and architecture
+	OSVersion uint32
+	HWCap     uint64 // a bit mask, or an index into Cache.HWCaps
+}
+
+// Native returns the entry for a library of this machine's architecture.
+func Native(name, path string) Entry {
+	return Entry{Name: name, Path: path, Flags: platform.CacheFlags}
+}
+
+// IsNative reports whether the entry is for this machine's architecture.
+func (e Entry) IsNative() bool {
+	return e.Flags == platform.CacheFlags
+}
+
+// Cache is the content of a linker cache. The zero value is an empty cache.
+type Cache struct {
+	// Entries are in the loader's order: descending by CompareNames.
+	Entries []Entry
+	// HWCaps names the glibc-hwcaps subfolders that entries refer to.
+	HWCaps []string
+	// Generator is the last line of `ldconfig -p`.
+	Generator string
+}
+
+// Prefer adds entries so that they win over present entries of the same name.
+// Among themselves, the earlier wins. Present entries keep their order.
+func (c *Cache) Prefer(entries []Entry) {
+	added := slices.Clone(entries)
+	slices.SortStableFunc(added, func(a, b Entry) int { return CompareNames(b.Name, a.Name) })
+
+	merged := make([]Entry, 0, len(c.Entries)+len(added))
+	for _, present := range c.Entries {
+		for len(added) > 0 && CompareNames(added[0].Name, present.Name) >= 0 {
+			merged, added = append(merged, added[0]), added[1:]
+		}
+		merged = append(merged, present)
+	}
+	c.Entries = append(merged, added...)
+}
+
+// CompareNames orders library names as glibc does: runs of digits compare as
+// numbers, and a digit sorts after any other character.
+func CompareNames(a, b string) int {
+	for a != "" && b != "" {
+		switch digitA, digitB := isDigit(a[0]), isDigit(b[0]); {
+		case digitA && digitB:
+			var numberA, numberB int32
+			numberA, a = cutNumber(a)
+			numberB, b = cutNumber(b)
+			if numberA != numberB {
+				return cmp.Compare(numberA-numberB, 0)
+			}
+		case digitA:
+			return 1
+		case digitB:
+			return -1
+		case a[0] != b[0]:
+			return cmp.Compare(firstChar(a), firstChar(b))
+		default:
+			a, b = a[1:], b[1:]
+		}
+	}
+	return cmp.Compare(firstChar(a), firstChar(b))
+}
+
+func firstChar(s string) platform.Char {
+	if s == "" {
+		return 0
+	}
+	return platform.Char(s[0])
+}
+
+func isDigit(c byte) bool {
+	return '0' <= c && c <= '9'
+}
+
+// cutNumber overflows as glibc's int does, so that names holding a hash sort
+// where the loader looks for them.
+func cutNumber(s string) (number int32, rest string) {
+	for s != "" && isDigit(s[0]) {
+		number, s = number*10+int32(s[0]-'0'), s[1:]
+	}
+	return number, s
+}

@@ -1,0 +1,206 @@
+package rootfs
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// maxLinks is how many dangling links MakeDir follows; Linux stops at 40 too.
+	maxLinks = 40
+	// draftName is where an entry is made before it is renamed into place. No
+	// process of the container runs yet, so one name is enough.
+	draftName = ".nvshim-draft"
+)
+
+// Dir is a folder on the root's own mount.
+type Dir struct {
+	fd   int
+	path string // as the caller spelled it, for errors
+}
+
+// Close releases the folder.
+func (d *Dir) Close() error {
+	return unix.Close(d.fd)
+}
+
+// Mount opens a mount inside the root as a root of its own. It is for mounts
+// that the caller put there.
+func (r *Root) Mount(dir string) (*Root, error) {
+	fd, err := resolve(r.fd, dir, unix.O_PATH|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return nil, err
+	}
+	return &Root{fd: fd}, nil
+}
+
+// MakeDir opens the folder at the absolute path dir, creating what is missing,
+// including the targets of dangling links. It fails with ErrVolume if the way
+// there leaves the root's mount.
+func (r *Root) MakeDir(dir string) (*Dir, error) {
+	linksLeft := maxLinks
+	return r.makeDir(dir, &linksLeft)
+}
+
+// makeDir never cleans dir: after a link, ".." is not the lexical parent.
+func (r *Root) makeDir(dir string, linksLeft *int) (*Dir, error) {
+	fd, err := resolve(r.fd, dir, unix.O_PATH|unix.O_DIRECTORY, unix.RESOLVE_NO_XDEV)
+	if errors.Is(err, fs.ErrNotExist) {
+		if err := r.makeLastElement(dir, linksLeft); err != nil {
+			return nil, err
+		}
+		fd, err = resolve(r.fd, dir, unix.O_PATH|unix.O_DIRECTORY, unix.RESOLVE_NO_XDEV)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return &Dir{fd: fd, path: dir}, nil
+}
+
+func (r *Root) makeLastElement(dir string, linksLeft *int) error {
+	parentPath, name := path.Split(strings.TrimRight(dir, "/"))
+	if name == "" {
+		return &fs.PathError{Op: "open", Path: dir, Err: unix.ENOENT}
+	}
+	parent, err := r.makeDir(parentPath, linksLeft)
+	if err != nil {
+		return err
+	}
+	defer parent.Close()
+
+	target := parent.LinkTarget(name)
+	if target == "" {
+		if err := unix.Mkdirat(parent.fd, name, 0o755); !errors.Is(err, fs.ErrExist) {
+			return parent.wrap("mkdir", name, err)
+		}
+		return nil
+	}
+	if *linksLeft--; *linksLeft < 0 {
+		return parent.wrap("open", name, unix.ELOOP)
+	}
+	if !path.IsAbs(target) {
+		target = parentPath + target
+	}
+	made, err := r.makeDir(target, linksLeft)
+	if err != nil {
+		return err
+	}
+	return made.Close()
+}
+
+// RelativePath returns the text of a link in d that leads to the folder
+// target. It starts from where the two really are, so it holds whatever links
+// led to them, and it holds from outside the root as well.
+func (r *Root) RelativePath(d *Dir, target string) (string, error) {
+	fd, err := resolve(r.fd, target, unix.O_PATH|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return "", err
+	}
+	defer unix.Close(fd)
+	from, err := os.Readlink(procPath(d.fd))
+	if err != nil {
+		return "", err
+	}
+	to, err := os.Readlink(procPath(fd))
+	if err != nil {
+		return "", err
+	}
+	return filepath.Rel(from, to)
+}
+
+// LinkTarget returns the text of a link, or "" if name is no link.
+func (d *Dir) LinkTarget(name string) string {
+	var text [unix.PathMax]byte
+	n, err := unix.Readlinkat(d.fd, name, text[:])
+	if err != nil {
+		return ""
+	}
+	return string(text[:n])
+}
+
+// Link makes name a link to target. It replaces a link or an empty file. Anything
+// else of that name is kept as .<name>.image, since the root may be a folder of
+// the user's and not a snapshot.
+func (d *Dir) Link(name, target string) error {
+	if err := unix.Symlinkat(target, d.fd, name); !errors.Is(err, fs.ErrExist) {
+		return d.wrap("link", name, err)
+	}
+	present, err := d.lstat(name)
+	if err != nil {
+		return err
+	}
+	switch kind := present.Mode & unix.S_IFMT; {
+	case kind == unix.S_IFLNK && d.LinkTarget(name) == target:
+		return nil
+	case kind != unix.S_IFLNK && (kind != unix.S_IFREG || present.Size > 0):
+		if err := unix.Renameat(d.fd, name, d.fd, "."+name+".image"); err != nil {
+			return d.wrap("move aside", name, err)
+		}
+	}
+	return d.replace("link", name, func() error { return unix.Symlinkat(target, d.fd, draftName) })
+}
+
+// WriteFile replaces name by a new, world-readable file. It never writes into
+// an existing one, which could be a link or share its inode with the host.
+func (d *Dir) WriteFile(name string, content []byte) error {
+	return d.replace("write", name, func() error {
+		fd, err := unix.Openat(d.fd, draftName, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o644)
+		if err != nil {
+			return err
+		}
+		file := os.NewFile(uintptr(fd), draftName)
+		_, err = file.Write(content)
+		return errors.Join(err, file.Close())
+	})
+}
+
+// Remove unlinks name.
+func (d *Dir) Remove(name string) error {
+	if _, err := d.lstat(name); err != nil {
+		return err
+	}
+	return d.wrap("remove", name, unix.Unlinkat(d.fd, name, 0))
+}
+
+func (d *Dir) replace(operation, name string, makeDraft func() error) error {
+	if _, err := d.lstat(name); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	err := makeDraft()
+	if errors.Is(err, fs.ErrExist) && d.Remove(draftName) == nil {
+		err = makeDraft()
+	}
+	if err == nil {
+		err = unix.Renameat(d.fd, draftName, d.fd, name)
+	}
+	if err != nil {
+		_ = d.Remove(draftName)
+	}
+	return d.wrap(operation, name, err)
+}
+
+// lstat fails with ErrVolume if a file is mounted on name. It has to precede
+// every rename and unlink: the kernel only protects the mount points of the
+// caller's own namespace, and would silently detach the container's mount.
+func (d *Dir) lstat(name string) (unix.Stat_t, error) {
+	var stat unix.Stat_t
+	fd, err := resolve(d.fd, name, unix.O_PATH|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV)
+	if err != nil {
+		return stat, d.wrap("open", name, errors.Unwrap(err))
+	}
+	defer unix.Close(fd)
+	return stat, d.wrap("stat", name, unix.Fstat(fd, &stat))
+}
+
+func (d *Dir) wrap(operation, name string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &fs.PathError{Op: operation, Path: path.Join(d.path, name), Err: err}
+}

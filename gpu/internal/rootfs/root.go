@@ -1,0 +1,154 @@
+// Package rootfs reads and writes inside a container's root filesystem, on
+// behalf of a host process that must not trust it.
+//
+// The kernel resolves every path (openat2 with RESOLVE_IN_ROOT), so no link or
+// ".." leads out, even if the tree changes meanwhile. Writes go through a Dir,
+// which is a descriptor on the root's own mount, and name one entry of it.
+package rootfs
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+// ErrVolume means that a write would have landed on another mount, which
+// belongs to the user or the host.
+var ErrVolume = errors.New("a volume is mounted there")
+
+// ErrNotRegular means that a path leads to a folder, fifo, socket or device.
+var ErrNotRegular = errors.New("not a regular file")
+
+// maxRetries bounds the retries of a lookup. The kernel abandons one that
+// passes ".." if anything on the host is renamed or mounted meanwhile.
+const maxRetries = 1024
+
+// Root is an open root filesystem.
+type Root struct {
+	fd int
+}
+
+// Open opens the folder dir as seen from the folder base, which is usually
+// /proc/<pid>/root: absolute links in dir must not lead back to our own root.
+func Open(base, dir string) (*Root, error) {
+	baseFD, err := unix.Open(base, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: base, Err: err}
+	}
+	defer unix.Close(baseFD)
+	fd, err := resolve(baseFD, dir, unix.O_PATH|unix.O_DIRECTORY, 0)
+	if errors.Is(err, unix.ENOSYS) {
+		return nil, errors.New("this kernel lacks openat2, without which an image cannot be edited safely: use Linux 5.6 or later")
+	}
+	if err != nil {
+		return nil, err
+	}
+	return &Root{fd: fd}, nil
+}
+
+// Close releases the root. Dirs opened from it stay valid.
+func (r *Root) Close() error {
+	return unix.Close(r.fd)
+}
+
+func resolve(rootFD int, path string, flags, restrictions uint64) (int, error) {
+	how := unix.OpenHow{
+		Flags:   flags | unix.O_CLOEXEC,
+		Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_MAGICLINKS | restrictions,
+	}
+	for attempt := 0; ; attempt++ {
+		fd, err := unix.Openat2(rootFD, path, &how)
+		switch {
+		case err == nil:
+			return fd, nil
+		case (errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EINTR)) && attempt < maxRetries:
+			continue
+		case errors.Is(err, unix.EXDEV) && restrictions&unix.RESOLVE_NO_XDEV != 0:
+			err = ErrVolume
+		}
+		return -1, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+}
+
+func procPath(fd int) string {
+	return "/proc/self/fd/" + strconv.Itoa(fd)
+}
+
+// Stat follows links, and may cross into volumes.
+func (r *Root) Stat(path string) (fs.FileInfo, error) {
+	fd, err := resolve(r.fd, path, unix.O_PATH, 0)
+	if err != nil {
+		return nil, err
+	}
+	handle := os.NewFile(uintptr(fd), path)
+	defer handle.Close()
+	return handle.Stat()
+}
+
+// OpenRegular opens a regular file for reading. It checks the type before the
+// open proper, which on a fifo would block and on a device could act.
+func (r *Root) OpenRegular(path string) (*os.File, fs.FileInfo, error) {
+	fd, err := resolve(r.fd, path, unix.O_PATH, 0)
+	if err != nil {
+		return nil, nil, err
+	}
+	handle := os.NewFile(uintptr(fd), path)
+	defer handle.Close()
+	info, err := handle.Stat()
+	if err != nil {
+		return nil, nil, err
+	}
+	if !info.Mode().IsRegular() {
+		return nil, nil, fmt.Errorf("%s is %w", path, ErrNotRegular)
+	}
+	file, err := os.Open(procPath(fd))
+	if err != nil {
+		return nil, nil, fmt.Errorf("reopen %s: %w", path, err)
+	}
+	return file, info, nil
+}
+
+// ReadFile reads a regular file of at most limit bytes.
+func (r *Root) ReadFile(path string, limit int64) ([]byte, fs.FileInfo, error) {
+	file, info, err := r.OpenRegular(path)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer file.Close()
+	if info.Size() > limit {
+		return nil, nil, fmt.Errorf("%s has %d bytes, over the limit of %d", path, info.Size(), limit)
+	}
+	// Reading no more than the size also keeps us from the endless files of
+	// /proc, which claim to be empty.
+	content := make([]byte, info.Size())
+	if _, err := io.ReadFull(file, content); err != nil {
+		return nil, nil, fmt.Errorf("read %s: %w", path, err)
+	}
+	return content, info, nil
+}
+
+// MaxNames is the most entries that Names accepts in a folder.
+const MaxNames = 1 << 18
+
+// Names lists a folder, in no particular order.
+func (r *Root) Names(path string) ([]string, error) {
+	fd, err := resolve(r.fd, path, unix.O_RDONLY|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return nil, err
+	}
+	dir := os.NewFile(uintptr(fd), path)
+	defer dir.Close()
+	names, err := dir.Readdirnames(MaxNames + 1)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	if len(names) > MaxNames {
+		return nil, fmt.Errorf("%s has over %d entries", path, MaxNames)
+	}
+	return names, nil
+}

@@ -1,0 +1,63 @@
+package probe
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os/exec"
+	"strings"
+
+	"nvshim/gpu/internal/kernel"
+)
+
+// loadModules makes the host ready. Nothing loads nvidia-uvm at boot, so until
+// somebody does, nvidia-smi works and CUDA fails.
+func loadModules(root kernel.Root) error {
+	err := loadModule("nvidia", nil, func() bool {
+		_, err := root.ModuleVersion()
+		return !errors.Is(err, kernel.ErrNotLoaded)
+	})
+	if err != nil {
+		return fmt.Errorf("no NVIDIA driver is loaded (%w): install the driver on this host, or set NVIDIA_VISIBLE_DEVICES=void to run without a GPU", err)
+	}
+	err = loadModule("nvidia-uvm", []string{"--unified-memory"}, func() bool {
+		majors, err := root.Majors()
+		return err == nil && majors.UVM != 0
+	})
+	if err != nil {
+		return fmt.Errorf("CUDA needs the nvidia-uvm kernel module, which does not load (%w): reinstall the driver's modules for the running kernel", err)
+	}
+	return nil
+}
+
+// loadModule tries the driver's own helper first, because it knows the names
+// that distributions give the modules.
+func loadModule(module string, helperArgs []string, loaded func() bool) error {
+	if loaded() {
+		return nil
+	}
+	failure := errors.New("found neither nvidia-modprobe nor modprobe")
+	for _, command := range [][]string{append([]string{"nvidia-modprobe"}, helperArgs...), {"modprobe", module}} {
+		program := findProgram(command[0])
+		if program == "" {
+			continue
+		}
+		output, _ := exec.Command(program, command[1:]...).CombinedOutput()
+		if loaded() {
+			return nil
+		}
+		firstLine, _, _ := strings.Cut(strings.TrimSpace(string(output)), "\n")
+		failure = errors.New(cmp.Or(firstLine, command[0]+" did not load "+module))
+	}
+	return failure
+}
+
+// findProgram looks beyond PATH, which under some init systems lacks sbin.
+func findProgram(name string) string {
+	for _, candidate := range []string{name, "/usr/bin/" + name, "/usr/sbin/" + name, "/sbin/" + name} {
+		if path, err := exec.LookPath(candidate); err == nil {
+			return path
+		}
+	}
+	return ""
+}
