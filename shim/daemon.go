@@ -1,0 +1,150 @@
+package shim
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"os"
+	"os/signal"
+	"path/filepath"
+	goruntime "runtime"
+	"runtime/debug"
+	"time"
+
+	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
+	"github.com/containerd/containerd/v2/pkg/sys/reaper"
+	"github.com/containerd/errdefs/pkg/errgrpc"
+	"github.com/containerd/go-runc"
+	"github.com/containerd/log"
+	"github.com/containerd/ttrpc"
+	"golang.org/x/sys/unix"
+
+	"nvshim/shim/internal/bundle"
+	"nvshim/shim/internal/events"
+	"nvshim/shim/internal/exits"
+	"nvshim/shim/internal/task"
+)
+
+const (
+	listenerFD = 3
+	// exitGrace is how long the last events and replies get to reach containerd.
+	exitGrace = 5 * time.Second
+	// idleDelay is how long after a call the daemon returns memory to the host.
+	idleDelay = 2 * time.Second
+)
+
+// serve is the daemon. It returns after the Shutdown of its last container, and
+// never because containerd has gone.
+func (r Runtime) serve(call invocation) error {
+	inherited := os.NewFile(listenerFD, "task socket")
+	listener, err := net.FileListener(inherited)
+	if err != nil {
+		return fmt.Errorf("the daemon must be started by the start command: %w", err)
+	}
+	// The inherited descriptor would be passed on to runc.
+	_ = inherited.Close()
+
+	logToFifo(filepath.Join(call.bundle, LogFifo))
+	log.L = log.L.WithField("runtime", r.Name).WithField("namespace", call.namespace)
+	go logStacksOnSignal()
+	// containerd sets this for us. runc and the hooks should choose for themselves.
+	_ = os.Unsetenv("GOMAXPROCS")
+
+	tracker, err := becomeReaper()
+	if err != nil {
+		return err
+	}
+	publisher := events.NewPublisher(os.Getenv(ttrpcAddressEnv), call.namespace)
+	stopped := make(chan struct{})
+	service := task.NewService(task.Config{
+		Namespace:  call.namespace,
+		EditBundle: r.EditBundle,
+		NewRuntime: func(runtime bundle.Runtime, dir string) task.Runtime { return runtime.Client(dir) },
+		Exits:      tracker,
+		Publish:    publisher.Publish,
+		Stop: func() {
+			// At once, so that the group's next container starts a new daemon.
+			_ = os.Remove(listener.Addr().String())
+			close(stopped)
+		},
+	})
+
+	server, err := ttrpc.NewServer(ttrpc.WithServerHandshaker(ttrpc.UnixSocketRequireSameUser()), ttrpc.WithUnaryServerInterceptor(interceptor()))
+	if err != nil {
+		return err
+	}
+	taskapi.RegisterTTRPCTaskService(server, service)
+	failed := make(chan error, 1)
+	go func() { failed <- server.Serve(context.Background(), listener) }()
+	select {
+	case err := <-failed:
+		return fmt.Errorf("serve the task API: %w", err)
+	case <-stopped:
+	}
+
+	ctx, cancel := context.WithTimeout(context.Background(), exitGrace)
+	defer cancel()
+	publisher.Close(ctx)
+	return server.Shutdown(ctx)
+}
+
+// interceptor turns error classes into wire codes, and returns memory once calls
+// pause: an idle Go program collects no garbage for minutes.
+func interceptor() ttrpc.UnaryServerInterceptor {
+	idle := time.AfterFunc(idleDelay, debug.FreeOSMemory)
+	return func(ctx context.Context, unmarshal ttrpc.Unmarshaler, _ *ttrpc.UnaryServerInfo, method ttrpc.Method) (any, error) {
+		defer idle.Reset(idleDelay)
+		response, err := method(ctx, unmarshal)
+		return response, errgrpc.ToGRPC(err)
+	}
+}
+
+// becomeReaper makes the daemon the parent of the processes that runc leaves
+// behind. From then on every child is reaped here, so exec.Cmd.Wait no longer
+// works: children must be started through runc.Monitor.
+func becomeReaper() (*exits.Tracker, error) {
+	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
+		return nil, fmt.Errorf("become a subreaper: %w", err)
+	}
+	runc.Monitor = reaper.Default
+
+	tracker := &exits.Tracker{}
+	reaped := reaper.Default.Subscribe()
+	go func() {
+		for exit := range reaped {
+			tracker.Reaped(exit)
+		}
+	}()
+	// One pending signal is enough, since Reap collects every exited child.
+	childExited := make(chan os.Signal, 1)
+	signal.Notify(childExited, unix.SIGCHLD)
+	go func() {
+		for range childExited {
+			if err := reaper.Reap(); err != nil {
+				log.L.WithError(err).Error("cannot reap children")
+			}
+		}
+	}()
+	return tracker, nil
+}
+
+// logToFifo points stderr, and with it logs and panics, at containerd's log. The
+// fifo is opened for reading too and does not block, so while containerd is away
+// lines are kept until it is full and then dropped.
+func logToFifo(path string) {
+	if fd, err := unix.Open(path, unix.O_RDWR|unix.O_APPEND|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
+		_ = unix.Dup3(fd, unix.Stderr, 0)
+		_ = unix.Close(fd)
+	}
+}
+
+// logStacksOnSignal answers SIGUSR1 as the stock shim does.
+func logStacksOnSignal() {
+	requests := make(chan os.Signal, 1)
+	signal.Notify(requests, unix.SIGUSR1)
+	for range requests {
+		stacks := make([]byte, 48<<10) // less than the fifo holds
+		stacks = stacks[:goruntime.Stack(stacks, true)]
+		log.L.WithField("pid", os.Getpid()).WithField("goroutines", goruntime.NumGoroutine()).Infof("stack dump:\n%s", stacks)
+	}
+}

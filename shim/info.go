@@ -1,0 +1,53 @@
+package shim
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os/exec"
+
+	"github.com/containerd/containerd/api/types"
+	"github.com/containerd/go-runc"
+	"github.com/containerd/log"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/anypb"
+
+	"nvshim/shim/internal/options"
+)
+
+const featuresType = "types.containerd.io/opencontainers/runtime-spec/1/features/Features"
+
+// info is the -info command. From runc's features, containerd and kubelet learn
+// that user namespaces and id-mapped mounts work.
+func (r Runtime) info(stdin io.Reader, stdout io.Writer) error {
+	input, err := io.ReadAll(stdin)
+	if err != nil {
+		return err
+	}
+	info := &types.RuntimeInfo{Name: r.Name, Version: &types.RuntimeVersion{Version: r.Version, Revision: r.Revision}}
+	if len(input) > 0 {
+		info.Options = &anypb.Any{}
+		if err := proto.Unmarshal(input, info.Options); err != nil {
+			return fmt.Errorf("decode the runtime options on stdin: %w", err)
+		}
+	}
+	decoded, err := options.Decode(info.GetOptions())
+	if err != nil {
+		return err
+	}
+	binary, err := exec.LookPath(cmp.Or(decoded.BinaryName, runc.DefaultCommand))
+	if err != nil {
+		return fmt.Errorf("%w: install runc on containerd's PATH, or name it in the BinaryName option", err)
+	}
+
+	// The output is passed on as it is, so that features newer than our copy of
+	// the runtime spec survive. Not every OCI runtime has the command.
+	features, err := exec.Command(binary, "features").Output()
+	if err == nil && json.Valid(features) {
+		info.Features = &anypb.Any{TypeUrl: featuresType, Value: features}
+	} else {
+		log.L.WithError(err).Warnf("%s lists no features", binary)
+	}
+	return reply(stdout, info)
+}

@@ -1,0 +1,112 @@
+// Package cgroup reads a container's statistics and watches it for OOM kills,
+// on cgroup v1 and v2.
+//
+// It reads the kernel's files itself. containerd/cgroups would do the same, but
+// brings eBPF and D-Bus into the shim.
+package cgroup
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"github.com/containerd/errdefs"
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
+)
+
+const mountPoint = "/sys/fs/cgroup"
+
+// Group is the cgroup of one container.
+type Group struct {
+	// unified is set on cgroup v2, controllers on v1.
+	unified     folder
+	controllers map[string]folder
+}
+
+func isUnified() bool {
+	var filesystem unix.Statfs_t
+	return unix.Statfs(mountPoint, &filesystem) == nil && filesystem.Type == unix.CGROUP2_SUPER_MAGIC
+}
+
+// Of returns the cgroup that a process is in.
+func Of(pid int) (*Group, error) {
+	content, err := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/cgroup")
+	if err != nil {
+		return nil, err
+	}
+	unified := isUnified()
+	group := &Group{controllers: map[string]folder{}}
+	for line := range strings.Lines(string(content)) {
+		fields := strings.SplitN(strings.TrimSuffix(line, "\n"), ":", 3)
+		switch {
+		case len(fields) != 3:
+		case unified && fields[1] == "":
+			group.unified = locate(mountPoint, fields[2])
+		case !unified:
+			for controller := range strings.SplitSeq(fields[1], ",") {
+				switch controller {
+				case "cpu", "cpuacct", "memory", "pids", "blkio", "hugetlb", "rdma":
+					group.controllers[controller] = locate(filepath.Join(mountPoint, controller), fields[2])
+				}
+			}
+		}
+	}
+	return group, nil
+}
+
+// locate returns the folder of a cgroup path. Inside a container that has no
+// cgroup namespace, what is mounted at hierarchy is only a subtree.
+func locate(hierarchy, path string) folder {
+	direct := folder(filepath.Join(hierarchy, path))
+	if direct.exists() {
+		return direct
+	}
+	hierarchy, _ = filepath.EvalSymlinks(hierarchy)
+	mounts, _ := mountinfo.GetMounts(mountinfo.SingleEntryFilter(hierarchy))
+	for _, mount := range mounts {
+		if rest, ok := strings.CutPrefix(path, mount.Root); ok {
+			return folder(filepath.Join(hierarchy, rest))
+		}
+	}
+	return direct
+}
+
+// Stats returns the Metrics message of the cgroup's version.
+func (g *Group) Stats() (proto.Message, error) {
+	if g.unified.exists() {
+		return statsV2(g.unified), nil
+	}
+	for _, folder := range g.controllers {
+		if folder.exists() {
+			return statsV1(g.controllers), nil
+		}
+	}
+	return nil, fmt.Errorf("the container's cgroup is gone: %w", errdefs.ErrNotFound)
+}
+
+// Join moves a process into the existing cgroup at path. On v1 it does so in
+// every hierarchy that has it.
+func Join(path string, pid int) error {
+	hierarchies := []string{mountPoint}
+	if !isUnified() {
+		hierarchies, _ = filepath.Glob(mountPoint + "/*")
+	}
+	joined := false
+	for _, hierarchy := range hierarchies {
+		err := folder(filepath.Join(hierarchy, path)).write("cgroup.procs", strconv.Itoa(pid))
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		joined = joined || err == nil
+	}
+	if !joined {
+		return fmt.Errorf("no cgroup %s exists under %s", path, mountPoint)
+	}
+	return nil
+}

@@ -1,0 +1,129 @@
+package cgroup
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// OOMWatch reports a cgroup's OOM events. A nil *OOMWatch reports none.
+type OOMWatch struct {
+	// notifier becomes ready when there may be news. It is not an inotify
+	// instance, of which a host allows only 128 by default.
+	notifier *os.File
+	report   func()
+
+	// mu is held from consuming an event until it is reported, so that Flush
+	// cannot return in between.
+	mu sync.Mutex
+	// consume reports whether there was an OOM since its last call.
+	consume func(fd int) bool
+}
+
+// WatchOOM calls report, which must not block, for OOMs from now on. It returns
+// nil if the cgroup has no memory controller.
+func (g *Group) WatchOOM(report func()) (*OOMWatch, error) {
+	w := &OOMWatch{report: report}
+	var err error
+	switch memory := g.controllers["memory"]; {
+	case g.unified != "":
+		// "oom" would count the times that the limit was hit without a kill.
+		err = w.watchCounter(g.unified.path("memory.events"), "oom_kill")
+	case memory != "":
+		err = w.watchV1(memory)
+	default:
+		err = fs.ErrNotExist
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, fmt.Errorf("watch for OOM kills: %w", err)
+	}
+	go w.run()
+	return w, nil
+}
+
+// watchCounter uses a v2 events file, which wakes pollers when it changes.
+func (w *OOMWatch) watchCounter(path, key string) (err error) {
+	if w.notifier, err = os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0); err != nil {
+		return err
+	}
+	var reported uint64
+	w.consume = func(fd int) bool {
+		var content [512]byte
+		n, err := unix.Pread(fd, content[:], 0)
+		if err != nil {
+			return false
+		}
+		count := parseTable(string(content[:n]))[key]
+		grew := count > reported
+		reported = count
+		return grew
+	}
+	return nil
+}
+
+func (w *OOMWatch) watchV1(memory folder) error {
+	control, err := os.Open(memory.path("memory.oom_control"))
+	if err != nil {
+		return err
+	}
+	defer control.Close()
+	eventFD, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	if err != nil {
+		return err
+	}
+	if err := memory.write("cgroup.event_control", fmt.Sprintf("%d %d", eventFD, control.Fd())); err != nil {
+		_ = unix.Close(eventFD)
+		return err
+	}
+	w.notifier = os.NewFile(uintptr(eventFD), "oom eventfd")
+	w.consume = func(fd int) bool {
+		var count [8]byte
+		_, err := unix.Read(fd, count[:])
+		// Removing the cgroup signals the eventfd too.
+		return err == nil && memory.exists()
+	}
+	return nil
+}
+
+func (w *OOMWatch) run() {
+	if conn, err := w.notifier.SyscallConn(); err == nil {
+		// The callback runs at every wake-up until Close, as it never says "done".
+		_ = conn.Read(func(fd uintptr) bool {
+			w.check(fd)
+			return false
+		})
+	}
+}
+
+func (w *OOMWatch) check(fd uintptr) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.consume(int(fd)) {
+		w.report()
+	}
+}
+
+// Flush returns when every OOM so far has been reported. The kernel records an
+// OOM before it kills, so a Flush after an exit puts the two in order.
+func (w *OOMWatch) Flush() {
+	if w == nil {
+		return
+	}
+	if conn, err := w.notifier.SyscallConn(); err == nil {
+		_ = conn.Control(w.check)
+	}
+}
+
+// Close ends the watch. Nothing is reported after it returns.
+func (w *OOMWatch) Close() {
+	if w != nil {
+		_ = w.notifier.Close()
+	}
+}

@@ -1,0 +1,271 @@
+// Package stdio connects a process's standard streams to what the client named:
+// fifos, a file, a logging program or nothing, directly or through a terminal.
+package stdio
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"time"
+
+	"github.com/containerd/errdefs"
+	"github.com/containerd/go-runc"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// eofGrace is how long Close waits for descendants of the process, which may
+	// hold its output open for ever.
+	eofGrace = 2 * time.Second
+	// readerGrace is how long Close then waits for the client to make room.
+	readerGrace = 8 * time.Second
+)
+
+// Config is what the client asked for.
+type Config struct {
+	// Stdin is a fifo. Stdout and Stderr are fifos, or Stdout is a file:// or
+	// binary:// URI that takes both. An empty one is /dev/null.
+	Stdin, Stdout, Stderr string
+	Terminal              bool
+	// UID and GID own the pipes, so that the process can reopen /dev/stdout.
+	UID, GID uint32
+	// ID and Namespace are told to a logging program.
+	ID, Namespace string
+}
+
+// Streams are the streams of one process. Open, Start and Close must be called
+// in that order, and not concurrently. The other methods may be called at any
+// time after Start.
+type Streams struct {
+	client *client
+	// process holds the process's ends of the pipes until runc has them.
+	process processEnds
+	// input is our end of the process's stdin pipe.
+	input   *os.File
+	outputs []*output
+	started bool
+
+	consoleSocket *runc.Socket
+	terminal      *terminal
+}
+
+// Open prepares the streams. ctx bounds the wait for the client and the logger.
+func Open(ctx context.Context, config Config) (*Streams, error) {
+	client, err := openClient(ctx, config)
+	if err != nil {
+		return nil, err
+	}
+	s := &Streams{client: client}
+	if config.Terminal {
+		s.consoleSocket, err = runc.NewTempConsoleSocket()
+	} else {
+		err = s.openPipes(config)
+	}
+	if err != nil {
+		s.Close()
+		return nil, fmt.Errorf("prepare stdio: %w", err)
+	}
+	return s, nil
+}
+
+func (s *Streams) openPipes(config Config) (err error) {
+	if s.process.null, err = os.OpenFile(os.DevNull, os.O_RDWR, 0); err != nil {
+		return err
+	}
+	if s.client.stdin != nil {
+		if s.process.stdin, s.input, err = os.Pipe(); err != nil {
+			return err
+		}
+	}
+	if s.process.stdout, err = s.pipeTo(s.client.stdout); err != nil {
+		return err
+	}
+	if s.client.stderr == s.client.stdout {
+		// One pipe keeps the two streams in the order they were written.
+		s.process.stderr = s.process.stdout
+	} else if s.process.stderr, err = s.pipeTo(s.client.stderr); err != nil {
+		return err
+	}
+	if config.UID == 0 && config.GID == 0 {
+		return nil
+	}
+	for _, pipe := range []*os.File{s.process.stdin, s.process.stdout, s.process.stderr} {
+		if pipe != nil {
+			err = errors.Join(err, pipe.Chown(int(config.UID), int(config.GID)))
+		}
+	}
+	return err
+}
+
+// pipeTo returns a pipe whose content ends up in destination.
+func (s *Streams) pipeTo(destination *os.File) (*os.File, error) {
+	// A logger reads the process's own pipes, with no copying by us.
+	if destination == nil || s.client.logger != nil {
+		return destination, nil
+	}
+	reader, writer, err := os.Pipe()
+	if err == nil {
+		s.outputs = append(s.outputs, newOutput(reader, destination))
+	}
+	return writer, err
+}
+
+// RuntimeIO returns what runc is to pass on to the process: pipes or a console
+// socket. The other is nil.
+func (s *Streams) RuntimeIO() (runc.IO, runc.ConsoleSocket) {
+	if s.consoleSocket != nil {
+		return nil, s.consoleSocket
+	}
+	return &s.process, nil
+}
+
+// Start begins copying, once runc has created the process. It does not begin
+// earlier because a failing runc writes its own error to the same pipes.
+func (s *Streams) Start() error {
+	s.process.close()
+	if s.consoleSocket != nil {
+		terminal, err := receiveTerminal(s.consoleSocket)
+		if err != nil {
+			return fmt.Errorf("receive the terminal from the OCI runtime: %w", err)
+		}
+		s.terminal = terminal
+		s.outputs = []*output{newOutput(terminal.master, s.client.stdout)}
+	}
+	s.started = true
+	for _, output := range s.outputs {
+		go output.copy()
+	}
+	if s.client.stdin != nil {
+		go s.copyInput()
+	}
+	return nil
+}
+
+func (s *Streams) copyInput() {
+	if s.terminal == nil {
+		_, _ = io.Copy(s.input, s.client.stdin)
+		_ = s.input.Close()
+		return
+	}
+	_, _ = io.Copy(s.terminal.master, s.client.stdin)
+	// A terminal has no end of input but a hang-up. Clients count on it to end
+	// the shell of a user who has disconnected.
+	s.hangUp()
+}
+
+// hangUp closes the terminal, after copying what it holds.
+func (s *Streams) hangUp() {
+	s.outputs[0].finish()
+}
+
+// ProcessExited ends a terminal's output. A pipe's ends by itself.
+func (s *Streams) ProcessExited() {
+	if s.terminal != nil {
+		s.hangUp()
+	}
+}
+
+// CloseStdin lets the process see the end of its input when the client closes
+// the fifo.
+func (s *Streams) CloseStdin() {
+	closeFiles(s.client.stdinKeeper)
+}
+
+// Resize sets the size of the terminal, if there is one.
+func (s *Streams) Resize(width, height uint16) error {
+	if s.terminal == nil {
+		return nil
+	}
+	err := control(s.terminal.master, func(fd int) error {
+		return unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Col: width, Row: height})
+	})
+	if err != nil {
+		return fmt.Errorf("resize the terminal (%w): %w", err, errdefs.ErrFailedPrecondition)
+	}
+	return nil
+}
+
+// Close delivers the output that is still on its way, then releases everything.
+// The process must have exited.
+func (s *Streams) Close() {
+	s.process.close()
+	if s.started {
+		s.drain()
+	}
+	for _, output := range s.outputs {
+		closeFiles(output.source)
+	}
+	if s.terminal != nil {
+		closeFiles(s.terminal.slave)
+	}
+	if s.consoleSocket != nil {
+		_ = s.consoleSocket.Close()
+	}
+	closeFiles(s.input)
+	s.client.close()
+}
+
+func (s *Streams) drain() {
+	if s.awaitOutputs(eofGrace) {
+		return
+	}
+	for _, output := range s.outputs {
+		output.finish()
+	}
+	s.awaitOutputs(readerGrace)
+}
+
+func (s *Streams) awaitOutputs(limit time.Duration) bool {
+	timeout := time.After(limit)
+	for _, output := range s.outputs {
+		select {
+		case <-output.done:
+		case <-timeout:
+			return false
+		}
+	}
+	return true
+}
+
+// processEnds is a runc.IO of which go-runc only uses Set.
+type processEnds struct {
+	runc.IO
+	stdin, stdout, stderr *os.File
+	null                  *os.File // stands in for those that are nil
+}
+
+// Set gives runc the pipes.
+func (p *processEnds) Set(cmd *exec.Cmd) {
+	// Left unset, the outputs would be captured by go-runc, which would then wait
+	// for the container to close them.
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = cmp.Or(p.stdin, p.null), cmp.Or(p.stdout, p.null), cmp.Or(p.stderr, p.null)
+}
+
+func (p *processEnds) close() {
+	closeFiles(p.stdin, p.stdout, p.stderr, p.null)
+}
+
+// closeFiles accepts files that are nil or closed already.
+func closeFiles(files ...*os.File) {
+	for _, file := range files {
+		_ = file.Close()
+	}
+}
+
+// control runs op on the file's descriptor. Unlike File.Fd, it leaves the file
+// non-blocking, and keeps it from being closed meanwhile.
+func control(file *os.File, op func(fd int) error) error {
+	conn, err := file.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var opErr error
+	if err := conn.Control(func(fd uintptr) { opErr = op(int(fd)) }); err != nil {
+		return err
+	}
+	return opErr
+}

@@ -1,0 +1,91 @@
+package task
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path"
+	"path/filepath"
+
+	eventtypes "github.com/containerd/containerd/api/events"
+	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
+	runcoptions "github.com/containerd/containerd/api/types/runc/options"
+	tasktypes "github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/errdefs"
+	"github.com/containerd/go-runc"
+	"google.golang.org/protobuf/proto"
+)
+
+func (c *container) checkpoint(ctx context.Context, r *taskapi.CheckpointTaskRequest) error {
+	if c.restrictions.Checkpoint != nil {
+		return c.restrictions.Checkpoint
+	}
+	if err := c.require(c.init, "checkpoint", tasktypes.Status_RUNNING, tasktypes.Status_PAUSED); err != nil {
+		return err
+	}
+	var options runcoptions.CheckpointOptions
+	if packed := r.GetOptions(); len(packed.GetValue()) > 0 {
+		// containerd 1.x clients send the second type, whose fields are the same up
+		// to cgroups_mode. Its 8 and 9 are the other way round.
+		kind := path.Base(packed.GetTypeUrl())
+		legacy := kind == "containerd.linux.runc.CheckpointOptions"
+		if (kind != string(proto.MessageName(&options)) && !legacy) || proto.Unmarshal(packed.GetValue(), &options) != nil {
+			return fmt.Errorf("checkpoint options of type %q: %w", packed.GetTypeUrl(), errdefs.ErrInvalidArgument)
+		}
+		if legacy {
+			options.WorkPath = options.GetImagePath()
+		}
+	}
+
+	workDir := options.GetWorkPath()
+	if workDir == "" {
+		// containerd links "work" to a folder on disk, and removes it with the task.
+		workDir = filepath.Join(c.bundle, "work", "criu-work")
+	}
+	var actions []runc.CheckpointAction
+	if !options.GetExit() {
+		actions = append(actions, runc.LeaveRunning)
+	}
+	err := c.runtime.Checkpoint(ctx, c.id, &runc.CheckpointOpts{
+		ImagePath:                r.GetPath(),
+		WorkDir:                  workDir,
+		ParentPath:               options.GetParentPath(),
+		AllowOpenTCP:             options.GetOpenTcp(),
+		AllowExternalUnixSockets: options.GetExternalUnixSockets(),
+		AllowTerminal:            options.GetTerminal(),
+		FileLocks:                options.GetFileLocks(),
+		Cgroups:                  runc.CgroupMode(options.GetCgroupsMode()),
+		EmptyNamespaces:          options.GetEmptyNamespaces(),
+	}, actions...)
+	if err != nil {
+		return fmt.Errorf("%w (CRIU logs to %s)", runtimeError("checkpoint", err), filepath.Join(workDir, "dump.log"))
+	}
+	if options.GetWorkPath() == "" {
+		_ = os.RemoveAll(workDir)
+	}
+	c.config.Publish("/tasks/checkpointed", &eventtypes.TaskCheckpointed{ContainerID: c.id, Checkpoint: r.GetPath()})
+	return nil
+}
+
+// restore is the Start of a container that was created from a checkpoint.
+func (c *container) restore(ctx context.Context) error {
+	exited, err := c.launch(ctx, c.init, c.initFiles("restore"), func(l launchOptions) error {
+		_, err := c.runtime.Restore(ctx, c.id, c.bundle, &runc.RestoreOpts{
+			CheckpointOpts: *c.restoreFrom,
+			IO:             l.io,
+			ConsoleSocket:  l.console,
+			PidFile:        l.pidFile,
+			NoPivot:        c.options.NoPivotRoot,
+			NoSubreaper:    true,
+			Detach:         true,
+		})
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	c.announceStart()
+	c.watchCgroup()
+	go c.watchInit(exited)
+	return nil
+}

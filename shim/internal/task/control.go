@@ -1,0 +1,140 @@
+package task
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+
+	eventtypes "github.com/containerd/containerd/api/events"
+	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
+	runcoptions "github.com/containerd/containerd/api/types/runc/options"
+	tasktypes "github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/errdefs"
+	"github.com/containerd/go-runc"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
+
+	"nvshim/shim/internal/events"
+)
+
+var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
+
+func (c *container) kill(ctx context.Context, p *process, signal int, all bool) error {
+	c.mu.Lock()
+	var err error
+	switch {
+	case p.status == tasktypes.Status_STOPPED:
+		err = errFinished
+	case p.pid == 0 || (p != c.init && p.handle == nil):
+		err = fmt.Errorf("process %s has not started: %w", p.id, errdefs.ErrFailedPrecondition)
+	case p != c.init:
+		if err = p.handle.Signal(unix.Signal(signal)); errors.Is(err, os.ErrProcessDone) {
+			err = errFinished
+		}
+	}
+	c.mu.Unlock()
+	if err != nil || p != c.init {
+		return err
+	}
+
+	// Init is runc's to signal: it thaws a paused container for SIGKILL, and under
+	// a sandboxing runtime the pid is not the workload's.
+	switch err := c.runtime.Kill(ctx, c.id, signal, &runc.KillOpts{All: all}); {
+	case err == nil:
+		return nil
+	case isGone(err):
+		return errFinished
+	default:
+		return runtimeError("kill", err)
+	}
+}
+
+func (c *container) pause(ctx context.Context) error {
+	if err := c.require(c.init, "pause", tasktypes.Status_RUNNING); err != nil {
+		return err
+	}
+	if err := c.runtime.Pause(ctx, c.id); err != nil {
+		return runtimeError("pause", err)
+	}
+	c.moveTo(tasktypes.Status_PAUSED, "/tasks/paused", &eventtypes.TaskPaused{ContainerID: c.id})
+	return nil
+}
+
+func (c *container) resume(ctx context.Context) error {
+	if err := c.require(c.init, "resume", tasktypes.Status_PAUSED); err != nil {
+		return err
+	}
+	if err := c.runtime.Resume(ctx, c.id); err != nil {
+		return runtimeError("resume", err)
+	}
+	c.moveTo(tasktypes.Status_RUNNING, "/tasks/resumed", &eventtypes.TaskResumed{ContainerID: c.id})
+	return nil
+}
+
+// moveTo does nothing if init has exited while runc ran.
+func (c *container) moveTo(status tasktypes.Status, topic string, event proto.Message) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.init.status != tasktypes.Status_STOPPED {
+		c.init.status = status
+		c.config.Publish(topic, event)
+	}
+}
+
+func (c *container) update(ctx context.Context, r *taskapi.UpdateTaskRequest) error {
+	var resources specs.LinuxResources
+	if err := json.Unmarshal(r.GetResources().GetValue(), &resources); err != nil {
+		return fmt.Errorf("the resources (%w): %w", err, errdefs.ErrInvalidArgument)
+	}
+	if err := c.require(c.init, "update", tasktypes.Status_CREATED, tasktypes.Status_RUNNING, tasktypes.Status_PAUSED); err != nil {
+		return err
+	}
+	if err := c.runtime.Update(ctx, c.id, &resources); err != nil {
+		return runtimeError("update", err)
+	}
+	return nil
+}
+
+// listProcesses keeps listing an init that has exited, like a zombie, until it
+// is deleted. A restarting containerd deletes every task without processes, and
+// the exit status of one that ended while it was away would be lost.
+func (c *container) listProcesses(ctx context.Context) ([]*tasktypes.ProcessInfo, error) {
+	state := c.state(c.init)
+	if state.GetPid() == 0 {
+		return nil, nil
+	}
+	var pids []int
+	if state.GetStatus() != tasktypes.Status_STOPPED {
+		var err error
+		if pids, err = c.runtime.Ps(ctx, c.id); err != nil && !isGone(err) {
+			return nil, runtimeError("ps", err)
+		}
+	}
+	if len(pids) == 0 {
+		pids = []int{int(state.GetPid())}
+	}
+
+	execIDs := map[int]string{}
+	c.mu.Lock()
+	for _, p := range c.execs {
+		if p.status == tasktypes.Status_RUNNING {
+			execIDs[p.pid] = p.id
+		}
+	}
+	c.mu.Unlock()
+
+	processes := make([]*tasktypes.ProcessInfo, len(pids))
+	for i, pid := range pids {
+		processes[i] = &tasktypes.ProcessInfo{Pid: uint32(pid)}
+		if id, ok := execIDs[pid]; ok {
+			var err error
+			if processes[i].Info, err = events.Pack(&runcoptions.ProcessDetails{ExecID: id}); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return processes, nil
+}

@@ -1,0 +1,158 @@
+package task
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	eventtypes "github.com/containerd/containerd/api/events"
+	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/go-runc"
+
+	"nvshim/shim/internal/bundle"
+	"nvshim/shim/internal/options"
+)
+
+// defaultRuntimeRoot is the stock shim's, where tools look for containers.
+const defaultRuntimeRoot = "/run/containerd/runc"
+
+func (c *container) create(ctx context.Context, r *taskapi.CreateTaskRequest) error {
+	if err := c.configure(ctx, r); err != nil {
+		return err
+	}
+	// From here on there is something to clean up, and `delete` must know how.
+	if err := (bundle.Record{Runtime: c.runtimeConfig}).Write(c.bundle); err != nil {
+		return fmt.Errorf("cannot record the task (%w): make room in containerd's state directory", err)
+	}
+	exited, err := c.build(ctx, r)
+	if err == nil {
+		// Nobody would learn of a container whose Create was given up.
+		err = ctx.Err()
+	}
+	if err != nil {
+		c.undoCreate(ctx, exited)
+		return err
+	}
+
+	c.mu.Lock()
+	c.phase = live
+	c.config.Publish("/tasks/create", &eventtypes.TaskCreate{
+		ContainerID: c.id,
+		Bundle:      c.bundle,
+		Rootfs:      r.GetRootfs(),
+		IO:          &eventtypes.TaskIO{Stdin: r.GetStdin(), Stdout: r.GetStdout(), Stderr: r.GetStderr(), Terminal: r.GetTerminal()},
+		Checkpoint:  r.GetCheckpoint(),
+		Pid:         uint32(c.init.pid),
+	})
+	c.mu.Unlock()
+	if exited != nil {
+		c.watchCgroup()
+		go c.watchInit(exited)
+	}
+	return nil
+}
+
+// configure does all that can fail without leaving anything to undo.
+func (c *container) configure(ctx context.Context, r *taskapi.CreateTaskRequest) (err error) {
+	if c.options, err = options.Decode(r.GetOptions()); err != nil {
+		return err
+	}
+	if c.restrictions, err = c.config.EditBundle(ctx, c.bundle); err != nil {
+		return err
+	}
+	if r.GetCheckpoint() != "" {
+		if c.restrictions.Checkpoint != nil {
+			return c.restrictions.Checkpoint
+		}
+		c.restoreFrom = &runc.CheckpointOpts{ImagePath: r.GetCheckpoint(), ParentPath: r.GetParentCheckpoint(), WorkDir: c.options.CriuWorkPath}
+	}
+	spec, err := bundle.ReadSpec(c.bundle)
+	if err != nil {
+		return err
+	}
+	c.ownsPIDNamespace = spec.OwnsPIDNamespace()
+	// Docker, and CRI with an options table, send no owner.
+	uid, gid := spec.RootOnHost()
+	c.init.stdio.UID, c.init.stdio.GID = cmp.Or(c.options.IoUID, uid), cmp.Or(c.options.IoGID, gid)
+
+	c.runtimeConfig = bundle.Runtime{
+		Binary: cmp.Or(c.options.BinaryName, runc.DefaultCommand),
+		Root:   filepath.Join(cmp.Or(c.options.Root, defaultRuntimeRoot), c.config.Namespace),
+	}
+	if c.runtimeConfig.SystemdCgroup, err = c.usesSystemd(spec); err != nil {
+		return err
+	}
+	c.runtime = c.config.NewRuntime(c.runtimeConfig, c.bundle)
+	return nil
+}
+
+// usesSystemd goes by the cgroup path, because most clients cannot send the
+// option to a runtime other than containerd's own.
+func (c *container) usesSystemd(spec bundle.Spec) (bool, error) {
+	path, fromPath, stated := spec.Linux.CgroupsPath, spec.HasSystemdCgroup(), c.options.SystemdCgroup
+	switch {
+	case stated == nil || *stated == fromPath:
+		return fromPath, nil
+	case fromPath:
+		c.log().Warnf("SystemdCgroup is false, but the cgroup path %q is systemd's, so systemd is used: remove the option", path)
+		return true, nil
+	case path == "":
+		return true, nil
+	default:
+		return false, fmt.Errorf("SystemdCgroup is set, but the cgroup path %q is not slice:prefix:name: remove the option, or switch the client (kubelet's cgroupDriver) to systemd", path)
+	}
+}
+
+// build mounts the root and has runc create the container. The channel is nil
+// unless a process was made.
+func (c *container) build(ctx context.Context, r *taskapi.CreateTaskRequest) (<-chan runc.Exit, error) {
+	// Docker and `ctr run --rootfs` send no mounts: the spec names their root.
+	if len(r.GetRootfs()) > 0 {
+		rootfs := bundle.Rootfs(c.bundle)
+		if err := os.MkdirAll(rootfs, 0o711); err != nil {
+			return nil, err
+		}
+		if err := mount.All(mount.FromProto(r.GetRootfs()), rootfs); err != nil {
+			return nil, fmt.Errorf("mount the container's root: %w", err)
+		}
+	}
+	if c.restoreFrom != nil {
+		return nil, nil
+	}
+	return c.launch(ctx, c.init, c.initFiles("create"), func(l launchOptions) error {
+		ctx, cancel := outlast(ctx)
+		defer cancel()
+		return c.runtime.Create(ctx, c.id, c.bundle, &runc.CreateOpts{
+			IO:            l.io,
+			ConsoleSocket: l.console,
+			PidFile:       l.pidFile,
+			NoPivot:       c.options.NoPivotRoot,
+			NoNewKeyring:  c.options.NoNewKeyring,
+		})
+	})
+}
+
+// undoCreate publishes nothing, since nothing was announced.
+func (c *container) undoCreate(ctx context.Context, exited <-chan runc.Exit) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), runtimeGrace)
+	defer cancel()
+	removeErr := c.removeFromRuntime(ctx)
+	if removeErr == nil && exited != nil {
+		select {
+		case exit := <-exited:
+			c.mu.Lock()
+			c.init.markStopped(exitOf(exit))
+			c.mu.Unlock()
+		case <-ctx.Done():
+		}
+	}
+	c.closeStreams(c.init)
+	if err := cmp.Or(removeErr, bundle.UnmountRootfs(c.bundle)); err != nil {
+		c.log().WithError(err).Warn("cannot undo a failed create")
+		return
+	}
+	c.saveRecord(bundle.Record{Deleted: true})
+}

@@ -1,0 +1,84 @@
+package task
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+
+	eventtypes "github.com/containerd/containerd/api/events"
+	tasktypes "github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/go-runc"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"nvshim/shim/internal/bundle"
+)
+
+// delete must run in init's turn. After a failure it can be called again, and
+// after a success it does nothing.
+func (c *container) delete(ctx context.Context) error {
+	if c.phaseNow() == deleted {
+		return nil
+	}
+	if err := c.require(c.init, "delete", tasktypes.Status_CREATED, tasktypes.Status_STOPPED); err != nil {
+		return err
+	}
+	if err := c.removeFromRuntime(ctx); err != nil {
+		return err
+	}
+	// runc has just killed an init that was never started.
+	c.mu.Lock()
+	c.init.abandon()
+	c.mu.Unlock()
+	select {
+	case <-c.init.stopped:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+
+	c.releaseProcesses(ctx)
+	if err := bundle.UnmountRootfs(c.bundle); err != nil {
+		return err
+	}
+	exit := c.init.exit // fixed since stopped was closed
+	c.saveRecord(bundle.Record{Exit: &exit, Deleted: true})
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.phase = deleted
+	c.config.Publish("/tasks/delete", &eventtypes.TaskDelete{
+		ContainerID: c.id,
+		Pid:         uint32(exit.Pid),
+		ExitStatus:  uint32(exit.Status),
+		ExitedAt:    timestamppb.New(exit.At),
+	})
+	return nil
+}
+
+// removeFromRuntime succeeds if runc does not know the container, as after a
+// failed create or a checkpoint that ended it.
+func (c *container) removeFromRuntime(ctx context.Context) error {
+	if err := c.runtime.Delete(ctx, c.id, &runc.DeleteOpts{Force: true}); err != nil && !isGone(err) {
+		return runtimeError("delete", err)
+	}
+	return nil
+}
+
+// releaseProcesses also deletes the execs that the client left behind. They go
+// side by side, since each may wait for a reader that has gone.
+func (c *container) releaseProcesses(ctx context.Context) {
+	c.mu.Lock()
+	execs := slices.Collect(maps.Values(c.execs))
+	c.mu.Unlock()
+
+	var released sync.WaitGroup
+	for _, p := range execs {
+		released.Go(func() {
+			if err := p.inTurn(ctx, func(context.Context) error { return c.deleteExec(p) }); err != nil {
+				c.log().WithError(err).Warnf("cannot delete process %s", p.id)
+			}
+		})
+	}
+	c.closeStreams(c.init)
+	released.Wait()
+}

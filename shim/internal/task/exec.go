@@ -1,0 +1,93 @@
+package task
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	eventtypes "github.com/containerd/containerd/api/events"
+	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
+	tasktypes "github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/errdefs"
+	"github.com/containerd/go-runc"
+)
+
+func (c *container) addExec(r *taskapi.ExecProcessRequest) error {
+	config := c.init.stdio
+	config.Stdin, config.Stdout, config.Stderr, config.Terminal = r.GetStdin(), r.GetStdout(), r.GetStderr(), r.GetTerminal()
+	config.ID = r.GetExecID()
+	p := newProcess(r.GetExecID(), config)
+	if err := json.Unmarshal(r.GetSpec().GetValue(), &p.spec); err != nil {
+		return fmt.Errorf("the spec of process %s (%w): %w", p.id, err, errdefs.ErrInvalidArgument)
+	}
+	p.spec.Terminal = r.GetTerminal()
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.init.require("exec in", tasktypes.Status_CREATED, tasktypes.Status_RUNNING); err != nil {
+		return err
+	}
+	// Exit events name init by the container's id, so no exec may have it.
+	if _, exists := c.execs[p.id]; exists || p.id == "" || p.id == c.id {
+		return fmt.Errorf("process id %q: %w", p.id, errdefs.ErrAlreadyExists)
+	}
+	c.execs[p.id] = p
+	c.config.Publish("/tasks/exec-added", &eventtypes.TaskExecAdded{ContainerID: c.id, ExecID: p.id})
+	return nil
+}
+
+func (c *container) startExec(ctx context.Context, p *process) error {
+	// The files are numbered because the id is the client's, and could be a path.
+	c.mu.Lock()
+	c.execCount++
+	stem := filepath.Join(c.bundle, "exec-"+strconv.Itoa(c.execCount))
+	c.mu.Unlock()
+	files := launchFiles{verb: "exec", pidFile: stem + ".pid", logFile: stem + ".log"}
+	defer os.Remove(files.pidFile)
+	defer os.Remove(files.logFile)
+
+	exited, err := c.launch(ctx, p, files, func(l launchOptions) error {
+		return c.runtime.Exec(ctx, c.id, p.spec, &runc.ExecOpts{IO: l.io, ConsoleSocket: l.console, PidFile: l.pidFile, LogFile: l.logFile, Detach: true})
+	})
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err != nil {
+		p.abandon()
+		return err
+	}
+	p.handle, _ = os.FindProcess(p.pid) // cannot fail on Linux
+	p.status = tasktypes.Status_RUNNING
+	c.config.Publish("/tasks/exec-started", &eventtypes.TaskExecStarted{ContainerID: c.id, ExecID: p.id, Pid: uint32(p.pid)})
+	oom := c.oom
+	c.running.Go(func() {
+		exit := exitOf(<-exited)
+		oom.Flush()
+		c.announceExit(p, exit)
+	})
+	return nil
+}
+
+// deleteExec must run in p's turn.
+func (c *container) deleteExec(p *process) error {
+	c.mu.Lock()
+	err := p.require("delete", tasktypes.Status_CREATED, tasktypes.Status_STOPPED)
+	if err == nil {
+		p.abandon()
+	}
+	c.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	c.closeStreams(p)
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.execs[p.id] == p {
+		delete(c.execs, p.id)
+	}
+	return nil
+}

@@ -1,0 +1,79 @@
+package task
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+
+	"github.com/containerd/go-runc"
+	"golang.org/x/sys/unix"
+
+	"nvshim/shim/internal/bundle"
+	"nvshim/shim/internal/stdio"
+)
+
+// launchFiles are where the runc command that makes a process reports.
+type launchFiles struct {
+	verb             string
+	pidFile, logFile string
+}
+
+func (c *container) initFiles(verb string) launchFiles {
+	return launchFiles{verb: verb, pidFile: filepath.Join(c.bundle, bundle.InitPidFile), logFile: filepath.Join(c.bundle, bundle.RuntimeLog)}
+}
+
+type launchOptions struct {
+	launchFiles
+	io      runc.IO
+	console runc.ConsoleSocket
+}
+
+// launch has run make the process p: runc create, exec or restore. When runc
+// exits, the process becomes our child. The channel yields its exit.
+func (c *container) launch(ctx context.Context, p *process, files launchFiles, run func(launchOptions) error) (<-chan runc.Exit, error) {
+	streams, err := stdio.Open(ctx, p.stdio)
+	if err != nil {
+		return nil, err
+	}
+	launch := c.config.Exits.Launch()
+	defer launch.Close()
+
+	l := launchOptions{launchFiles: files}
+	l.io, l.console = streams.RuntimeIO()
+	if err := run(l); err != nil {
+		streams.Close()
+		return nil, runtimeError(files.verb, withLoggedCause(err, files.logFile))
+	}
+	pid, err := runc.ReadPidFile(files.pidFile)
+	if err != nil || pid <= 0 {
+		streams.Close()
+		return nil, fmt.Errorf("OCI runtime %s left no valid pid in %s: check that BinaryName is an OCI runtime", files.verb, files.pidFile)
+	}
+	exited := launch.Claim(pid)
+	if err := streams.Start(); err != nil {
+		if len(exited) == 0 {
+			_ = unix.Kill(pid, unix.SIGKILL)
+		}
+		streams.Close()
+		return nil, err
+	}
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	p.pid, p.streams = pid, streams
+	if p.stdinClosed {
+		streams.CloseStdin()
+	}
+	return exited, nil
+}
+
+// closeStreams may block until the client has taken the process's last output.
+func (c *container) closeStreams(p *process) {
+	c.mu.Lock()
+	streams := p.streams
+	p.streams = nil
+	c.mu.Unlock()
+	if streams != nil {
+		streams.Close()
+	}
+}

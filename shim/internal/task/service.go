@@ -1,0 +1,215 @@
+// Package task is containerd's task service, on top of runc.
+//
+// Three rules keep it free of races:
+//
+//   - No lock is held while runc runs. Calls that change a process take turns
+//     (process.inTurn); calls that read, and Kill, never wait for them.
+//   - A runc command that has begun runs to its end, even if the caller has gone,
+//     so that what the service believes is what runc did.
+//   - An event is queued under the same lock as the change that it announces, and
+//     an exit is only handled after the start was announced. Init's exit waits for
+//     all others (container.watchInit).
+package task
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"sync"
+
+	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
+	"github.com/containerd/errdefs"
+	"github.com/containerd/log"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"nvshim/shim/internal/bundle"
+	"nvshim/shim/internal/exits"
+)
+
+// Restrictions are what a bundle's edits rule out.
+type Restrictions struct {
+	// Checkpoint, if set, is the error for a checkpoint or a restore.
+	Checkpoint error
+}
+
+// Config connects the service to the rest of the daemon.
+type Config struct {
+	Namespace string
+	// EditBundle runs before anything else is done for a new container.
+	EditBundle func(ctx context.Context, dir string) (Restrictions, error)
+	// NewRuntime returns the client for the container whose bundle is dir.
+	NewRuntime func(runtime bundle.Runtime, dir string) Runtime
+	Exits      *exits.Tracker
+	// Publish must not block.
+	Publish func(topic string, event proto.Message)
+	// Stop is called once, when the daemon should exit. It must not block.
+	Stop func()
+}
+
+// Service serves the containers of one pod.
+type Service struct {
+	config Config
+
+	// mu guards the fields below. It is taken before a container's.
+	mu sync.Mutex
+	// containers includes those being created, and deleted ones until their
+	// Shutdown: a client that gave up on Delete asks for State, then tries again.
+	containers map[string]*container
+	// dismissed are the containers whose Shutdown came while they were still
+	// being created or deleted, and takes effect when that ends.
+	dismissed map[*container]bool
+	stopped   bool
+}
+
+var _ taskapi.TTRPCTaskService = (*Service)(nil)
+
+// NewService returns a service without containers.
+func NewService(config Config) *Service {
+	return &Service{config: config, containers: map[string]*container{}, dismissed: map[*container]bool{}}
+}
+
+// Create sets a container up, short of running its program. If it fails,
+// nothing is left of the container.
+func (s *Service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*taskapi.CreateTaskResponse, error) {
+	createCtx, cancel := context.WithCancel(log.WithLogger(ctx, log.G(ctx).WithField("id", r.GetID())))
+	defer cancel()
+	c := newContainer(s.config, r, cancel)
+	if err := s.add(c); err != nil {
+		return nil, err
+	}
+	defer close(c.created)
+
+	if err := c.create(createCtx, r); err != nil {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		// ttrpc cancels a call when its connection closes. No Shutdown follows then.
+		s.forget(c, s.dismissed[c] || errors.Is(ctx.Err(), context.Canceled))
+		return nil, err
+	}
+	return &taskapi.CreateTaskResponse{Pid: uint32(c.pid())}, nil
+}
+
+func (s *Service) add(c *container) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.stopped {
+		return fmt.Errorf("the shim is shutting down, try again: %w", errdefs.ErrUnavailable)
+	}
+	// containerd 1.7 and 2.0 send no Shutdown for the members of a sandbox.
+	maps.DeleteFunc(s.containers, func(_ string, other *container) bool { return other.phaseNow() == deleted })
+	if _, exists := s.containers[c.id]; exists {
+		return fmt.Errorf("container %s: %w", c.id, errdefs.ErrAlreadyExists)
+	}
+	s.containers[c.id] = c
+	return nil
+}
+
+// forget drops c, which may be nil. With mayStop it then stops the daemon,
+// unless a container needs it. s.mu must be held.
+func (s *Service) forget(c *container, mayStop bool) {
+	if c != nil && s.containers[c.id] == c {
+		delete(s.containers, c.id)
+	}
+	delete(s.dismissed, c)
+	if !mayStop || s.stopped {
+		return
+	}
+	for _, other := range s.containers {
+		if other.phaseNow() != deleted {
+			return
+		}
+	}
+	s.stopped = true
+	s.config.Stop()
+}
+
+// lookup returns nil if there is no such container.
+func (s *Service) lookup(id string) *container {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.containers[id]
+}
+
+// live returns a container that has been created and not deleted.
+func (s *Service) live(id string) (*container, error) {
+	if c := s.lookup(id); c != nil && c.phaseNow() == live {
+		return c, nil
+	}
+	return nil, noSuchContainer(id)
+}
+
+// process finds init if execID is empty. It also finds that of a deleted
+// container.
+func (s *Service) process(id, execID string) (*container, *process, error) {
+	c := s.lookup(id)
+	if c == nil || c.phaseNow() == creating {
+		return nil, nil, noSuchContainer(id)
+	}
+	p, err := c.process(execID)
+	return c, p, err
+}
+
+func noSuchContainer(id string) error {
+	return fmt.Errorf("container %s: %w", id, errdefs.ErrNotFound)
+}
+
+// Delete removes an exec or a container that is not running. It aborts a Create
+// that is under way, which is how containerd cancels one.
+func (s *Service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskapi.DeleteResponse, error) {
+	if c := s.lookup(r.GetID()); c != nil && r.GetExecID() == "" {
+		c.abortCreate()
+		select {
+		case <-c.created:
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+	c, p, err := s.process(r.GetID(), r.GetExecID())
+	if err != nil {
+		return nil, err
+	}
+	err = p.inTurn(ctx, func(ctx context.Context) error {
+		if p != c.init {
+			return c.deleteExec(p)
+		}
+		if err := c.delete(ctx); err != nil {
+			return err
+		}
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.dismissed[c] {
+			s.forget(c, true)
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	state := c.state(p)
+	return &taskapi.DeleteResponse{Pid: state.GetPid(), ExitStatus: state.GetExitStatus(), ExitedAt: state.GetExitedAt()}, nil
+}
+
+// Shutdown follows the Delete of each container. It stops the daemon after the
+// last.
+func (s *Service) Shutdown(_ context.Context, r *taskapi.ShutdownRequest) (*emptypb.Empty, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c := s.containers[r.GetID()]; c != nil && c.phaseNow() != deleted {
+		s.dismissed[c] = true
+	} else {
+		s.forget(c, true)
+	}
+	return &emptypb.Empty{}, nil
+}
+
+// Connect tells containerd the daemon's pid and, if there is one, the task's.
+func (s *Service) Connect(_ context.Context, r *taskapi.ConnectRequest) (*taskapi.ConnectResponse, error) {
+	response := &taskapi.ConnectResponse{ShimPid: uint32(os.Getpid())}
+	if c, err := s.live(r.GetID()); err == nil {
+		response.TaskPid = uint32(c.pid())
+	}
+	return response, nil
+}

@@ -1,0 +1,140 @@
+package shim
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	goruntime "runtime"
+	"strconv"
+	"strings"
+	"syscall"
+
+	bootapi "github.com/containerd/containerd/api/runtime/bootstrap/v1"
+	"github.com/containerd/containerd/v2/pkg/schedcore"
+	"github.com/moby/sys/atomicwriter"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/anypb"
+
+	"nvshim/shim/internal/bundle"
+	"nvshim/shim/internal/cgroup"
+	"nvshim/shim/internal/options"
+)
+
+const (
+	// addressFile is how containerd 1.x finds the daemon after a restart, and how
+	// `delete` finds its socket.
+	addressFile      = "address"
+	ttrpcAddressEnv  = "TTRPC_ADDRESS"
+	defaultSocketDir = "/run/containerd/s"
+
+	// taskAPIVersion 3 has the same messages. But containerd then runs neither
+	// `start` nor, up to 2.3.4, `delete` for the members of a pod.
+	taskAPIVersion = 2
+)
+
+// start must write nothing but its reply: containerd reads stdout and stderr as
+// one.
+func start(call invocation, stdin io.Reader, stdout io.Writer) error {
+	input, err := io.ReadAll(stdin)
+	if err != nil {
+		return err
+	}
+	params, modern := parseStartInput(call, input)
+	spec, err := bundle.ReadSpec(call.bundle)
+	if err != nil {
+		return err
+	}
+	socket := socketFor(cmp.Or(params.GetSocketDir(), defaultSocketDir), call, spec.Group(call.id))
+
+	// This comes first, so that whatever happens next, `delete` finds the socket.
+	if err := atomicwriter.WriteFile(filepath.Join(call.bundle, addressFile), []byte(socket.address()), 0o644); err != nil {
+		return fmt.Errorf("cannot record the shim's address (%w): make room in containerd's state directory", err)
+	}
+	err = socket.bindUnlessLive(func(listener *os.File) error { return spawnDaemon(call, params, listener) })
+	if err != nil {
+		return err
+	}
+	if modern {
+		return reply(stdout, &bootapi.BootstrapResult{Version: taskAPIVersion, Protocol: "ttrpc", Address: socket.address()})
+	}
+	_, err = io.WriteString(stdout, socket.address())
+	return err
+}
+
+// parseStartInput tells containerd 2.3 and later, which send BootstrapParams,
+// from earlier ones, which send the options or nothing. Options decode as
+// BootstrapParams too, so the id and namespace decide.
+func parseStartInput(call invocation, input []byte) (params *bootapi.BootstrapParams, modern bool) {
+	params = &bootapi.BootstrapParams{}
+	if proto.Unmarshal(input, params) == nil && params.GetInstanceID() == call.id && params.GetNamespace() == call.namespace {
+		return params, true
+	}
+	params = &bootapi.BootstrapParams{}
+	if packed := new(anypb.Any); proto.Unmarshal(input, packed) == nil {
+		params.Extensions = []*bootapi.Extension{{Value: packed}}
+	}
+	return params, false
+}
+
+// spawnDaemon is the second fork. When this process exits, the daemon is nobody's
+// child but PID 1's, and holds none of containerd's pipes.
+func spawnDaemon(call invocation, params *bootapi.BootstrapParams, listener *os.File) error {
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	cmd := exec.Command(self, "-namespace", call.namespace, "-id", call.id, "-address", call.address)
+	if call.debug {
+		cmd.Args = append(cmd.Args, "-debug")
+	}
+	cmd.Dir = call.bundle
+	cmd.Env = append(os.Environ(), ttrpcAddressEnv+"="+cmp.Or(params.GetContainerdTtrpcAddress(), os.Getenv(ttrpcAddressEnv)))
+	cmd.ExtraFiles = []*os.File{listener}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+
+	// The core-scheduling cookie is inherited from the forking thread.
+	goruntime.LockOSThread()
+	defer goruntime.UnlockOSThread()
+	if os.Getenv("SCHED_CORE") != "" {
+		if err := schedcore.Create(schedcore.ProcessGroup); err != nil {
+			return fmt.Errorf("enable core scheduling: %w", err)
+		}
+	}
+	if err := cmd.Start(); err != nil {
+		return fmt.Errorf("start the shim daemon: %w", err)
+	}
+	if err := place(cmd.Process.Pid, params); err != nil {
+		_ = cmd.Process.Kill()
+		_ = cmd.Wait()
+		return err
+	}
+	return nil
+}
+
+// place gives the daemon its cgroup and its standing with the OOM killer.
+func place(pid int, params *bootapi.BootstrapParams) error {
+	for _, extension := range params.GetExtensions() {
+		// Bad options are for Create to report, whose errors reach the user whole.
+		if decoded, err := options.Decode(extension.GetValue()); err == nil && decoded.ShimCgroup != "" {
+			if err := cgroup.Join(decoded.ShimCgroup, pid); err != nil {
+				return fmt.Errorf("cannot move the shim to its cgroup (%w): create it, or correct the ShimCgroup option", err)
+			}
+		}
+	}
+
+	// The daemon inherited containerd's score, and should go just before it.
+	path := "/proc/" + strconv.Itoa(pid) + "/oom_score_adj"
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	score, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	if err != nil {
+		return fmt.Errorf("parse %s: %w", path, err)
+	}
+	const highestScore = 1000
+	return os.WriteFile(path, []byte(strconv.Itoa(min(score+1, highestScore))), 0)
+}
