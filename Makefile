@@ -1,0 +1,77 @@
+PREFIX ?= /usr/local
+DESTDIR ?=
+GO ?= go
+SUDO ?= $(if $(filter 0,$(shell id -u)),,sudo)
+
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
+REVISION ?= $(shell git rev-parse --verify --quiet HEAD 2>/dev/null || echo unknown)
+
+# What the demo and the tests run on. Each is built once, into .tools.
+CONTAINERD_VERSION ?= 2.4.2
+RUNC_VERSION ?= 1.5.3
+GOLANGCI_LINT_VERSION := 2.15.0
+
+TOOLS := $(CURDIR)/.tools
+CONTAINERD := $(TOOLS)/containerd-$(CONTAINERD_VERSION)
+RUNC := $(TOOLS)/runc-$(RUNC_VERSION)
+GOLANGCI_LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+
+PROGRAMS := bin/containerd-shim-nvidia-v2 bin/nvshim
+LDFLAGS := -s -w -X nvshim/cmd/internal/version.Version=$(VERSION) -X nvshim/cmd/internal/version.Revision=$(REVISION)
+BED = -product=$(CURDIR)/bin -containerd=$(CONTAINERD) -runc=$(RUNC)
+BED_TOOLS = $(CONTAINERD)/containerd $(RUNC)/runc
+
+# go-nvml binds the functions that NVIDIA has deprecated too.
+export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
+
+.PHONY: build install demo test test-unit test-integration lint clean help FORCE
+
+build: $(PROGRAMS) ## Build the shim and nvshim into bin/
+
+bin/containerd-shim-nvidia-v2: FORCE
+	CGO_ENABLED=0 $(GO) build -trimpath -tags no_grpc -ldflags '$(LDFLAGS)' -o $@ ./cmd/containerd-shim-nvidia-v2
+
+# NVML's symbols are bound when they are first called, whatever the toolchain's default.
+bin/nvshim: FORCE
+	CGO_ENABLED=1 $(GO) build -trimpath -ldflags '$(LDFLAGS) -extldflags=-Wl,-z,lazy' -o $@ ./cmd/nvshim
+
+# sudo's PATH seldom has Go, and then what is in bin/ is installed as it is. Each
+# program is renamed into place, because running shims execute it as their hook.
+install: $(if $(shell command -v $(GO)),build,$(filter-out $(wildcard $(PROGRAMS)),$(PROGRAMS))) ## Install bin/ under DESTDIR and PREFIX (/usr/local)
+	install -d '$(DESTDIR)$(PREFIX)/bin'
+	for program in $(notdir $(PROGRAMS)); do \
+		target='$(DESTDIR)$(PREFIX)/bin/'$$program; \
+		install -m 755 bin/$$program "$$target.new" && mv -f "$$target.new" "$$target" || exit; \
+	done
+
+demo: build $(BED_TOOLS) ## Run a GPU container on a private containerd
+	$(GO) build -o $(TOOLS)/demo ./integration/demo
+	$(SUDO) $(TOOLS)/demo $(BED)
+
+test: test-unit test-integration ## Run the unit and integration tests
+
+test-unit: ## Run the unit tests under the race detector
+	$(GO) test -race ./...
+
+test-integration: build $(BED_TOOLS) ## Run the integration tests; RUN=regexp picks some
+	$(GO) test -tags integration -count=1 -v -run '$(RUN)' -exec '$(SUDO)' ./integration -args $(BED)
+
+lint: $(GOLANGCI_LINT) ## Run gofmt, go vet and golangci-lint
+	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l cmd gpu integration shim) && test -z "$$unformatted" || { echo "not gofmt-ed: $$unformatted"; exit 1; }
+	$(GO) vet -tags integration ./...
+	$(GOLANGCI_LINT) run
+
+clean: ## Remove bin/ and .tools/
+	rm -rf bin $(TOOLS)
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+$(TOOLS)/containerd-2.%/containerd:
+	CGO_ENABLED=0 GOBIN=$(@D) $(GO) install -tags no_btrfs $(foreach program,ctr containerd,github.com/containerd/containerd/v2/cmd/$(program)@v2.$*)
+
+$(TOOLS)/runc-%/runc:
+	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install github.com/opencontainers/runc@v$*
+
+$(GOLANGCI_LINT):
+	GOBIN=$(@D) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)

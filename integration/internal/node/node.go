@@ -1,0 +1,158 @@
+// Package node installs the product in a sandbox and runs containerd there, at
+// the paths that a real host would use.
+package node
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	oci "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"nvshim/integration/internal/image"
+	"nvshim/integration/internal/sandbox"
+	"nvshim/integration/internal/shell"
+)
+
+// Names and places inside the sandbox.
+const (
+	Runtime = "io.containerd.nvidia.v2"
+	Shim    = "/usr/local/bin/containerd-shim-nvidia-v2"
+	Nvshim  = "/usr/local/bin/nvshim"
+	Runc    = "/usr/local/bin/runc"
+	Address = "/run/containerd/containerd.sock"
+	LogFile = "/tmp/containerd.log"
+
+	configFile = "/etc/containerd/config.toml"
+)
+
+// Programs are the absolute paths of the folders that hold what a node runs.
+type Programs struct {
+	Product, Containerd, Runc string
+}
+
+// RegisterFlags lets the Makefile say where it built the programs.
+func (p *Programs) RegisterFlags() {
+	flag.StringVar(&p.Product, "product", "", "folder with the shim and nvshim")
+	flag.StringVar(&p.Containerd, "containerd", "", "folder with containerd and ctr")
+	flag.StringVar(&p.Runc, "runc", "", "folder with runc")
+}
+
+// Folders returns what the sandbox has to share.
+func (p Programs) Folders() ([]string, error) {
+	folders := []string{p.Product, p.Containerd, p.Runc}
+	for _, folder := range folders {
+		if !filepath.IsAbs(folder) {
+			return nil, errors.New("-product, -containerd and -runc must name the built programs: use the make targets")
+		}
+	}
+	return folders, nil
+}
+
+// Install puts the programs on PATH, in place of any that the machine has. The
+// product is copied, so that tests can replace it.
+func (p Programs) Install() error {
+	if !sandbox.Inside() {
+		return errors.New("refusing to install outside the sandbox")
+	}
+	return errors.Join(
+		os.Setenv("CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS", "true"),
+		os.RemoveAll("/etc/containerd"),
+		os.RemoveAll("/var/lib/containerd-shim-nvidia"),
+		os.RemoveAll("/usr/bin/nvshim"),
+		shell.Copy(Shim, filepath.Join(p.Product, filepath.Base(Shim))),
+		shell.Copy(Nvshim, filepath.Join(p.Product, filepath.Base(Nvshim))),
+		shell.Link(Runc, filepath.Join(p.Runc, "runc")),
+		shell.Link("/usr/local/bin/containerd", filepath.Join(p.Containerd, "containerd")),
+		shell.Link("/usr/local/bin/ctr", filepath.Join(p.Containerd, "ctr")),
+	)
+}
+
+// WithoutCRI is a config for every containerd from 1.6 on.
+const WithoutCRI = `version = 2
+disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.nri.v1.nri"]
+`
+
+// Containerd is a running daemon.
+type Containerd struct {
+	cmd    *exec.Cmd
+	exited chan struct{}
+}
+
+// StartContainerd returns when the daemon accepts connections.
+func StartContainerd(config string) (*Containerd, error) {
+	if err := shell.WriteFile(configFile, config, 0o644); err != nil {
+		return nil, err
+	}
+	log, err := os.OpenFile(LogFile, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
+	if err != nil {
+		return nil, err
+	}
+	defer log.Close()
+	c := &Containerd{cmd: exec.Command("containerd", "--config", configFile), exited: make(chan struct{})}
+	c.cmd.Stdout, c.cmd.Stderr = log, log
+	if err := c.cmd.Start(); err != nil {
+		return nil, err
+	}
+	go func() {
+		_ = c.cmd.Wait()
+		close(c.exited)
+	}()
+
+	for timeout := time.After(time.Minute); ; {
+		if conn, err := net.Dial("unix", Address); err == nil {
+			return c, conn.Close()
+		}
+		select {
+		case <-time.After(5 * time.Millisecond):
+			continue
+		case <-c.exited:
+		case <-timeout:
+		}
+		output, _ := os.ReadFile(LogFile)
+		return nil, fmt.Errorf("containerd did not come up:\n%s", output)
+	}
+}
+
+// Pid returns the daemon's process id.
+func (c *Containerd) Pid() int {
+	return c.cmd.Process.Pid
+}
+
+// Kill ends the daemon as a crash would.
+func (c *Containerd) Kill() {
+	_ = c.cmd.Process.Kill()
+	<-c.exited
+}
+
+// Import stores the folder root as an image in one of containerd's namespaces.
+func Import(namespace, name, root string, config oci.ImageConfig) error {
+	packed, err := image.Pack(root, config)
+	if err != nil {
+		return err
+	}
+	const archive = "/tmp/image.tar"
+	defer os.Remove(archive)
+	if err := packed.WriteArchive(archive, name); err != nil {
+		return err
+	}
+	_, err = shell.Run("ctr", "--namespace", namespace, "images", "import", archive)
+	return err
+}
+
+// HasController reports whether containers can be limited by a cgroup controller.
+// Without "cpu", ctr's default of 1024 CPU shares fails.
+func HasController(name string) bool {
+	if available, err := os.ReadFile("/sys/fs/cgroup/cgroup.controllers"); err == nil {
+		return slices.Contains(strings.Fields(string(available)), name)
+	}
+	_, err := os.Stat("/sys/fs/cgroup/" + name)
+	return err == nil
+}

@@ -1,0 +1,153 @@
+// Package sandbox runs the current program again, as root on a throwaway copy
+// of this machine: new mount, PID, network, IPC, UTS and cgroup namespaces, an
+// overlay over the root, and a cgroup subtree of its own. When the program ends,
+// so does everything it started, and the machine is as it was.
+//
+// It isolates honest programs from the machine. It is no security boundary.
+package sandbox
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"os/signal"
+	"runtime"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	stageEnv    = "TESTBED_STAGE"
+	stageInit   = "init"
+	stageInside = "inside"
+)
+
+// Config says how the sandbox differs from the default.
+type Config struct {
+	// Shared folders of the machine are visible inside, read-only, at the same path.
+	// Others are only if they are on the root filesystem and outside /tmp and /run.
+	Shared []string
+	// CgroupV2 hides the v1 hierarchies of a machine that has both.
+	CgroupV2 bool
+}
+
+// setup is what Run tells the sandbox's init.
+type setup struct {
+	Config
+	Cgroups []cgroup
+}
+
+// Inside reports whether this process is the one that Run started.
+func Inside() bool {
+	return os.Getenv(stageEnv) == stageInside
+}
+
+// Run runs the current program with args in a new sandbox. The program must call
+// Init first thing.
+func Run(ctx context.Context, config Config, args []string, output io.Writer) (err error) {
+	if os.Geteuid() != 0 {
+		return errors.New("the test bed needs root: use the make targets, which call sudo")
+	}
+	cgroups, err := createCgroups()
+	defer func() { err = errors.Join(err, removeCgroups(cgroups)) }()
+	if err != nil {
+		return err
+	}
+
+	cmd := exec.CommandContext(ctx, "/proc/self/exe", args...)
+	cmd.Env = append(os.Environ(), stageEnv+"="+stageInit, "PATH=/usr/local/bin:"+os.Getenv("PATH")+":/usr/sbin:/sbin", "TMPDIR=/tmp", "XDG_RUNTIME_DIR=")
+	cmd.Stdout, cmd.Stderr = output, output
+	cmd.Cancel = func() error { return cmd.Process.Signal(unix.SIGTERM) }
+	cmd.SysProcAttr = &syscall.SysProcAttr{
+		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
+		Pdeathsig:  unix.SIGTERM,
+	}
+	encoded, err := json.Marshal(setup{Config: config, Cgroups: cgroups})
+	if err != nil {
+		return err
+	}
+	cmd.Stdin = bytes.NewReader(encoded)
+	return cmd.Run()
+}
+
+// Init returns at once, except in the sandbox's PID 1, where it never does.
+func Init() {
+	if os.Getenv(stageEnv) != stageInit {
+		return
+	}
+	status, err := beInit()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "set up the sandbox:", err)
+		status = 1
+	}
+	os.Exit(status)
+}
+
+func beInit() (status int, err error) {
+	// Everything below unmounts and overwrites the root that it sees.
+	if os.Getpid() != 1 {
+		return 0, fmt.Errorf("%s is set outside a sandbox: unset it", stageEnv)
+	}
+	signals := make(chan os.Signal, 16)
+	signal.Notify(signals, unix.SIGCHLD, unix.SIGTERM, unix.SIGINT)
+	var s setup
+	if err := json.NewDecoder(os.Stdin).Decode(&s); err != nil {
+		return 0, err
+	}
+	// The cgroup namespace is this thread's, and the program is forked from it.
+	runtime.LockOSThread()
+	unix.Umask(0o022)
+	if err := enterCgroups(s.Cgroups); err != nil {
+		return 0, err
+	}
+	if err := buildRoot(s); err != nil {
+		return 0, err
+	}
+	defer thawAll()
+	if err := raiseLoopback(); err != nil {
+		return 0, err
+	}
+
+	cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
+	cmd.Env = append(os.Environ(), stageEnv+"="+stageInside)
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	if err := cmd.Start(); err != nil {
+		return 0, err
+	}
+	for received := range signals {
+		if received != unix.SIGCHLD {
+			break
+		}
+		for {
+			var state unix.WaitStatus
+			pid, _ := unix.Wait4(-1, &state, unix.WNOHANG, nil)
+			if pid == cmd.Process.Pid {
+				return state.ExitStatus(), nil
+			}
+			if pid <= 0 {
+				break
+			}
+		}
+	}
+	return 1, nil
+}
+
+func raiseLoopback() error {
+	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(socket)
+	request, err := unix.NewIfreq("lo")
+	if err != nil {
+		return err
+	}
+	request.SetUint16(unix.IFF_UP)
+	return unix.IoctlIfreq(socket, unix.SIOCSIFFLAGS, request)
+}
