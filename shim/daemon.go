@@ -2,13 +2,16 @@ package shim
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"os"
 	"os/signal"
 	"path/filepath"
 	goruntime "runtime"
 	"runtime/debug"
+	"sync"
 	"time"
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
@@ -43,6 +46,8 @@ func (r Runtime) serve(call invocation) error {
 	}
 	// The inherited descriptor would be passed on to runc.
 	_ = inherited.Close()
+	removeSocket := sync.OnceFunc(func() { _ = os.Remove(listener.Addr().String()) })
+	defer removeSocket()
 
 	logToFifo(filepath.Join(call.bundle, LogFifo))
 	log.L = log.L.WithField("runtime", r.Name).WithField("namespace", call.namespace)
@@ -64,7 +69,7 @@ func (r Runtime) serve(call invocation) error {
 		Publish:    publisher.Publish,
 		Stop: func() {
 			// At once, so that the group's next container starts a new daemon.
-			_ = os.Remove(listener.Addr().String())
+			removeSocket()
 			close(stopped)
 		},
 	})
@@ -74,6 +79,7 @@ func (r Runtime) serve(call invocation) error {
 		return err
 	}
 	taskapi.RegisterTTRPCTaskService(server, service)
+	go stopIfForgotten(service, call.bundle)
 	failed := make(chan error, 1)
 	go func() { failed <- server.Serve(context.Background(), listener) }()
 	select {
@@ -86,6 +92,22 @@ func (r Runtime) serve(call invocation) error {
 	defer cancel()
 	publisher.Close(ctx)
 	return server.Shutdown(ctx)
+}
+
+// stopIfForgotten covers the time before the first Create. If containerd fails
+// then, as on a full disk, it removes the bundle and tells nobody.
+func stopIfForgotten(service *task.Service, dir string) {
+	for {
+		select {
+		case <-service.Used():
+			return
+		case <-time.After(time.Second):
+		}
+		if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
+			_, _ = service.Shutdown(context.Background(), &taskapi.ShutdownRequest{})
+			return
+		}
+	}
 }
 
 // interceptor turns error classes into wire codes, and returns memory once calls

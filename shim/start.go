@@ -13,6 +13,7 @@ import (
 	"syscall"
 
 	bootapi "github.com/containerd/containerd/api/runtime/bootstrap/v1"
+	"github.com/containerd/containerd/api/types"
 	"github.com/containerd/containerd/v2/pkg/schedcore"
 	"github.com/moby/sys/atomicwriter"
 	"google.golang.org/protobuf/proto"
@@ -58,7 +59,12 @@ func start(call invocation, stdin io.Reader, stdout io.Writer) error {
 		return err
 	}
 	if modern {
-		return reply(stdout, &bootapi.BootstrapResult{Version: taskAPIVersion, Protocol: "ttrpc", Address: socket.address()})
+		result := &bootapi.BootstrapResult{Version: taskAPIVersion, Protocol: "ttrpc", Address: socket.address()}
+		// We claim no special mounts. Unless told so, containerd 2.4 runs -info to ask.
+		if err := result.AddExtension(&types.MountCapabilities{}); err != nil {
+			return err
+		}
+		return reply(stdout, result)
 	}
 	_, err = io.WriteString(stdout, socket.address())
 	return err
@@ -86,7 +92,7 @@ func spawnDaemon(call invocation, params *bootapi.BootstrapParams, listener *os.
 	if err != nil {
 		return err
 	}
-	cmd := exec.Command(self, "-namespace", call.namespace, "-id", call.id, "-address", call.address)
+	cmd := exec.Command(self, "-namespace", call.namespace, "-id", call.id, "-address", call.address, "-bundle", call.bundle)
 	if call.debug {
 		cmd.Args = append(cmd.Args, "-debug")
 	}

@@ -65,11 +65,11 @@ func (v Views) Assemble(version string, search Search) (Driver, error) {
 	}
 	if err != nil {
 		driver.WhyNoView = err.Error()
-		return driver, nil
-	}
-	driver.View = view
-	for i, f := range driver.Files {
-		driver.Files[i].Source = filepath.Join(view, f.Path())
+	} else {
+		driver.View = view
+		for i, f := range driver.Files {
+			driver.Files[i].Source = filepath.Join(view, f.Path())
+		}
 	}
 	return driver, nil
 }

@@ -55,7 +55,8 @@ func (c *Cache) Prefer(entries []Entry) {
 		}
 		merged = append(merged, present)
 	}
-	c.Entries = append(merged, added...)
+	merged = append(merged, added...)
+	c.Entries = merged
 }
 
 // CompareNames orders library names as glibc does: runs of digits compare as

@@ -31,8 +31,7 @@ func (g *Group) WatchOOM(report func()) (*OOMWatch, error) {
 	var err error
 	switch memory := g.controllers["memory"]; {
 	case g.unified != "":
-		// "oom" would count the times that the limit was hit without a kill.
-		err = w.watchCounter(g.unified.path("memory.events"), "oom_kill")
+		err = w.watchV2(g.unified)
 	case memory != "":
 		err = w.watchV1(memory)
 	default:
@@ -48,9 +47,9 @@ func (g *Group) WatchOOM(report func()) (*OOMWatch, error) {
 	return w, nil
 }
 
-// watchCounter uses a v2 events file, which wakes pollers when it changes.
-func (w *OOMWatch) watchCounter(path, key string) (err error) {
-	if w.notifier, err = os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0); err != nil {
+// watchV2 uses memory.events itself, which wakes pollers when it changes.
+func (w *OOMWatch) watchV2(unified folder) (err error) {
+	if w.notifier, err = os.OpenFile(unified.path("memory.events"), os.O_RDONLY|unix.O_NONBLOCK, 0); err != nil {
 		return err
 	}
 	var reported uint64
@@ -60,7 +59,8 @@ func (w *OOMWatch) watchCounter(path, key string) (err error) {
 		if err != nil {
 			return false
 		}
-		count := parseTable(string(content[:n]))[key]
+		// "oom" would count the times that the limit was hit without a kill.
+		count := parseTable(string(content[:n]))["oom_kill"]
 		grew := count > reported
 		reported = count
 		return grew

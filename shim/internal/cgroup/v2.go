@@ -58,6 +58,9 @@ func statsV2(f folder) *stats.Metrics {
 
 func memoryV2(f folder) *stats.MemoryStat {
 	stat := f.table("memory.stat")
+	if len(stat) == 0 {
+		return &stats.MemoryStat{}
+	}
 	return &stats.MemoryStat{
 		Usage:        f.number("memory.current"),
 		UsageLimit:   f.number("memory.max"),

@@ -51,7 +51,9 @@ type Config struct {
 
 // Service serves the containers of one pod.
 type Service struct {
-	config Config
+	config   Config
+	used     chan struct{}
+	markUsed func()
 
 	// mu guards the fields below. It is taken before a container's.
 	mu sync.Mutex
@@ -68,7 +70,14 @@ var _ taskapi.TTRPCTaskService = (*Service)(nil)
 
 // NewService returns a service without containers.
 func NewService(config Config) *Service {
-	return &Service{config: config, containers: map[string]*container{}, dismissed: map[*container]bool{}}
+	s := &Service{config: config, used: make(chan struct{}), containers: map[string]*container{}, dismissed: map[*container]bool{}}
+	s.markUsed = sync.OnceFunc(func() { close(s.used) })
+	return s
+}
+
+// Used is closed at the first Create.
+func (s *Service) Used() <-chan struct{} {
+	return s.used
 }
 
 // Create sets a container up, short of running its program. If it fails,
@@ -104,6 +113,7 @@ func (s *Service) add(c *container) error {
 		return fmt.Errorf("container %s: %w", c.id, errdefs.ErrAlreadyExists)
 	}
 	s.containers[c.id] = c
+	s.markUsed()
 	return nil
 }
 

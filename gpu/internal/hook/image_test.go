@@ -1,0 +1,197 @@
+package hook
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/fixture"
+	"nvshim/gpu/internal/ldcache"
+	"nvshim/gpu/internal/platform"
+	"nvshim/gpu/internal/rootfs"
+)
+
+func planFor(version string, libraries ...string) Plan {
+	plan := Plan{Rootfs: "/r", DriverVersion: version, Files: []driver.File{
+		{Kind: driver.Tool, Name: "nvidia-smi", Aliases: []string{}},
+		{Kind: driver.Firmware, Name: "gsp.bin", Aliases: []string{}},
+	}}
+	for _, stem := range append(libraries, "libcuda") {
+		plan.Files = append(plan.Files, driver.File{Kind: driver.Library, Name: stem + ".so." + version, Aliases: []string{stem + ".so.1"}})
+	}
+	return plan
+}
+
+// tree is a root filesystem.
+type tree struct {
+	*testing.T
+	dir string
+}
+
+func newTree(t *testing.T) tree {
+	t.Helper()
+	return tree{T: t, dir: t.TempDir()}
+}
+
+func (r tree) file(path, content string) { fixture.File(r.T, r.dir+path, content) }
+
+func (r tree) link(path, target string) {
+	require.NoError(r, os.MkdirAll(filepath.Dir(r.dir+path), 0o755))
+	require.NoError(r, os.Symlink(target, r.dir+path))
+}
+
+// read follows links as the host does, which suits the hook's relative ones.
+func (r tree) read(path string) string {
+	r.Helper()
+	content, err := os.ReadFile(r.dir + path)
+	require.NoError(r, err)
+	return string(content)
+}
+
+// tryInstall puts plain files where runc would mount the driver, and runs the hook.
+func (r tree) tryInstall(plan Plan) ([]error, error) {
+	require.NoError(r, os.RemoveAll(r.dir+driver.Folder))
+	for _, f := range plan.Files {
+		r.file(driver.Folder+"/"+f.Path(), f.Name)
+	}
+	plan.MakeAliases = true
+	root, err := rootfs.Open("/", r.dir)
+	require.NoError(r, err)
+	defer root.Close()
+	m := image{root: root, plan: plan}
+	err = m.install()
+	return m.warnings, err
+}
+
+func (r tree) install(plan Plan) {
+	r.Helper()
+	warnings, err := r.tryInstall(plan)
+	require.NoError(r, err)
+	require.Empty(r, warnings)
+}
+
+func (r tree) cache() []string {
+	r.Helper()
+	cache, err := ldcache.Parse([]byte(r.read(cachePath)))
+	require.NoError(r, err)
+	var lines []string
+	for _, entry := range cache.Entries {
+		lines = append(lines, entry.Name+" "+entry.Path)
+	}
+	return lines
+}
+
+const cudaEntry = "libcuda.so.1 /usr/lib/nvidia-host/lib/libcuda.so.1"
+
+func TestAPlanSurvivesItsTripThroughArguments(t *testing.T) {
+	plan := planFor("1.2")
+	plan.Log, plan.MakeAliases = "/a b/log", true
+	entry := plan.Hook("/shim")
+	require.True(t, IsOurs(entry))
+	parsed, err := parsePlan(entry.Args[2:])
+	require.NoError(t, err)
+	require.Equal(t, plan, parsed)
+}
+
+func TestLinksGoWhereTheImageLooks(t *testing.T) {
+	for _, folder := range []string{"/usr/lib/" + platform.Triplet, "/usr/lib64", "/usr/lib"} {
+		r := newTree(t)
+		r.file(folder+"/libc.so.6", "")
+		r.install(planFor("1.2"))
+		require.Equal(t, "libcuda.so.1.2", r.read(folder+"/libcuda.so.1"))
+		require.Equal(t, "nvidia-smi", r.read("/usr/bin/nvidia-smi"))
+		require.Equal(t, "gsp.bin", r.read("/lib/firmware/nvidia/1.2/gsp.bin"))
+		require.Equal(t, "/usr/lib/nvidia-host/lib\n", r.read("/etc/ld.so.conf.d/00-nvidia-host.conf"))
+		require.Equal(t, []string{cudaEntry}, r.cache())
+	}
+}
+
+func TestLinksInTheImageResolveInsideIt(t *testing.T) {
+	outside := t.TempDir()
+	for _, target := range []string{outside, "../../../../../../.." + outside, "hop/../" + outside} {
+		r := newTree(t)
+		r.link("/hop", "/dangling")
+		r.link("/lib", target)
+		r.install(planFor("1.2"))
+		require.Equal(t, "gsp.bin", r.read(outside+"/firmware/nvidia/1.2/gsp.bin"), target)
+		left, err := os.ReadDir(outside)
+		require.NoError(t, err)
+		require.Empty(t, left)
+	}
+
+	r := newTree(t)
+	r.link("/lib", "/lib")
+	_, err := r.tryInstall(planFor("1.2"))
+	require.EqualError(t, err, "open /lib/firmware/nvidia/1.2: too many levels of symbolic links")
+}
+
+func TestAnEarlierRunIsReplacedAndTheImagesFilesAreKept(t *testing.T) {
+	r := newTree(t)
+	r.file("/usr/bin/nvidia-smi", "the image's")
+	r.file("/usr/lib/libcuda.so.1.2", "") // as NVIDIA's toolkit leaves it
+	r.link("/usr/lib/libcuda.so.1", "libcuda.so.0.9")
+	r.link("/usr/lib/libmine.so", "elsewhere")
+	r.file("/etc/.nvshim-draft", "left by a killed hook")
+	r.install(planFor("1.2", "libgone"))
+	r.install(planFor("1.3"))
+
+	require.Equal(t, []string{cudaEntry}, r.cache())
+	require.Equal(t, "libcuda.so.1.3", r.read("/usr/lib/libcuda.so.1"))
+	require.Equal(t, "nvidia-smi", r.read("/usr/bin/nvidia-smi"))
+	require.Equal(t, "the image's", r.read("/usr/bin/.nvidia-smi.image"))
+	names, err := filepath.Glob(r.dir + "/usr/lib/*lib*")
+	require.NoError(t, err)
+	require.Equal(t, "libcuda.so.1 libcuda.so.1.3 libmine.so", strings.ReplaceAll(strings.Join(names, " "), r.dir+"/usr/lib/", ""))
+}
+
+func TestOnlyFoldersNewerThanTheCacheAreIndexed(t *testing.T) {
+	r := newTree(t)
+	r.file("/etc/ld.so.conf", "include ld.so.conf.d/*.conf /etc/ld.so.conf\n /old # comment\nrelative\n")
+	r.file("/etc/ld.so.conf.d/new.conf", "/new/\n/absent")
+	r.file("/etc/ld.so.conf.d/ignored.txt", "/ignored")
+	for path, soname := range map[string]string{
+		"/old/libold.so.1": "libold.so.1", "/ignored/libignored.so.1": "libignored.so.1",
+		"/new/libknown.so.1": "libknown.so.1", "/new/libplain.so": "", "/new/libcuda.so.1": "libcuda.so.1",
+		"/new/liba.so.1.9": "liba.so.1", "/new/liba.so.1.10": "liba.so.1", "/new/libb.so.2.0": "libb.so.2",
+	} {
+		fixture.Library(t, r.dir+path, soname)
+	}
+	r.link("/new/libb.so.2", "libb.so.2.0")
+	r.link("/new/libb.so", "libb.so.2")
+	r.file("/new/libscript.so", "INPUT(-lc)")
+	require.NoError(t, unix.Mkfifo(r.dir+"/new/libfifo.so", 0o600))
+	r.file(cachePath, string((&ldcache.Cache{Entries: []ldcache.Entry{ldcache.Native("libknown.so.1", "/usr/libknown.so.1")}}).Marshal()))
+	for path, second := range map[string]int64{"/old": 1, cachePath: 2} {
+		require.NoError(t, os.Chtimes(r.dir+path, time.Time{}, time.Unix(second, 0)))
+	}
+
+	r.install(planFor("1.2"))
+	require.Equal(t, []string{
+		"libplain.so /new/libplain.so",
+		"libknown.so.1 /usr/libknown.so.1",
+		cudaEntry,
+		"libcuda.so.1 /new/libcuda.so.1",
+		"libb.so.2 /new/libb.so.2",
+		"libb.so /new/libb.so",
+		"liba.so.1 /new/liba.so.1.10",
+	}, r.cache())
+}
+
+func TestAMalformedCacheIsReplacedAndAHugeOneRefused(t *testing.T) {
+	r := newTree(t)
+	r.file(cachePath, "rubbish")
+	warnings, err := r.tryInstall(planFor("1.2"))
+	require.NoError(t, err)
+	require.Len(t, warnings, 1)
+	require.Equal(t, []string{cudaEntry}, r.cache())
+
+	require.NoError(t, os.Truncate(r.dir+cachePath, 1<<40))
+	_, err = r.tryInstall(planFor("1.2"))
+	require.ErrorContains(t, err, "over the limit")
+}

@@ -1,0 +1,65 @@
+package kernel
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"nvshim/gpu/internal/fixture"
+)
+
+func rootWith(t *testing.T, files map[string]string) Root {
+	t.Helper()
+	root := t.TempDir()
+	for path, content := range files {
+		fixture.File(t, root+"/"+path, content)
+	}
+	return Root(root)
+}
+
+func TestModuleVersion(t *testing.T) {
+	for line, expected := range map[string]string{
+		"NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.05  Tue Mar  5 22:23:56 UTC 2024":                                 "550.54.05",
+		"NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  565.77  Release Build  (nixbld@)  Sun Feb  9 11:08:26 UTC 2025": "565.77",
+	} {
+		version, err := rootWith(t, map[string]string{driverDir + "/version": line + "\nGCC version:  gcc version 12.2.0\n"}).ModuleVersion()
+		require.NoError(t, err)
+		require.Equal(t, expected, version)
+	}
+
+	_, err := rootWith(t, nil).ModuleVersion()
+	require.ErrorIs(t, err, ErrNotLoaded)
+	_, err = rootWith(t, map[string]string{driverDir + "/version": "NVRM version: ../1.2\nGCC version:  gcc version 12.2.0\n"}).ModuleVersion()
+	require.ErrorContains(t, err, "names no driver version")
+}
+
+func TestCardsNeedNoUUID(t *testing.T) {
+	cards, err := rootWith(t, map[string]string{
+		driverDir + "/gpus/0000:3b:00.0/information": "Model: \t\t Unknown\nGPU UUID: \t GPU-????????-????\nDevice Minor: \t 0\n",
+		driverDir + "/gpus/0000:06:00.0/information": "Model: \t\t Tesla V100\nBus Location: \t 0000:06:00.0\nDevice Minor: \t 11\nGPU Excluded:\t No\n",
+	}).Cards()
+	require.NoError(t, err)
+	require.Equal(t, []Card{{"0000:06:00.0", 11}, {"0000:3b:00.0", 0}}, cards)
+}
+
+func TestMajorsMatchWholeNamesOfCharacterDevices(t *testing.T) {
+	majors := func(text string) (Majors, error) {
+		return rootWith(t, map[string]string{"proc/devices": text}).Majors()
+	}
+
+	found, err := majors("Character devices:\n  1 mem\n195 nvidia-frontend\n234 nvidia-caps\n510 nvidia-uvm\n511 nvidia-uvm-x\n\nBlock devices:\n  8 nvidia\n")
+	require.NoError(t, err)
+	require.Equal(t, Majors{GPU: 195, UVM: 510}, found)
+
+	_, err = majors("Character devices:\n234 nvidia-caps\n")
+	require.ErrorIs(t, err, ErrNotLoaded)
+}
+
+func TestNodeAccessIsDecimalAndNeverGuessed(t *testing.T) {
+	access, err := rootWith(t, map[string]string{driverDir + "/params": "DeviceFileUID: 0\nDeviceFileGID: 44\nDeviceFileMode: 432\n"}).NodeAccess()
+	require.NoError(t, err)
+	require.Equal(t, NodeAccess{GID: 44, Mode: 0o660}, access)
+
+	_, err = rootWith(t, map[string]string{driverDir + "/params": "DeviceFileUID: 0\n"}).NodeAccess()
+	require.Error(t, err)
+}

@@ -1,0 +1,46 @@
+package bundle
+
+import (
+	"os"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// Running containers' bundles hold this. It must stay readable: never edit it.
+const recordFormat1 = `{"format":1,"runtime":{"binary":"crun","root":"/run/r/ns","systemdCgroup":true},"exit":{"pid":7,"status":42,"at":"2026-01-02T03:04:05Z"},"deleted":true}`
+
+func TestRecordsOfFormat1AreRead(t *testing.T) {
+	dir := t.TempDir()
+	require.NoError(t, os.WriteFile(dir+"/task.json", []byte(recordFormat1), 0o600))
+	record, err := ReadRecord(dir)
+	require.NoError(t, err)
+	require.Equal(t, Record{
+		Format:  1,
+		Runtime: Runtime{Binary: "crun", Root: "/run/r/ns", SystemdCgroup: true},
+		Exit:    &Exit{Pid: 7, Status: 42, At: time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC)},
+		Deleted: true,
+	}, record)
+
+	require.NoError(t, os.WriteFile(dir+"/task.json", []byte(`{"format":2}`), 0o600))
+	_, err = ReadRecord(dir)
+	require.ErrorContains(t, err, "has format 2")
+}
+
+func TestOnlySliceTriplesAreSystemdCgroups(t *testing.T) {
+	for path, expected := range map[string]bool{"a.slice:cri:id": true, ":docker:id": true, "": false, "/a.slice/id": false, "/a.slice:b:c": false, "a:b:c": false} {
+		var spec Spec
+		spec.Linux.CgroupsPath = path
+		require.Equal(t, expected, spec.HasSystemdCgroup(), path)
+	}
+}
+
+func TestTheGroupAnnotationBeatsTheSandbox(t *testing.T) {
+	spec := Spec{Annotations: map[string]string{}}
+	require.Equal(t, "id", spec.Group("id"))
+	spec.Annotations["io.kubernetes.cri.sandbox-id"] = "pod"
+	require.Equal(t, "pod", spec.Group("id"))
+	spec.Annotations["io.containerd.runc.v2.group"] = "group"
+	require.Equal(t, "group", spec.Group("id"))
+}

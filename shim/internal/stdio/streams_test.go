@@ -1,0 +1,125 @@
+package stdio
+
+import (
+	"context"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/containerd/errdefs"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+func fifo(t *testing.T) string {
+	t.Helper()
+	path := t.TempDir() + "/fifo"
+	require.NoError(t, unix.Mkfifo(path, 0o600))
+	return path
+}
+
+func open(t *testing.T, path string, mode int) *os.File {
+	t.Helper()
+	file, err := os.OpenFile(path, mode|unix.O_NONBLOCK, 0)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = file.Close() })
+	return file
+}
+
+// spawn does what runc would.
+func spawn(t *testing.T, config Config, script string) (*Streams, *exec.Cmd) {
+	t.Helper()
+	streams, err := Open(t.Context(), config)
+	require.NoError(t, err)
+	cmd := exec.Command("sh", "-c", script)
+	pipes, _ := streams.RuntimeIO()
+	pipes.Set(cmd)
+	require.NoError(t, cmd.Start())
+	require.NoError(t, streams.Start())
+	return streams, cmd
+}
+
+func descriptorCount(t *testing.T) int {
+	t.Helper()
+	entries, err := os.ReadDir("/proc/self/fd")
+	require.NoError(t, err)
+	return len(entries)
+}
+
+func TestInputNeedsNoWriterAndOutlivesOne(t *testing.T) {
+	config := Config{Stdin: fifo(t), Stdout: fifo(t)}
+	reader := open(t, config.Stdout, os.O_RDONLY)
+	streams, cmd := spawn(t, config, "cat")
+	for _, text := range []string{"first ", "second"} {
+		writer := open(t, config.Stdin, os.O_WRONLY)
+		_, err := writer.WriteString(text)
+		require.NoError(t, err)
+		require.NoError(t, writer.Close())
+	}
+	streams.CloseStdin()
+	output, err := io.ReadAll(reader)
+	require.NoError(t, err)
+	require.Equal(t, "first second", string(output))
+	require.NoError(t, cmd.Wait())
+	streams.Close()
+}
+
+func TestCloseWaitsForOutputThatIsOnItsWay(t *testing.T) {
+	config := Config{Stdout: fifo(t)}
+	reader := open(t, config.Stdout, os.O_RDONLY)
+	// That is more than the fifo holds, so the rest is with us when the process ends.
+	streams, cmd := spawn(t, config, "head -c 100000 /dev/zero")
+	require.NoError(t, cmd.Wait())
+	go streams.Close()
+	output, err := io.ReadAll(reader)
+	require.NoError(t, err)
+	require.Len(t, output, 100000)
+}
+
+func TestAFailingDestinationDoesNotStopTheProcess(t *testing.T) {
+	streams, cmd := spawn(t, Config{Stdout: "file:///dev/full"}, "head -c 1000000 /dev/zero")
+	require.NoError(t, cmd.Wait())
+	streams.Close()
+}
+
+func TestFinishDeliversWhatIsBufferedWithoutWaitingForTheEnd(t *testing.T) {
+	source, writer, err := os.Pipe()
+	require.NoError(t, err)
+	defer writer.Close()
+	destination, err := os.Create(t.TempDir() + "/out")
+	require.NoError(t, err)
+	text := strings.Repeat("x", bufferSize+1)
+	_, err = writer.WriteString(text)
+	require.NoError(t, err)
+
+	output := newOutput(source, destination)
+	output.finish()
+	output.copy()
+	copied, err := os.ReadFile(destination.Name())
+	require.NoError(t, err)
+	require.Len(t, copied, len(text))
+}
+
+func TestAFailedOpenLeaksNothing(t *testing.T) {
+	stdin, read := fifo(t), fifo(t)
+	open(t, read, os.O_RDONLY)
+	before := descriptorCount(t)
+	for _, config := range []Config{
+		{Stdin: stdin, Stdout: read, Stderr: "/absent"},
+		{Stdin: stdin, Stdout: read, Stderr: fifo(t)}, // which no client opens
+		{Stdin: stdin, Stdout: "binary:///absent"},
+		{Stdin: stdin, Stdout: "binary-v2:///bin/true"},
+		{Stdin: stdin, Stdout: "binary:///bin/sleep?100=100"},
+	} {
+		ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+		_, err := Open(ctx, config)
+		cancel()
+		require.Error(t, err, config)
+		require.Equal(t, before, descriptorCount(t), config)
+	}
+	_, err := Open(t.Context(), Config{Stdout: "tcp://host"})
+	require.ErrorIs(t, err, errdefs.ErrInvalidArgument)
+}

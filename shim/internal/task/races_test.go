@@ -1,0 +1,156 @@
+package task
+
+import (
+	"context"
+	"errors"
+	"testing"
+
+	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
+	tasktypes "github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/errdefs"
+)
+
+func TestAnExitBeforeThePidIsKnownIsKept(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.exitDuring("create", initPid, 9)
+		r.NoError(r.create(r.Context(), "c"))
+		r.Equal([]string{"create", "exit c 9"}, r.settled())
+		r.ErrorIs(r.start(""), errdefs.ErrFailedPrecondition)
+	})
+}
+
+func TestAnExitNeverPrecedesItsStart(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.exitDuring("start", initPid, 1)
+		r.run()
+		r.Equal([]string{"create", "start", "exit c 1"}, r.settled())
+		r.Equal(tasktypes.Status_STOPPED, r.status())
+	})
+	withRig(t, func(r *rig) {
+		r.run()
+		r.exitDuring("exec", execPid, 2)
+		r.NoError(r.exec("e"))
+		r.NoError(r.start("e"))
+		r.Equal([]string{"exec-added", "exec-started", "exit e 2"}, r.settled()[2:])
+	})
+}
+
+func TestInitsExitWaitsForExecsWhoseExitsDoNotWait(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.run()
+		r.NoError(r.exec("e"))
+		r.NoError(r.start("e"))
+		r.exit(initPid, 1)
+		r.NotContains(r.settled(), "exit c 1")
+		r.exit(execPid, 137)
+		r.Equal([]string{"exit e 137", "exit c 1"}, r.settled()[4:])
+	})
+	withRig(t, func(r *rig) {
+		r.run()
+		r.NoError(r.exec("first"))
+		r.NoError(r.exec("second"))
+		r.NoError(r.start("first"))
+		release := r.hold("exec", func() error { return r.start("second") })
+		r.exit(initPid, 1)
+		r.exit(execPid, 137)
+		r.Equal("exit first 137", last(r.settled()), "while another exec is starting")
+		r.NoError(release())
+		r.exit(execPid, 137)
+		r.Equal([]string{"exec-started", "exit second 137", "exit c 1"}, r.settled()[6:])
+	})
+}
+
+func last(lines []string) string {
+	return lines[len(lines)-1]
+}
+
+func TestNoExecStartsAfterInitHasDied(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.run()
+		r.NoError(r.exec("e"))
+		r.exit(initPid, 0)
+		r.settled()
+		r.ErrorIs(r.start("e"), errdefs.ErrFailedPrecondition)
+		r.ErrorIs(r.exec("another"), errdefs.ErrFailedPrecondition)
+		r.NotContains(r.ran(), "exec")
+		r.NoError(errorOf(r.service.Wait(r.Context(), &taskapi.WaitRequest{ID: "c", ExecID: "e"})))
+	})
+}
+
+func TestInASharedPIDNamespaceEvenAStartingExecIsKilled(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.writeSpec(`{"linux": {"namespaces": [{"type": "pid", "path": "/proc/1/ns/pid"}]}}`)
+		r.run()
+		r.NoError(r.exec("e"))
+		r.exitDuring("kill all", execPid, 137)
+		release := r.hold("exec", func() error { return r.start("e") })
+		r.exit(initPid, 0)
+		r.NotContains(r.ran(), "kill all", "it would miss the exec")
+		r.NoError(release())
+		r.NoError(errorOf(r.service.Wait(r.Context(), &taskapi.WaitRequest{ID: "c"})))
+		r.Equal([]string{"exit e 137", "exit c 0"}, r.settled()[4:])
+	})
+}
+
+func TestAFailedExecReleasesItsWaitersAndInitsExit(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.run()
+		r.NoError(r.exec("e"))
+		r.on("exec", func(context.Context) error {
+			r.exit(initPid, 0)
+			return errors.New("container is stopped")
+		})
+		r.ErrorContains(r.start("e"), "OCI runtime exec failed: container is stopped")
+		exit, err := r.service.Wait(r.Context(), &taskapi.WaitRequest{ID: "c", ExecID: "e"})
+		r.NoError(err)
+		r.EqualValues(neverRan, exit.GetExitStatus())
+		r.Equal([]string{"exec-added", "exit c 0"}, r.settled()[2:])
+	})
+}
+
+func TestASlowRuncBlocksNoReadAndNoKill(t *testing.T) {
+	for verb, call := range map[string]func(*rig) error{
+		"create": func(r *rig) error { return r.create(r.Context(), "sibling") },
+		"exec":   func(r *rig) error { return r.start("e") },
+		"pause":  func(r *rig) error { return errorOf(r.service.Pause(r.Context(), &taskapi.PauseRequest{ID: "c"})) },
+	} {
+		withRig(t, func(r *rig) {
+			r.run()
+			r.NoError(r.exec("e"))
+			release := r.hold(verb, func() error { return call(r) })
+			r.Equal(tasktypes.Status_RUNNING, r.status())
+			r.NoError(errorOf(r.service.Kill(r.Context(), &taskapi.KillRequest{ID: "c"})))
+			r.NoError(errorOf(r.service.Pids(r.Context(), &taskapi.PidsRequest{ID: "c"})))
+			r.exit(initPid, 0) // the sibling is about to get the same pid
+			r.NoError(release())
+		})
+	}
+}
+
+func TestOneIDGoesToOneOfManyExecs(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.run()
+		results := make(chan error)
+		for range 20 {
+			go func() { results <- r.exec("e") }()
+		}
+		refused := 0
+		for range 20 {
+			if errors.Is(<-results, errdefs.ErrAlreadyExists) {
+				refused++
+			}
+		}
+		r.Equal(19, refused)
+		r.ErrorIs(r.exec("c"), errdefs.ErrAlreadyExists, "its exit would pass for init's")
+	})
+}
+
+func TestAnExitDuringPauseIsNotUndone(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.run()
+		r.exitDuring("pause", initPid, 0)
+		r.NoError(errorOf(r.service.Pause(r.Context(), &taskapi.PauseRequest{ID: "c"})))
+		r.Equal(tasktypes.Status_STOPPED, r.status())
+		r.Equal("exit c 0", last(r.settled()))
+	})
+}

@@ -1,0 +1,155 @@
+package task
+
+import (
+	"context"
+	"errors"
+	"os"
+	"testing"
+	"time"
+
+	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
+	runcoptions "github.com/containerd/containerd/api/types/runc/options"
+	tasktypes "github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/errdefs"
+	"google.golang.org/protobuf/types/known/anypb"
+
+	"nvshim/shim/internal/bundle"
+)
+
+func TestTheDaemonStopsAfterItsLastContainerOnly(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.run()
+		r.shutdown("another")
+		r.ErrorIs(r.delete(r.Context()), errdefs.ErrFailedPrecondition)
+		r.exit(initPid, 3)
+		r.settled()
+		r.NoError(r.delete(r.Context()))
+		r.False(r.hasStopped())
+		record, err := bundle.ReadRecord(r.bundle)
+		r.NoError(err)
+		r.True(record.Deleted)
+		r.Equal(3, record.Exit.Status)
+
+		r.shutdown("c")
+		r.True(r.hasStopped())
+		r.ErrorIs(r.create(r.Context(), "late"), errdefs.ErrUnavailable)
+	})
+}
+
+func TestDeleteAbortsACreateAndAnEarlyShutdownIsHonouredAfterIt(t *testing.T) {
+	withRig(t, func(r *rig) {
+		release := r.hold("create", func() error { return r.create(r.Context(), "c") })
+		ctx, cancel := context.WithTimeout(r.Context(), 5*time.Second)
+		defer cancel()
+		r.ErrorIs(r.delete(ctx), context.DeadlineExceeded)
+		r.shutdown("c")
+		r.False(r.hasStopped())
+
+		r.ErrorIs(release(), context.Canceled)
+		r.Equal([]string{"create", "delete"}, r.ran())
+		r.Empty(r.settled())
+		r.True(r.hasStopped())
+	})
+}
+
+func TestAHungRuncIsGivenUpAfterItsCaller(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.on("create", func(ctx context.Context) error {
+			<-ctx.Done()
+			return errors.New("killed")
+		})
+		ctx, cancel := context.WithTimeout(r.Context(), time.Second)
+		defer cancel()
+		began := time.Now()
+		r.ErrorContains(r.create(ctx, "c"), "killed")
+		r.Equal(time.Second+runtimeGrace, time.Since(began))
+		r.Equal([]string{"create", "delete"}, r.ran())
+	})
+}
+
+func TestASlowDeleteRunsOnAndIsAnsweredOnRetry(t *testing.T) {
+	for _, retried := range []bool{true, false} {
+		withRig(t, func(r *rig) {
+			r.NoError(r.create(r.Context(), "c"))
+			r.on("delete", func(context.Context) error {
+				time.Sleep(15 * time.Second)
+				return nil
+			})
+			ctx, cancel := context.WithTimeout(r.Context(), 5*time.Second)
+			defer cancel()
+			r.ErrorIs(r.delete(ctx), context.DeadlineExceeded)
+
+			if retried {
+				response, err := r.service.Delete(r.Context(), &taskapi.DeleteRequest{ID: "c"})
+				r.NoError(err)
+				r.EqualValues(137, response.GetExitStatus())
+			}
+			r.shutdown("c")
+			r.Equal(retried, r.hasStopped())
+			time.Sleep(15 * time.Second)
+			r.True(r.hasStopped())
+			r.Equal([]string{"create", "delete"}, r.ran())
+			r.Equal([]string{"create", "exit c 137", "delete"}, r.settled())
+		})
+	}
+}
+
+func TestErrorsHaveTheClassesThatClientsActOn(t *testing.T) {
+	withRig(t, func(r *rig) {
+		kill := func(execID string) error {
+			return errorOf(r.service.Kill(r.Context(), &taskapi.KillRequest{ID: "c", ExecID: execID}))
+		}
+		r.ErrorIs(kill(""), errdefs.ErrNotFound)
+		r.run()
+		r.ErrorIs(kill("unknown"), errdefs.ErrNotFound)
+		r.NoError(r.exec("e"))
+		r.ErrorIs(kill("e"), errdefs.ErrFailedPrecondition)
+		r.ErrorIs(errorOf(r.service.Resume(r.Context(), &taskapi.ResumeRequest{ID: "c"})), errdefs.ErrFailedPrecondition)
+		r.ErrorIs(errorOf(r.service.Stats(r.Context(), &taskapi.StatsRequest{ID: "c"})), errdefs.ErrNotFound, "no cgroup")
+
+		r.on("kill", func(context.Context) error { return errors.New("exit status 1: container not running") })
+		r.ErrorIs(kill(""), errdefs.ErrNotFound)
+
+		ctx, cancel := context.WithTimeout(r.Context(), time.Hour)
+		defer cancel()
+		r.ErrorIs(errorOf(r.service.Wait(ctx, &taskapi.WaitRequest{ID: "c"})), context.DeadlineExceeded)
+	})
+}
+
+func TestAFailedCreateGivesTheLastErrorOfRuncsLog(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.on("create", func(context.Context) error {
+			log := `{"level":"error","msg":"older"}` + "\n" + `{"level":"error","msg":"the cause"}` + "\n" + `{"level":"warning","msg":"noise"}` + "\n"
+			return errors.Join(errors.New("exit status 1"), os.WriteFile(r.bundle+"/log.json", []byte(log), 0o600))
+		})
+		r.EqualError(r.create(r.Context(), "c"), "OCI runtime create failed: the cause")
+	})
+}
+
+func TestCheckpointAndRestore(t *testing.T) {
+	withRig(t, func(r *rig) {
+		response, err := r.service.Create(r.Context(), &taskapi.CreateTaskRequest{ID: "c", Bundle: r.bundle, Checkpoint: "/saved"})
+		r.NoError(err)
+		r.Zero(response.GetPid())
+		r.Empty(r.ran())
+		r.NoError(r.start(""))
+		r.Equal(tasktypes.Status_RUNNING, r.status())
+
+		exiting, err := anypb.New(&runcoptions.CheckpointOptions{Exit: true, WorkPath: "/work"})
+		r.NoError(err)
+		legacy := &anypb.Any{TypeUrl: "containerd.linux.runc.CheckpointOptions", Value: []byte("\x08\x01\x42\x04/old")}
+		for _, options := range []*anypb.Any{nil, exiting, legacy} {
+			r.NoError(errorOf(r.service.Checkpoint(r.Context(), &taskapi.CheckpointTaskRequest{ID: "c", Path: "/to", Options: options})))
+		}
+		r.Equal([]string{"restore /saved", "checkpoint /to " + r.bundle + "/work/criu-work --leave-running", "checkpoint /to /work", "checkpoint /to /old"}, r.ran())
+		r.Equal([]string{"create", "start", "checkpointed", "checkpointed", "checkpointed"}, r.settled())
+	})
+}
+
+func TestEditsCanRuleOutARestore(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.restrictions.Checkpoint = errors.New("ruled out")
+		r.EqualError(errorOf(r.service.Create(r.Context(), &taskapi.CreateTaskRequest{ID: "c", Bundle: r.bundle, Checkpoint: "/saved"})), "ruled out")
+		r.Empty(r.ran())
+	})
+}
