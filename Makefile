@@ -9,6 +9,8 @@ REVISION ?= $(shell git rev-parse --verify --quiet HEAD 2>/dev/null || echo unkn
 # What the demo and the tests run on. Each is built once, into .tools.
 CONTAINERD_VERSION ?= 2.4.2
 RUNC_VERSION ?= 1.5.3
+OLDER_CONTAINERD_VERSIONS := 1.6.38 1.7.32 2.2.10
+OLDER_RUNC_VERSION := 1.1.15
 GOLANGCI_LINT_VERSION := 2.15.0
 
 TOOLS := $(CURDIR)/.tools
@@ -18,13 +20,17 @@ GOLANGCI_LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 
 PROGRAMS := bin/containerd-shim-nvidia-v2 bin/nvshim
 LDFLAGS := -s -w -X nvshim/cmd/internal/version.Version=$(VERSION) -X nvshim/cmd/internal/version.Revision=$(REVISION)
-BED = -product=$(CURDIR)/bin -containerd=$(CONTAINERD) -runc=$(RUNC)
+PRODUCT := $(CURDIR)/bin
+BED = -product=$(PRODUCT) -containerd=$(CONTAINERD) -runc=$(RUNC)
 BED_TOOLS = $(CONTAINERD)/containerd $(RUNC)/runc
+BED_TEST = $(GO) test -count=1 -v -timeout=0 -exec '$(SUDO)' ./integration
+# The tests whose outcome depends most on the versions of containerd and runc.
+MATRIX_TESTS := ItsLife|ReachesItsGPU|Restart|IsAway|Killed|Pod|Handler|Options|ReachRunc|UserNamespace|OneByOne|Signals|SharedPID|Terminal
 
 # go-nvml binds the functions that NVIDIA has deprecated too.
 export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
-.PHONY: build install demo test test-unit test-integration lint clean help FORCE
+.PHONY: build install demo test test-unit test-integration test-matrix test-race lint clean help FORCE
 
 build: $(PROGRAMS) ## Build the shim and nvshim into bin/
 
@@ -54,11 +60,22 @@ test-unit: ## Run the unit tests under the race detector
 	$(GO) test -race ./...
 
 test-integration: build $(BED_TOOLS) ## Run the integration tests; RUN=regexp picks some
-	$(GO) test -tags integration -count=1 -v -run '$(RUN)' -exec '$(SUDO)' ./integration -args $(BED)
+	$(BED_TEST) -tags integration -run '$(RUN)' -args $(BED)
+
+test-matrix: ## Run the lifecycle tests on containerd 1.6, 1.7 and 2.2, and on runc 1.1
+	for older in $(OLDER_CONTAINERD_VERSIONS:%=CONTAINERD_VERSION=%) RUNC_VERSION=$(OLDER_RUNC_VERSION); do \
+		$(MAKE) test-integration $$older RUN='$(or $(RUN),$(MATRIX_TESTS))' || exit; \
+	done
+
+test-race: PRODUCT := $(TOOLS)/race
+test-race: build $(BED_TOOLS) ## Run the integration tests on a shim built with the race detector
+	$(GO) build -race -tags no_grpc -o $(PRODUCT)/ ./cmd/containerd-shim-nvidia-v2
+	cp bin/nvshim $(PRODUCT)/
+	$(BED_TEST) -tags integration -run '$(RUN)' -args $(BED)
 
 lint: $(GOLANGCI_LINT) ## Run gofmt, go vet and golangci-lint
 	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l cmd gpu integration shim) && test -z "$$unformatted" || { echo "not gofmt-ed: $$unformatted"; exit 1; }
-	$(GO) vet -tags integration ./...
+	$(GO) vet -tags integration,conformance,soak,checkpoint ./...
 	$(GOLANGCI_LINT) run
 
 clean: ## Remove bin/ and .tools/
@@ -69,6 +86,12 @@ help: ## List the targets
 
 $(TOOLS)/containerd-2.%/containerd:
 	CGO_ENABLED=0 GOBIN=$(@D) $(GO) install -tags no_btrfs $(foreach program,ctr containerd,github.com/containerd/containerd/v2/cmd/$(program)@v2.$*)
+
+# These releases' go.mod has directives that `go install` refuses.
+$(TOOLS)/containerd-1.%/containerd:
+	rm -rf $(@D) && mkdir -p $(@D)
+	cd $(@D) && $(GO) mod init tools && $(GO) get github.com/containerd/containerd@v1.$*
+	cd $(@D) && CGO_ENABLED=0 $(GO) build -mod=mod -tags no_btrfs -o . $(foreach program,ctr containerd,github.com/containerd/containerd/cmd/$(program))
 
 $(TOOLS)/runc-%/runc:
 	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install github.com/opencontainers/runc@v$*

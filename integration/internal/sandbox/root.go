@@ -53,7 +53,8 @@ func (b *rootBuilder) overlay(dir string) {
 }
 
 func buildRoot(s setup) error {
-	var b rootBuilder
+	workDir, err := os.Getwd()
+	b := rootBuilder{err: err}
 	b.do(func() error { return Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") })
 	b.do(func() error { return Mount("tmpfs", scratch, "tmpfs", 0, "mode=755") })
 	// One overlay serves /usr and /var, so that hard links between them work.
@@ -83,7 +84,9 @@ func buildRoot(s setup) error {
 	b.do(func() error { return os.Chdir(newRoot) })
 	b.do(func() error { return unix.PivotRoot(".", ".") })
 	b.do(func() error { return unix.Unmount(".", unix.MNT_DETACH) })
-	b.do(func() error { return os.Chdir("/") })
+	if os.Chdir(workDir) != nil { // it is not shared
+		b.do(func() error { return os.Chdir("/") })
+	}
 	// As under systemd. The peer groups are new, so nothing reaches the machine.
 	b.do(func() error { return Mount("", "/", "", unix.MS_REC|unix.MS_SHARED, "") })
 	return b.err

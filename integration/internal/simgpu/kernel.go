@@ -24,8 +24,9 @@ const (
 	// files of a real driver on the machine.
 	Version = "550.990.07"
 
-	// Major is the GPUs' major number, and UVMMajor the one that nvidia-uvm gets.
-	Major    = 195
+	// Major is the GPUs' major number.
+	Major = 195
+	// UVMMajor is the one that nvidia-uvm gets.
 	UVMMajor = 508
 
 	controlDir  = "/run/simgpu"
