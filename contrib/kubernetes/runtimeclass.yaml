@@ -1,0 +1,6 @@
+# Pods select the runtime with "runtimeClassName: nvidia".
+apiVersion: node.k8s.io/v1
+kind: RuntimeClass
+metadata:
+  name: nvidia
+handler: nvidia
