@@ -11,11 +11,13 @@ CONTAINERD_VERSION ?= 2.4.2
 RUNC_VERSION ?= 1.5.3
 OLDER_CONTAINERD_VERSIONS := 1.6.38 1.7.32 2.2.10
 OLDER_RUNC_VERSION := 1.1.15
+CRITEST_VERSION := 1.37.0
 GOLANGCI_LINT_VERSION := 2.15.0
 
 TOOLS := $(CURDIR)/.tools
 CONTAINERD := $(TOOLS)/containerd-$(CONTAINERD_VERSION)
 RUNC := $(TOOLS)/runc-$(RUNC_VERSION)
+JUDGES := $(TOOLS)/judges-$(CONTAINERD_VERSION)-$(RUNC_VERSION)-$(CRITEST_VERSION)
 GOLANGCI_LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 
 PROGRAMS := bin/containerd-shim-nvidia-v2 bin/nvshim
@@ -30,7 +32,7 @@ MATRIX_TESTS := ItsLife|ReachesItsGPU|Restart|IsAway|Killed|Pod|Handler|Options|
 # go-nvml binds the functions that NVIDIA has deprecated too.
 export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
-.PHONY: build install demo test test-unit test-integration test-matrix test-race lint clean help FORCE
+.PHONY: build install demo test test-unit test-integration test-matrix test-race test-checkpoint conformance soak lint clean help FORCE
 
 build: $(PROGRAMS) ## Build the shim and nvshim into bin/
 
@@ -73,6 +75,16 @@ test-race: build $(BED_TOOLS) ## Run the integration tests on a shim built with 
 	cp bin/nvshim $(PRODUCT)/
 	$(BED_TEST) -tags integration -run '$(RUN)' -args $(BED)
 
+test-checkpoint: build $(BED_TOOLS) ## Checkpoint and restore a container; needs criu on PATH
+	$(BED_TEST) -tags integration,checkpoint -run Restored -args $(BED)
+
+conformance: RUNC := $(JUDGES)
+conformance: build $(CONTAINERD)/containerd $(JUDGES)/runc $(JUDGES)/critest $(JUDGES)/client.test ## Run critest and containerd's client tests on the stock shim and on ours
+	$(BED_TEST) -tags integration,conformance -run 'Conformance$(RUN)' -parallel=1 -args $(BED) -limit=30m
+
+soak: build $(BED_TOOLS) ## Run thousands of containers and execs, and look for leaks
+	$(BED_TEST) -tags integration,soak -run 'Soak$(RUN)' -parallel=1 -args $(BED) -limit=30m
+
 lint: $(GOLANGCI_LINT) ## Run gofmt, go vet and golangci-lint
 	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l cmd gpu integration shim) && test -z "$$unformatted" || { echo "not gofmt-ed: $$unformatted"; exit 1; }
 	$(GO) vet -tags integration,conformance,soak,checkpoint ./...
@@ -87,11 +99,35 @@ help: ## List the targets
 $(TOOLS)/containerd-2.%/containerd:
 	CGO_ENABLED=0 GOBIN=$(@D) $(GO) install -tags no_btrfs $(foreach program,ctr containerd,github.com/containerd/containerd/v2/cmd/$(program)@v2.$*)
 
-# These releases' go.mod has directives that `go install` refuses.
+# Puts a writable copy of a module in $(@D)/src. Built from there, a module keeps
+# the replace and exclude directives that `go install` refuses.
+define checkout
+	rm -rf $(@D)/src && mkdir -p $(@D)
+	cd / && $(GO) mod download $(1)
+	cp -R "$$($(GO) env GOMODCACHE)/$(1)" $(@D)/src && chmod -R u+w $(@D)/src && rm -rf $(@D)/src/vendor
+endef
+
 $(TOOLS)/containerd-1.%/containerd:
-	rm -rf $(@D) && mkdir -p $(@D)
-	cd $(@D) && $(GO) mod init tools && $(GO) get github.com/containerd/containerd@v1.$*
-	cd $(@D) && CGO_ENABLED=0 $(GO) build -mod=mod -tags no_btrfs -o . $(foreach program,ctr containerd,github.com/containerd/containerd/cmd/$(program))
+	$(call checkout,github.com/containerd/containerd@v1.$*)
+	cd $(@D)/src && CGO_ENABLED=0 $(GO) build -mod=mod -tags no_btrfs -o .. ./cmd/ctr ./cmd/containerd
+	rm -rf $(@D)/src
+
+$(JUDGES)/critest:
+	$(call checkout,sigs.k8s.io/cri-tools@v$(CRITEST_VERSION))
+	cd $(@D)/src && CGO_ENABLED=0 $(GO) test -c -o $@ ./cmd/critest
+	rm -rf $(@D)/src
+
+# The suite's image names are fixed at compile time, so they are pointed at the
+# test's own registry. The stock shim is built as its Makefile does.
+$(JUDGES)/client.test:
+	$(call checkout,github.com/containerd/containerd/v2@v$(CONTAINERD_VERSION))
+	sed -i 's|"ghcr.io/|"localhost:5000/|' $(@D)/src/integration/images/image_list.go
+	cd $(@D)/src && CGO_ENABLED=0 $(GO) build -tags no_grpc -o .. ./cmd/containerd-shim-runc-v2 ./integration/failpoint/cmd/runc-fp
+	cd $(@D)/src && CGO_ENABLED=0 $(GO) test -c -tags no_btrfs -o $@ ./integration/client
+	rm -rf $(@D)/src
+
+$(JUDGES)/runc:
+	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install -tags seccomp github.com/opencontainers/runc@v$(RUNC_VERSION)
 
 $(TOOLS)/runc-%/runc:
 	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install github.com/opencontainers/runc@v$*

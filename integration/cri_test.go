@@ -51,7 +51,7 @@ type criClient struct {
 func (h *host) restartWithCRI(config string) criClient {
 	h.Helper()
 	h.needController("cpu")
-	h.NoError(node.Import(criNamespace, pauseImage, debianRoot, ocispec.ImageConfig{Cmd: []string{"sleep", "100000"}}))
+	h.NoError(node.Import(criNamespace, pauseImage, debianRoot, ocispec.ImageConfig{Cmd: []string{"check", "pause"}}))
 	h.daemon.Kill()
 	h.startContainerd(config)
 	conn, err := grpc.NewClient("unix://"+node.Address, grpc.WithTransportCredentials(insecure.NewCredentials()))

@@ -7,8 +7,11 @@ import (
 	_ "crypto/sha256" // go-digest finds it by registration
 	"encoding/json"
 	"errors"
+	"net/http"
 	"os"
+	"path"
 	"runtime"
+	"time"
 
 	"github.com/containerd/containerd/v2/pkg/archive"
 	"github.com/opencontainers/go-digest"
@@ -58,8 +61,30 @@ func Pack(root string, config oci.ImageConfig) (Image, error) {
 	return Image{Manifest: blobs.add(oci.MediaTypeImageManifest, manifest), Blobs: blobs}, err
 }
 
+// Registry serves images by repository name, under any tag.
+type Registry map[string]Image
+
+// ServeHTTP implements the part of the distribution API that a pull uses.
+func (r Registry) ServeHTTP(w http.ResponseWriter, request *http.Request) {
+	parent, reference := path.Split(request.URL.Path)
+	repository, kind := path.Split(path.Clean(parent))
+	image := r[path.Base(repository)]
+	sum := digest.Digest(reference)
+	if kind == "manifests" {
+		sum = image.Manifest.Digest
+		w.Header().Set("Content-Type", image.Manifest.MediaType)
+	}
+	content, found := image.Blobs[sum]
+	if !found {
+		http.NotFound(w, request)
+		return
+	}
+	w.Header().Set("Docker-Content-Digest", sum.String())
+	http.ServeContent(w, request, "", time.Time{}, bytes.NewReader(content))
+}
+
 // WriteArchive writes a file that `ctr images import` stores under name.
-func (i Image) WriteArchive(path, name string) error {
+func (i Image) WriteArchive(file, name string) error {
 	manifest := i.Manifest
 	manifest.Annotations = map[string]string{"io.containerd.image.name": name}
 	index, err := json.Marshal(oci.Index{Versioned: ocispecs.Versioned{SchemaVersion: 2}, Manifests: []oci.Descriptor{manifest}})
@@ -82,5 +107,5 @@ func (i Image) WriteArchive(path, name string) error {
 	if err := writer.Close(); err != nil {
 		return err
 	}
-	return os.WriteFile(path, buffer.Bytes(), 0o644)
+	return os.WriteFile(file, buffer.Bytes(), 0o644)
 }

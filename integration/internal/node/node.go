@@ -138,12 +138,17 @@ func Import(namespace, name, root string, config oci.ImageConfig) error {
 	if err != nil {
 		return err
 	}
+	return ImportImage(namespace, name, packed)
+}
+
+// ImportImage stores an image in one of containerd's namespaces.
+func ImportImage(namespace, name string, packed image.Image) error {
 	const archive = "/tmp/image.tar"
 	defer os.Remove(archive)
 	if err := packed.WriteArchive(archive, name); err != nil {
 		return err
 	}
-	_, err = shell.Run("ctr", "--namespace", namespace, "images", "import", archive)
+	_, err := shell.Run("ctr", "--namespace", namespace, "images", "import", archive)
 	return err
 }
 

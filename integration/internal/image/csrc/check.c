@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <link.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -67,6 +68,11 @@ static int allocate(const char *mebibytes)
 
 int main(int argc, char **argv)
 {
+	if (argc == 2 && !strcmp(argv[1], "pause")) {
+		// As a pod's first process, it inherits the orphans.
+		signal(SIGCHLD, SIG_IGN);
+		return pause();
+	}
 	int failed = argc < 3;
 	for (int i = 2; i < argc; i++) {
 		if (!strcmp(argv[1], "open"))
