@@ -22,7 +22,6 @@ import (
 	"google.golang.org/protobuf/testing/protocmp"
 
 	"nvshim/integration/internal/node"
-	"nvshim/integration/internal/sandbox"
 )
 
 func (h *host) metrics(t containerd.Task) proto.Message {
@@ -55,35 +54,31 @@ func (h *host) stockMetrics(t containerd.Task) proto.Message {
 }
 
 func TestStatsEqualTheStockShims(t *testing.T) {
-	for name, config := range map[string]sandbox.Config{"machine's cgroups": {}, "cgroup v2": {CgroupV2: true}} {
-		t.Run(name, func(t *testing.T) {
-			onHost(t, hostConfig{sandbox: config, noDriver: true}, func(h *host) {
-				running := h.start(task{id: "c"})
-				h.exec(running, "check allocate 30; seq 1000000 >/tmp/file")
-				h.NoError(running.Pause(h.ctx))
+	onEachCgroupVersion(t, func(h *host) {
+		running := h.start(task{id: "c"})
+		h.exec(running, "check allocate 30; seq 1000000 >/tmp/file")
+		h.NoError(running.Pause(h.ctx))
 
-				// The library invents entries for a hugetlb controller that is not enabled.
-				options := []cmp.Option{
-					protocmp.Transform(),
-					protocmp.SortRepeated(func(a, b *v1.HugetlbStat) bool { return a.GetPagesize() < b.GetPagesize() }),
-					protocmp.SortRepeated(func(a, b *v2.HugeTlbStat) bool { return a.GetPagesize() < b.GetPagesize() }),
-					protocmp.IgnoreFields(&v2.PSIData{}, "avg10", "avg60", "avg300"),
-				}
-				if !node.HasController("hugetlb") {
-					options = append(options, protocmp.IgnoreFields(&v2.Metrics{}, "hugetlb"))
-				}
-				// The kernel folds its per-CPU counters in lazily, even while paused.
-				var difference string
-				defer func() { h.Empty(difference) }()
-				h.eventually("both agree", func() bool {
-					difference = cmp.Diff(h.stockMetrics(running), h.metrics(running), options...)
-					return difference == ""
-				})
-				h.Greater(proto.Size(h.metrics(running)), 20)
-				h.NoError(running.Resume(h.ctx))
-			})
+		// The library invents entries for a hugetlb controller that is not enabled.
+		options := []cmp.Option{
+			protocmp.Transform(),
+			protocmp.SortRepeated(func(a, b *v1.HugetlbStat) bool { return a.GetPagesize() < b.GetPagesize() }),
+			protocmp.SortRepeated(func(a, b *v2.HugeTlbStat) bool { return a.GetPagesize() < b.GetPagesize() }),
+			protocmp.IgnoreFields(&v2.PSIData{}, "avg10", "avg60", "avg300"),
+		}
+		if !node.HasController("hugetlb") {
+			options = append(options, protocmp.IgnoreFields(&v2.Metrics{}, "hugetlb"))
+		}
+		// The kernel folds its per-CPU counters in lazily, even while paused.
+		var difference string
+		defer func() { h.Empty(difference) }()
+		h.eventually("both agree", func() bool {
+			difference = cmp.Diff(h.stockMetrics(running), h.metrics(running), options...)
+			return difference == ""
 		})
-	}
+		h.Greater(proto.Size(h.metrics(running)), 20)
+		h.NoError(running.Resume(h.ctx))
+	})
 }
 
 func withMemoryLimit(bytes int64) oci.SpecOpts {

@@ -16,21 +16,18 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"nvshim/integration/internal/node"
-	"nvshim/integration/internal/sandbox"
 	"nvshim/integration/internal/simgpu"
 )
 
 const listNodes = "cd /dev; echo nvidia*"
 
 func TestAContainerReachesItsGPUAndNotTheNeighbour(t *testing.T) {
-	for name, config := range map[string]sandbox.Config{"machine's cgroups": {}, "cgroup v2": {CgroupV2: true}} {
-		t.Run(name, func(t *testing.T) {
-			onHost(t, hostConfig{sandbox: config}, func(h *host) {
-				h.Equal("Simulated nvidia-smi 550.990.07, driver 550.990.07\nGPU 0: Simulated GPU (UUID: "+simgpu.GPUs()[0].UUID+")\n",
-					h.run(gpus("0"), debianImage, "demo", "nvidia-smi"))
+	onEachCgroupVersion(t, func(h *host) {
+		h.Equal("Simulated nvidia-smi 550.990.07, driver 550.990.07\nGPU 0: Simulated GPU (UUID: "+simgpu.GPUs()[0].UUID+")\n",
+			h.run(gpus("0"), debianImage, "demo", "nvidia-smi"))
 
-				// Index 0 has minor 2. Minor 3 is index 1, and minor 0 is index 2.
-				h.Equal(`/dev/nvidia2: allowed
+		// Index 0 has minor 2. Minor 3 is index 1, and minor 0 is index 2.
+		h.Equal(`/dev/nvidia2: allowed
 /dev/nvidiactl: allowed
 /dev/nvidia-uvm: allowed
 /dev/nvidia-uvm-tools: allowed
@@ -40,10 +37,8 @@ func TestAContainerReachesItsGPUAndNotTheNeighbour(t *testing.T) {
 195:3: denied (EPERM)
 195:0: denied (EPERM)
 `, h.run(gpus("0"), debianImage, "demo", "sh", "-c",
-					"check open /dev/nvidia2 /dev/nvidiactl /dev/nvidia-uvm /dev/nvidia-uvm-tools /dev/nvidia3 /dev/nvidia0; check mknod 195:2 195:3 195:0"))
-			})
-		})
-	}
+			"check open /dev/nvidia2 /dev/nvidiactl /dev/nvidia-uvm /dev/nvidia-uvm-tools /dev/nvidia3 /dev/nvidia0; check mknod 195:2 195:3 195:0"))
+	})
 }
 
 func TestEachSpellingOfARequestGetsItsNodes(t *testing.T) {

@@ -60,6 +60,14 @@ func onPlainHost(t *testing.T, test func(h *host)) {
 	onHost(t, hostConfig{noDriver: true}, test)
 }
 
+// onEachCgroupVersion runs test on a GPU host with the machine's cgroups, which may
+// be v1, and on one with cgroup v2.
+func onEachCgroupVersion(t *testing.T, test func(h *host)) {
+	t.Helper()
+	t.Run("machine's cgroups", func(t *testing.T) { onGPUHost(t, test) })
+	t.Run("cgroup v2", func(t *testing.T) { onHost(t, hostConfig{sandbox: sandbox.Config{CgroupV2: true}}, test) })
+}
+
 func onHost(t *testing.T, config hostConfig, test func(h *host)) {
 	t.Helper()
 	inSandbox(t, config.sandbox, func() {

@@ -39,7 +39,7 @@ func TestTheDaemonIsAChildOfInitAndTheParentOfItsContainers(t *testing.T) {
 }
 
 func TestATaskGoesThroughItsLifeWithEventsInOrder(t *testing.T) {
-	onGPUHost(t, func(h *host) {
+	onEachCgroupVersion(t, func(h *host) {
 		events := h.recordEvents()
 		running := h.create(task{id: "c", spec: withGPUs("0")})
 		h.Equal(containerd.Created, h.status(running))
