@@ -41,8 +41,9 @@ type Editor struct {
 
 // requestSpec is the part of a spec that every container pays for decoding.
 type requestSpec struct {
-	Root    specs.Root   `json:"root"`
-	Hooks   *specs.Hooks `json:"hooks"`
+	Root    specs.Root    `json:"root"`
+	Mounts  []specs.Mount `json:"mounts"`
+	Hooks   *specs.Hooks  `json:"hooks"`
 	Process struct {
 		Env []string `json:"env"`
 	} `json:"process"`
@@ -70,7 +71,7 @@ func (e Editor) Edit(ctx context.Context, bundle string) (edited bool, err error
 	if !filepath.IsAbs(rootfs) {
 		rootfs = filepath.Join(bundle, rootfs)
 	}
-	changes, err := e.plan(ctx, req, hook.Plan{Rootfs: rootfs, Log: filepath.Join(bundle, e.HookLog)})
+	changes, err := e.plan(ctx, req, spec.Mounts, hook.Plan{Rootfs: rootfs, Log: filepath.Join(bundle, e.HookLog)})
 	if err != nil {
 		return false, err
 	}
@@ -95,7 +96,10 @@ func (e Editor) Edit(ctx context.Context, bundle string) (edited bool, err error
 
 // plan goes from a request to edits. The hook's plan comes with the
 // container's paths filled in.
-func (e Editor) plan(ctx context.Context, req request.Request, prestart hook.Plan) (edits.Edits, error) {
+func (e Editor) plan(ctx context.Context, req request.Request, mounts []specs.Mount, prestart hook.Plan) (edits.Edits, error) {
+	if err := edits.CheckDriverFolder(mounts); err != nil {
+		return edits.Edits{}, err
+	}
 	settings, err := e.LoadSettings()
 	if err != nil {
 		return edits.Edits{}, err
@@ -124,10 +128,17 @@ func (e Editor) plan(ctx context.Context, req request.Request, prestart hook.Pla
 	if err != nil {
 		return edits.Edits{}, err
 	}
+	if !inv.Driver.HasCUDA() {
+		log.G(ctx).Warnf("CUDA will not work in the container: the host lacks libcuda.so.%s", inv.Driver.Version)
+	}
+	sockets, skipped := edits.SocketMounts("/run", mounts)
+	for _, reason := range skipped {
+		log.G(ctx).WithError(reason).Warn("leaving out a socket of the NVIDIA driver")
+	}
 	prestart.DriverVersion, prestart.Files, prestart.MakeAliases = inv.Driver.Version, inv.Driver.Files, inv.Driver.View == ""
 	return edits.Edits{
 		Nodes:    deviceNodes,
-		Mounts:   append(edits.DriverMounts(inv.Driver), edits.SocketMounts("/run")...),
+		Mounts:   append(edits.DriverMounts(inv.Driver), sockets...),
 		Prestart: prestart.Hook(self),
 	}, nil
 }

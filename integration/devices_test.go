@@ -148,6 +148,27 @@ func TestFirmwareAndDaemonSocketsReachTheContainer(t *testing.T) {
 	})
 }
 
+func TestNoMountLeaksToTheHostThroughAVolume(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		run := h.TempDir()
+		h.NoError(os.Mkdir("/run/nvidia-persistenced", 0o755))
+		daemon, err := net.Listen("unix", "/run/nvidia-persistenced/socket")
+		h.NoError(err)
+		defer daemon.Close()
+
+		for _, options := range []string{"rshared:rw", "ro"} {
+			volume := func(destination string) string {
+				return fmt.Sprintf("--mount=type=bind,src=%s,dst=%s,options=rbind:%s", run, destination, options)
+			}
+			h.run(gpus("0"), "--rootfs-propagation=rshared", volume("/run"), debianImage, "c", "nvidia-smi")
+			h.Regexp(`at /usr/lib/nvidia-host, which is inside the "(rshared|ro)" volume at /usr: mount that volume elsewhere`,
+				h.refused(gpus("0"), volume("/usr"), debianImage, "c", "true"))
+		}
+		h.eventuallyLogged("the socket of nvidia-persistenced would land in the volume at /run")
+		h.Empty(h.must("ls", "-A", run))
+	})
+}
+
 // needController skips a test on a machine that lacks a cgroup controller.
 func (h *host) needController(name string) {
 	h.Helper()

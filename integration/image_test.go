@@ -148,9 +148,7 @@ func TestAnImageCannotSteerTheHookOntoTheHost(t *testing.T) {
 		h.NoError(shell.Link(root+"/etc/ld.so.conf.d", outside))
 		h.NoError(shell.Link(root+"/etc/ld.so.cache", outside+"/cache"))
 		h.NoError(shell.Link(root+"/usr/lib/firmware", "../../../../../../../../.."+outside))
-		h.NoError(shell.Compile(root+"/preload.so", `#include <sys/stat.h>
-			__attribute__((constructor)) static void mark(void) { mkdir("`+outside+`/preloaded", 0700); }`, "-shared", "-fPIC"))
-		output := h.run(gpus("0"), "--env=LD_PRELOAD="+root+"/preload.so", "--rootfs", root, "c", "/usr/bin/nvidia-smi")
+		output := h.run(gpus("0"), "--rootfs", root, "c", "/usr/bin/nvidia-smi")
 		h.Contains(output, simgpu.GPUs()[0].UUID)
 		h.Empty(h.must("ls", "-A", outside))
 

@@ -3,12 +3,14 @@
 package integration
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strings"
 	"sync"
 	"testing"
 
+	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"nvshim/integration/internal/node"
@@ -44,6 +46,31 @@ INDEX  UUID                                      MODEL          MEMORY     BUS I
 		h.NoError(simgpu.NoMemoryInfo.Set(1))
 		h.Regexp(`Simulated GPU +unknown +0000:1a:00.0`, h.must("nvshim", "probe"))
 		h.Equal(2, simgpu.Inits())
+	})
+}
+
+func TestTheTestBedHidesADriverThatTheMachineHas(t *testing.T) {
+	inSandbox(t, sandbox.Config{}, func() {
+		const realVersion = "535.183.01"
+		require.NoError(t, errors.Join(
+			programs.Install(),
+			simgpu.InstallDriver(realVersion, simgpu.LibraryDir()),
+			shell.WriteFile("/usr/bin/nvidia-debugdump", "real", 0o755),
+			simgpu.HideDriver(),
+			simgpu.Boot()))
+		listing, err := shell.Run("nvshim", "list")
+		require.NoError(t, err)
+		require.Contains(t, listing, "Files:   4,")
+		require.NoFileExists(t, simgpu.LibraryDir()+"/libnvidia-ml.so."+realVersion)
+	})
+}
+
+func TestADriverWithoutCUDAIsPointedOut(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.NoError(os.Remove(simgpu.LibraryDir() + "/libcuda.so." + simgpu.Version))
+		h.Contains(h.must("nvshim", "list"), "Warning: libcuda.so.550.990.07 was not found")
+		h.smi("0")
+		h.eventuallyLogged("CUDA will not work in the container")
 	})
 }
 
@@ -171,12 +198,14 @@ func TestADriverInAnUnusualFolderIsFound(t *testing.T) {
 func TestALostGPUCostsOnlyItself(t *testing.T) {
 	onGPUHost(t, func(h *host) {
 		h.NoError(simgpu.LostGPU.Set(1))
+		// The driver has nothing to say about a GPU that it cannot wake.
+		h.write("/proc/driver/nvidia/gpus/0000:3b:00.0/information", "")
 		h.Contains(h.smi("2"), simgpu.GPUs()[2].UUID)
 		h.Equal(3, strings.Count(h.smi("all"), "UUID"))
 		h.Contains(h.refused(gpus("1"), debianImage, "c", "true"), "GPU 1 is not usable (GPU is lost): request another GPU")
 		h.Regexp(`1 +unusable: GPU is lost`, h.must("nvshim", "list"))
 
-		h.NoError(simgpu.LostGPU.Clear())
+		h.NoError(errors.Join(simgpu.LostGPU.Clear(), simgpu.LoadModule(simgpu.Version)))
 		h.Contains(h.smi("1"), simgpu.GPUs()[1].UUID)
 	})
 }

@@ -16,6 +16,9 @@ func printInventory(out io.Writer, inventory *gpu.Inventory) error {
 	var text strings.Builder
 	driver := inventory.Driver
 	fmt.Fprintf(&text, "Driver:  %s (CUDA %s)\n", driver.Version, cmp.Or(inventory.CUDAVersion, unknown))
+	if !driver.HasCUDA() {
+		fmt.Fprintf(&text, "Warning: libcuda.so.%s was not found, so CUDA will not work\n", driver.Version)
+	}
 	if driver.View != "" {
 		fmt.Fprintf(&text, "Files:   %d, mounted together from %s\n\n", len(driver.Files), driver.View)
 	} else {

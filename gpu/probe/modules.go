@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/nodes"
 )
 
 // loadModules makes the host ready. Nothing loads nvidia-uvm at boot, so until
@@ -50,6 +51,22 @@ func loadModule(module string, helperArgs []string, loaded func() bool) error {
 		failure = errors.New(cmp.Or(firstLine, command[0]+" did not load "+module))
 	}
 	return failure
+}
+
+// createNodes makes the nodes that NVML opens. It would make them itself, but not
+// if the module was loaded with ModifyDeviceFiles=0.
+func createNodes(cards []kernel.Card) error {
+	var minors []int
+	for _, card := range cards {
+		if card.Minor >= 0 {
+			minors = append(minors, card.Minor)
+		}
+	}
+	all, err := nodes.For(kernel.Host, minors)
+	for _, node := range all {
+		err = errors.Join(err, node.EnsureOnHost())
+	}
+	return err
 }
 
 // findProgram looks beyond PATH, which under some init systems lacks sbin.

@@ -48,6 +48,10 @@ func take(job inventory.Job) (*inventory.Inventory, error) {
 	}
 	folders = append(folders, inventory.StampFolders(files.ViewFolders())...)
 
+	// If this fails, NVML may still manage, or else says what it lacks.
+	if err := createNodes(kernelFacts.Cards); err != nil {
+		log.L.WithError(err).Warn("cannot create the GPUs' device nodes")
+	}
 	report, err := nvml.Query(files)
 	if err != nil {
 		return nil, err

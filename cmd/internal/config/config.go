@@ -64,16 +64,18 @@ func parse(text []byte) (gpu.Settings, error) {
 		return gpu.Settings{}, errors.New("line 1: the file is UTF-16: save it as UTF-8")
 	}
 	var f file
-	if err := toml.NewDecoder(bytes.NewReader(text)).DisallowUnknownFields().Decode(&f); err != nil {
+	err := toml.NewDecoder(bytes.NewReader(text)).DisallowUnknownFields().Decode(&f)
+	// A file of another format has unknown keys too, but they are not the cause.
+	_, unknownKeys := errors.AsType[*toml.StrictMissingError](err)
+	if (err == nil || unknownKeys) && f.Version != nil && *f.Version != format {
+		return gpu.Settings{}, badValue(lineOf(text, "version"), "version")
+	}
+	if err != nil {
 		return gpu.Settings{}, explain(text, err)
 	}
 
 	var settings gpu.Settings
-	if f.Version != nil && *f.Version != format {
-		return gpu.Settings{}, badValue(lineOf(text, "version"), "version")
-	}
 	if f.ProbeTimeout != nil {
-		var err error
 		if settings.ProbeTimeout, err = time.ParseDuration(*f.ProbeTimeout); err != nil || settings.ProbeTimeout <= 0 {
 			return gpu.Settings{}, badValue(lineOf(text, "probe_timeout"), "probe_timeout")
 		}
@@ -102,7 +104,7 @@ func explain(text []byte, err error) error {
 	}
 	line, _ := bad.Position()
 	reason := strings.TrimPrefix(bad.Error(), "toml: ")
-	if key := strings.ToLower(strings.Join(bad.Key(), ".")); expected()[key] != "" && !strings.Contains(reason, "already") {
+	if key, _, _ := strings.Cut(strings.ToLower(strings.Join(bad.Key(), ".")), "."); expected()[key] != "" && !strings.Contains(reason, "already") {
 		return badValue(line, key)
 	}
 	lines := strings.Split(string(text), "\n")

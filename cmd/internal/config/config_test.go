@@ -49,6 +49,8 @@ func TestErrorsNameFileLineAndKey(t *testing.T) {
 		`search_paths = "/opt"`:   `bad value for search_paths`,
 		`search_paths = ["opt"]`:  `bad value for search_paths`,
 		`search_paths = ["/", 1]`: `bad value for search_paths`,
+		`search_paths.x = 1`:      `bad value for search_paths`,
+		"version = 2\nnew = 1":    `bad value for version`,
 		`version = 2`:             `bad value for version: set it to 1`,
 	} {
 		_, err := loadText(t, "# probe_timeout, search_paths, version\n\n"+line+"\n")

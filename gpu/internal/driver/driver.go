@@ -74,6 +74,11 @@ func (d Driver) Library(name string) string {
 	return ""
 }
 
+// HasCUDA is false where only the driver's management part is installed.
+func (d Driver) HasCUDA() bool {
+	return d.Library(CUDA) != ""
+}
+
 // FirmwareFolder returns where the kernel looks for a version's firmware.
 func FirmwareFolder(version string) string {
 	return path.Join("/lib/firmware/nvidia", version)

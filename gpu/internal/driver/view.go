@@ -41,7 +41,11 @@ func (v Views) Assemble(version string, search Search) (Driver, error) {
 	generation := latestGeneration(versionDir)
 	latest := filepath.Join(versionDir, strconv.Itoa(generation))
 
-	files := viewSearch(latest).find(version)
+	files := map[string]File{}
+	err := v.checkUsable()
+	if err == nil {
+		files = viewSearch(latest).find(version)
+	}
 	changed := false
 	for path, found := range search.find(version) {
 		if kept, ok := files[path]; !ok || supersedes(found, kept, version) {
@@ -58,7 +62,6 @@ func (v Views) Assemble(version string, search Search) (Driver, error) {
 	}
 
 	view := latest
-	err := v.checkUsable()
 	if err == nil && (changed || !hasAliases(latest, driver.Files)) {
 		view = filepath.Join(versionDir, strconv.Itoa(generation+1))
 		err = build(view, driver.Files)

@@ -116,10 +116,10 @@ func TestADamagedViewIsReplaced(t *testing.T) {
 
 func TestUnderSELinuxFilesComeFromWhereTheyAre(t *testing.T) {
 	h := newHost(t)
+	h.assemble() // an earlier view is no more usable than a new one
 	fixture.File(t, h.dir+"/sys/fs/selinux/enforce", "1")
 	d := h.assemble()
 	require.Empty(t, d.View)
 	require.Contains(t, d.WhyNoView, "SELinux")
 	require.Equal(t, h.dir+"/lib/libnvidia-ml.so."+loaded, d.Library(NVML))
-	require.NoDirExists(t, h.views.Dir)
 }

@@ -2,8 +2,6 @@
 package edits
 
 import (
-	"io/fs"
-	"os"
 	"path"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -36,23 +34,6 @@ func DriverMounts(d driver.Driver) []specs.Mount {
 	}}
 	for _, f := range d.Files {
 		mounts = append(mounts, readOnlyBind(f.Source, path.Join(driver.Folder, f.Path())))
-	}
-	return mounts
-}
-
-// SocketMounts returns a mount for each of the driver's daemons that has a
-// socket under runDir now.
-//
-// The socket's folder is mounted, not the socket, so that a restarted daemon's
-// new socket shows and no empty file lands in the snapshot. Connecting works
-// through a read-only mount.
-func SocketMounts(runDir string) []specs.Mount {
-	var mounts []specs.Mount
-	for _, daemon := range []string{"nvidia-persistenced", "nvidia-fabricmanager"} {
-		folder := path.Join(runDir, daemon)
-		if info, err := os.Lstat(path.Join(folder, "socket")); err == nil && info.Mode().Type() == fs.ModeSocket {
-			mounts = append(mounts, readOnlyBind(folder, path.Join("/var/run", daemon), "noexec"))
-		}
 	}
 	return mounts
 }

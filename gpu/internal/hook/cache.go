@@ -32,17 +32,20 @@ func (m *image) mergedCache() (*ldcache.Cache, error) {
 	if err != nil {
 		return nil, err
 	}
-	var known map[string]bool
+	var known map[string]string
 	var unindexed []ldcache.Entry
 	for _, folder := range folders {
-		info, err := m.root.Stat(folder)
-		if err != nil || !info.IsDir() || !info.ModTime().After(written) || inDriverFolder(folder) {
+		info, err := m.root.Stat(folder.path)
+		if err != nil || !info.IsDir() || inDriverFolder(folder.path) {
+			continue
+		}
+		if !info.ModTime().After(written) && !folder.since.After(written) {
 			continue
 		}
 		if known == nil {
-			known = nativeNames(cache)
+			known = nativePaths(cache)
 		}
-		entries, err := m.index(folder, known)
+		entries, err := m.index(folder.path, known)
 		if err != nil {
 			return nil, err
 		}
@@ -87,25 +90,33 @@ func (m *image) driverEntries() []ldcache.Entry {
 	return entries
 }
 
-func nativeNames(cache *ldcache.Cache) map[string]bool {
-	names := make(map[string]bool, len(cache.Entries))
-	for _, entry := range cache.Entries {
+// nativePaths maps each name to the path of its first entry.
+func nativePaths(cache *ldcache.Cache) map[string]string {
+	paths := make(map[string]string, len(cache.Entries))
+	for _, entry := range slices.Backward(cache.Entries) {
 		if entry.IsNative() {
-			names[entry.Name] = true
+			paths[entry.Name] = entry.Path
 		}
 	}
-	return names
+	return paths
 }
 
-// index returns entries for the libraries in folder whose names are not known
-// yet, and adds those names to known.
-func (m *image) index(folder string, known map[string]bool) ([]ldcache.Entry, error) {
+// index returns entries for the libraries in folder whose names do not lead to a
+// file yet, and adds them to known.
+func (m *image) index(folder string, known map[string]string) ([]ldcache.Entry, error) {
+	resolves := func(name string) bool {
+		if known[name] == "" {
+			return false
+		}
+		_, err := m.root.Stat(known[name])
+		return err == nil
+	}
 	files, err := m.root.Names(folder)
 	if err != nil {
 		return nil, err
 	}
 	files = slices.DeleteFunc(files, func(file string) bool {
-		return !strings.HasPrefix(file, "lib") || !strings.Contains(file, ".so") || known[file]
+		return !strings.HasPrefix(file, "lib") || !strings.Contains(file, ".so") || resolves(file)
 	})
 	// Of several files with one SONAME, ldconfig takes the newest.
 	newestFirst := func(a, b string) int { return ldcache.CompareNames(b, a) }
@@ -113,9 +124,9 @@ func (m *image) index(folder string, known map[string]bool) ([]ldcache.Entry, er
 
 	var entries []ldcache.Entry
 	add := func(name, file string) {
-		if !known[name] {
-			known[name] = true
-			entries = append(entries, ldcache.Native(name, path.Join(folder, file)))
+		if !resolves(name) {
+			known[name] = path.Join(folder, file)
+			entries = append(entries, ldcache.Native(name, known[name]))
 		}
 	}
 	for _, file := range files {

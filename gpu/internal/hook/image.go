@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"nvshim/gpu/internal/driver"
 	"nvshim/gpu/internal/platform"
 	"nvshim/gpu/internal/rootfs"
@@ -46,20 +48,21 @@ func (m *image) install() error {
 		driver.Firmware: driver.FirmwareFolder(m.plan.DriverVersion),
 	}
 	for _, kind := range driver.Kinds() {
-		if err := m.skipVolume(m.link(kind, folders[kind], ranBefore)); err != nil {
+		if err := m.skipObstacle(m.link(kind, folders[kind], ranBefore)); err != nil {
 			return err
 		}
 	}
 	// The drop-in keeps our entries first when someone runs ldconfig later.
-	if err := m.skipVolume(m.writeFile(dropInFolder, dropInName, []byte(driver.Library.Folder()+"\n"))); err != nil {
+	if err := m.skipObstacle(m.writeFile(dropInFolder, dropInName, []byte(driver.Library.Folder()+"\n"))); err != nil {
 		return err
 	}
-	return m.skipVolume(m.writeFile(path.Dir(cachePath), path.Base(cachePath), cache.Marshal()))
+	return m.skipObstacle(m.writeFile(path.Dir(cachePath), path.Base(cachePath), cache.Marshal()))
 }
 
-// skipVolume turns the refusal to write on a volume into a warning.
-func (m *image) skipVolume(err error) error {
-	if errors.Is(err, rootfs.ErrVolume) {
+// skipObstacle turns into a warning what rules out one step but not the others: a
+// volume, or a file where a folder should be.
+func (m *image) skipObstacle(err error) error {
+	if errors.Is(err, rootfs.ErrVolume) || errors.Is(err, unix.ENOTDIR) {
 		m.warnings = append(m.warnings, err)
 		return nil
 	}
@@ -128,7 +131,7 @@ func (m *image) link(kind driver.Kind, folder string, prune bool) error {
 		return err
 	}
 	for _, name := range names {
-		if err := m.skipVolume(dir.Link(name, path.Join(towardsDriver, name))); err != nil {
+		if err := m.skipObstacle(dir.Link(name, path.Join(towardsDriver, name))); err != nil {
 			return err
 		}
 	}
@@ -142,7 +145,7 @@ func (m *image) link(kind driver.Kind, folder string, prune bool) error {
 	}
 	for _, name := range present {
 		if !slices.Contains(names, name) && dir.LinkTarget(name) == path.Join(towardsDriver, name) {
-			if err := m.skipVolume(dir.Remove(name)); err != nil {
+			if err := m.skipObstacle(dir.Remove(name)); err != nil {
 				return err
 			}
 		}

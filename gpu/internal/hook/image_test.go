@@ -4,9 +4,11 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
@@ -137,7 +139,6 @@ func TestAnEarlierRunIsReplacedAndTheImagesFilesAreKept(t *testing.T) {
 	r.file("/usr/lib/libcuda.so.1.2", "") // as NVIDIA's toolkit leaves it
 	r.link("/usr/lib/libcuda.so.1", "libcuda.so.0.9")
 	r.link("/usr/lib/libmine.so", "elsewhere")
-	r.file("/etc/.nvshim-draft", "left by a killed hook")
 	r.install(planFor("1.2", "libgone"))
 	r.install(planFor("1.3"))
 
@@ -162,12 +163,13 @@ func TestOnlyFoldersNewerThanTheCacheAreIndexed(t *testing.T) {
 	} {
 		fixture.Library(t, r.dir+path, soname)
 	}
+	r.file("/usr/libknown.so.1", "")
 	r.link("/new/libb.so.2", "libb.so.2.0")
 	r.link("/new/libb.so", "libb.so.2")
 	r.file("/new/libscript.so", "INPUT(-lc)")
 	require.NoError(t, unix.Mkfifo(r.dir+"/new/libfifo.so", 0o600))
 	r.file(cachePath, string((&ldcache.Cache{Entries: []ldcache.Entry{ldcache.Native("libknown.so.1", "/usr/libknown.so.1")}}).Marshal()))
-	for path, second := range map[string]int64{"/old": 1, cachePath: 2} {
+	for path, second := range map[string]int64{"/old": 1, confPath: 1, cachePath: 2} {
 		require.NoError(t, os.Chtimes(r.dir+path, time.Time{}, time.Unix(second, 0)))
 	}
 
@@ -181,6 +183,48 @@ func TestOnlyFoldersNewerThanTheCacheAreIndexed(t *testing.T) {
 		"libb.so /new/libb.so",
 		"liba.so.1 /new/liba.so.1.10",
 	}, r.cache())
+}
+
+func TestAStaleCacheDoesNotHideMovedOrNewlyConfiguredLibraries(t *testing.T) {
+	r := newTree(t)
+	r.file("/etc/ld.so.conf", "/old\n")
+	fixture.Library(t, r.dir+"/old/libmoved.so.1", "libmoved.so.1")
+	r.file(cachePath, string((&ldcache.Cache{Entries: []ldcache.Entry{ldcache.Native("libmoved.so.1", "/gone/libmoved.so.1")}}).Marshal()))
+	for path, second := range map[string]int64{"/old": 1, cachePath: 2} {
+		require.NoError(t, os.Chtimes(r.dir+path, time.Time{}, time.Unix(second, 0)))
+	}
+	r.install(planFor("1.2"))
+	require.Equal(t, "libmoved.so.1 /old/libmoved.so.1", r.cache()[0])
+}
+
+func TestFilesInThePlaceOfOptionalFoldersOnlyCauseWarnings(t *testing.T) {
+	r := newTree(t)
+	r.file("/lib/firmware", "a file")
+	r.file(dropInFolder, "a file")
+	r.link(confPath, confPath)
+	warnings, err := r.tryInstall(planFor("1.2"))
+	require.NoError(t, err)
+	require.Len(t, warnings, 2)
+	require.Equal(t, []string{cudaEntry}, r.cache())
+}
+
+func TestHooksCanShareARoot(t *testing.T) {
+	r := newTree(t)
+	r.install(planFor("1.2"))
+	root, err := rootfs.Open("/", r.dir)
+	require.NoError(t, err)
+	defer root.Close()
+	var hooks sync.WaitGroup
+	for range 8 {
+		hooks.Go(func() {
+			for range 25 {
+				m := image{root: root, plan: planFor("1.2")}
+				assert.NoError(t, m.install())
+				assert.Empty(t, m.warnings)
+			}
+		})
+	}
+	hooks.Wait()
 }
 
 func TestAMalformedCacheIsReplacedAndAHugeOneRefused(t *testing.T) {

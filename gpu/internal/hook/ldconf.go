@@ -3,10 +3,10 @@ package hook
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"path"
 	"slices"
 	"strings"
+	"time"
 
 	"nvshim/gpu/internal/rootfs"
 )
@@ -19,9 +19,15 @@ const (
 	maxConfItems = 4096
 )
 
-// configuredFolders returns the folders that the image's ld.so.conf names, in
-// order.
-func configuredFolders(root *rootfs.Root) ([]string, error) {
+// configuredFolder is a folder that the image's ld.so.conf names.
+type configuredFolder struct {
+	path string
+	// since is when the file that names it was last changed.
+	since time.Time
+}
+
+// configuredFolders returns the folders in the order of the configuration.
+func configuredFolders(root *rootfs.Root) ([]configuredFolder, error) {
 	reader := confReader{root: root, seen: map[string]bool{}}
 	err := reader.read(confPath)
 	return reader.folders, err
@@ -30,7 +36,7 @@ func configuredFolders(root *rootfs.Root) ([]string, error) {
 type confReader struct {
 	root    *rootfs.Root
 	seen    map[string]bool // files, patterns and folders; it also ends include loops
-	folders []string
+	folders []configuredFolder
 }
 
 // isNew records an item.
@@ -46,13 +52,11 @@ func (r *confReader) read(file string) error {
 	if !r.isNew(file) {
 		return nil
 	}
-	content, _, err := r.root.ReadFile(file, maxConfSize)
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, rootfs.ErrNotRegular) {
-		return nil
-	}
-	if err != nil {
+	content, info, err := r.root.ReadFile(file, maxConfSize)
+	if errors.Is(err, rootfs.ErrTooLarge) {
 		return err
 	}
+	// Like ldconfig, go on without a file that cannot be read.
 	for line := range strings.Lines(string(content)) {
 		if len(r.seen) > maxConfItems {
 			return fmt.Errorf("%s names over %d files and folders", confPath, maxConfItems)
@@ -69,7 +73,7 @@ func (r *confReader) read(file string) error {
 				}
 			}
 		} else if folder := path.Clean(line); path.IsAbs(folder) && r.isNew(folder) {
-			r.folders = append(r.folders, folder)
+			r.folders = append(r.folders, configuredFolder{path: folder, since: info.ModTime()})
 		}
 	}
 	return nil

@@ -34,20 +34,25 @@ type Store struct {
 	FindProbe func() (string, error)
 	// SearchPaths are searched for the driver before the usual folders.
 	SearchPaths []string
-	// Timeout bounds the wait for another's probe and our own, together.
+	// Timeout bounds the check, the wait for another's probe and our own, together.
 	Timeout time.Duration
 }
 
 // Current returns an inventory that is true now, and probes only if the stored
 // one is not.
 func (s Store) Current(ctx context.Context) (*Inventory, error) {
-	if inv := s.stored(); inv != nil {
-		return inv, nil
-	}
-	return s.locked(ctx, func(ctx context.Context, lock *os.File) (*Inventory, error) {
+	return s.bounded(ctx, func(ctx context.Context) (*Inventory, error) {
+		if inv, err := s.stored(ctx); inv != nil || err != nil {
+			return inv, err
+		}
+		lock, err := s.lock(ctx)
+		if err != nil {
+			return nil, err
+		}
+		defer lock.Close()
 		// Whoever held the lock has probably done the work.
-		if inv := s.stored(); inv != nil {
-			return inv, nil
+		if inv, err := s.stored(ctx); inv != nil || err != nil {
+			return inv, err
 		}
 		return s.probe(ctx, lock)
 	})
@@ -55,37 +60,46 @@ func (s Store) Current(ctx context.Context) (*Inventory, error) {
 
 // Refresh probes, whatever is stored.
 func (s Store) Refresh(ctx context.Context) (*Inventory, error) {
-	return s.locked(ctx, s.probe)
+	return s.bounded(ctx, func(ctx context.Context) (*Inventory, error) {
+		lock, err := s.lock(ctx)
+		if err != nil {
+			return nil, err
+		}
+		defer lock.Close()
+		return s.probe(ctx, lock)
+	})
 }
 
-// stored returns nil unless there is an inventory that is still true. The file
-// is a cache, so a damaged one is no error.
-func (s Store) stored() *Inventory {
-	content, err := os.ReadFile(filepath.Join(s.Dir, inventoryFile))
-	if err != nil {
-		return nil
-	}
-	var inv Inventory
-	if json.Unmarshal(content, &inv) != nil || inv.Format != Format || !inv.Facts.hold(s.Kernel, s.SearchPaths) {
-		return nil
-	}
-	return &inv
-}
-
-func (s Store) locked(ctx context.Context, work func(context.Context, *os.File) (*Inventory, error)) (*Inventory, error) {
+func (s Store) bounded(ctx context.Context, work func(context.Context) (*Inventory, error)) (*Inventory, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, s.Timeout, errTimeout)
 	defer cancel()
-
-	var inv *Inventory
-	lock, err := s.lock(ctx)
-	if err == nil {
-		defer lock.Close()
-		inv, err = work(ctx, lock)
-	}
+	inv, err := work(ctx)
 	if errors.Is(err, errTimeout) {
 		return nil, fmt.Errorf("the GPU probe did not finish within %s: check that nvidia-smi answers, and if it is only slow, start nvidia-persistenced or raise the probe_timeout setting", s.Timeout)
 	}
 	return inv, err
+}
+
+// stored returns nil unless there is an inventory that is still true. The file
+// is a cache, so a damaged one is no error.
+func (s Store) stored(ctx context.Context) (*Inventory, error) {
+	var inv Inventory
+	content, _ := os.ReadFile(filepath.Join(s.Dir, inventoryFile))
+	if usable := json.Unmarshal(content, &inv) == nil && inv.Format == Format; !usable {
+		return nil, nil
+	}
+	// A stuck driver blocks even the reading of its files in /proc.
+	holds := make(chan bool, 1)
+	go func() { holds <- inv.Facts.hold(s.Kernel, s.SearchPaths) }()
+	select {
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	case stillTrue := <-holds:
+		if !stillTrue {
+			return nil, nil
+		}
+		return &inv, nil
+	}
 }
 
 // lock polls, because a blocking flock could not be given up.

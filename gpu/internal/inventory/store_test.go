@@ -12,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"nvshim/gpu/internal/fixture"
 	"nvshim/gpu/internal/kernel"
@@ -139,6 +140,20 @@ func TestFailuresComeBackAsOneLine(t *testing.T) {
 		_, err := h.store.Current(t.Context())
 		require.Regexp(t, message, err)
 	}
+}
+
+func TestAStuckDriverCannotBlockTheCheckForEver(t *testing.T) {
+	h := newHost(t)
+	h.current()
+	information := h.root + "/proc/driver/nvidia/gpus/0000:06:00.0/information"
+	require.NoError(t, errors.Join(os.Remove(information), unix.Mkfifo(information, 0o600)))
+	silentWriter, err := os.OpenFile(information, os.O_RDWR, 0)
+	require.NoError(t, err)
+	defer silentWriter.Close()
+
+	h.store.Timeout = 20 * time.Millisecond
+	_, err = h.store.Current(t.Context())
+	require.ErrorContains(t, err, "did not finish within 20ms")
 }
 
 func TestACancelledProbeIsKilledAndWaitersTimeOut(t *testing.T) {

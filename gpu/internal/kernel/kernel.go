@@ -1,5 +1,5 @@
 // Package kernel reads what the NVIDIA kernel modules publish in /proc and
-// /sys. Nothing here opens a GPU, so all of it may run at every start.
+// /sys. Nothing here initialises a GPU, so all of it may run at every start.
 package kernel
 
 import (
@@ -84,10 +84,12 @@ func (r Root) ModuleLoad() uint64 {
 // kernel only knows it while the GPU is initialised.
 type Card struct {
 	BusID string `json:"busID"`
-	Minor int    `json:"minor"`
+	// Minor is -1 if the driver does not tell, as for a GPU that it cannot wake.
+	Minor int `json:"minor"`
 }
 
-// Cards lists the GPUs that the module has bound, in order of bus id.
+// Cards lists the GPUs that the module has bound, in order of bus id. Reading
+// their files takes the driver's locks, and so can block if the driver is stuck.
 func (r Root) Cards() ([]Card, error) {
 	entries, err := os.ReadDir(r.path(driverDir, "gpus"))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -95,15 +97,13 @@ func (r Root) Cards() ([]Card, error) {
 	}
 	var cards []Card
 	for _, entry := range entries {
-		text, err := r.read(driverDir, "gpus", entry.Name(), "information")
-		if err != nil {
-			return nil, err
+		card := Card{BusID: entry.Name(), Minor: -1}
+		// One failing GPU must not take the others with it.
+		text, _ := r.read(driverDir, "gpus", entry.Name(), "information")
+		if minor, ok := numberField(text, "Device Minor"); ok {
+			card.Minor = int(minor)
 		}
-		minor, ok := numberField(text, "Device Minor")
-		if !ok {
-			return nil, fmt.Errorf("%s has no \"Device Minor\"", r.path(driverDir, "gpus", entry.Name(), "information"))
-		}
-		cards = append(cards, Card{BusID: entry.Name(), Minor: int(minor)})
+		cards = append(cards, card)
 	}
 	return cards, nil
 }

@@ -33,13 +33,14 @@ func TestModuleVersion(t *testing.T) {
 	require.ErrorContains(t, err, "names no driver version")
 }
 
-func TestCardsNeedNoUUID(t *testing.T) {
+func TestCardsNeedNeitherUUIDNorAnAnswer(t *testing.T) {
 	cards, err := rootWith(t, map[string]string{
 		driverDir + "/gpus/0000:3b:00.0/information": "Model: \t\t Unknown\nGPU UUID: \t GPU-????????-????\nDevice Minor: \t 0\n",
 		driverDir + "/gpus/0000:06:00.0/information": "Model: \t\t Tesla V100\nBus Location: \t 0000:06:00.0\nDevice Minor: \t 11\nGPU Excluded:\t No\n",
+		driverDir + "/gpus/0000:af:00.0/information": "",
 	}).Cards()
 	require.NoError(t, err)
-	require.Equal(t, []Card{{"0000:06:00.0", 11}, {"0000:3b:00.0", 0}}, cards)
+	require.Equal(t, []Card{{"0000:06:00.0", 11}, {"0000:3b:00.0", 0}, {"0000:af:00.0", -1}}, cards)
 }
 
 func TestMajorsMatchWholeNamesOfCharacterDevices(t *testing.T) {

@@ -3,21 +3,18 @@ package rootfs
 import (
 	"errors"
 	"io/fs"
+	"math/rand/v2"
 	"os"
 	"path"
 	"path/filepath"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
 )
 
-const (
-	// maxLinks is how many dangling links MakeDir follows; Linux stops at 40 too.
-	maxLinks = 40
-	// draftName is where an entry is made before it is renamed into place. No
-	// process of the container runs yet, so one name is enough.
-	draftName = ".nvshim-draft"
-)
+// maxLinks is how many dangling links MakeDir follows; Linux stops at 40 too.
+const maxLinks = 40
 
 // Dir is a folder on the root's own mount.
 type Dir struct {
@@ -139,22 +136,22 @@ func (d *Dir) Link(name, target string) error {
 	case kind == unix.S_IFLNK && d.LinkTarget(name) == target:
 		return nil
 	case kind != unix.S_IFLNK && (kind != unix.S_IFREG || present.Size > 0):
-		if err := unix.Renameat(d.fd, name, d.fd, "."+name+".image"); err != nil {
+		if err := unix.Renameat(d.fd, name, d.fd, "."+name+".image"); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return d.wrap("move aside", name, err)
 		}
 	}
-	return d.replace("link", name, func() error { return unix.Symlinkat(target, d.fd, draftName) })
+	return d.replace("link", name, func(draft string) error { return unix.Symlinkat(target, d.fd, draft) })
 }
 
 // WriteFile replaces name by a new, world-readable file. It never writes into
 // an existing one, which could be a link or share its inode with the host.
 func (d *Dir) WriteFile(name string, content []byte) error {
-	return d.replace("write", name, func() error {
-		fd, err := unix.Openat(d.fd, draftName, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o644)
+	return d.replace("write", name, func(draft string) error {
+		fd, err := unix.Openat(d.fd, draft, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o644)
 		if err != nil {
 			return err
 		}
-		file := os.NewFile(uintptr(fd), draftName)
+		file := os.NewFile(uintptr(fd), draft)
 		_, err = file.Write(content)
 		return errors.Join(err, file.Close())
 	})
@@ -168,19 +165,19 @@ func (d *Dir) Remove(name string) error {
 	return d.wrap("remove", name, unix.Unlinkat(d.fd, name, 0))
 }
 
-func (d *Dir) replace(operation, name string, makeDraft func() error) error {
+// replace has makeDraft create an entry under another name, and renames it. That
+// name is random because several containers may share one root.
+func (d *Dir) replace(operation, name string, makeDraft func(draft string) error) error {
 	if _, err := d.lstat(name); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	err := makeDraft()
-	if errors.Is(err, fs.ErrExist) && d.Remove(draftName) == nil {
-		err = makeDraft()
-	}
+	draft := ".nvshim-" + strconv.FormatUint(rand.Uint64(), 36)
+	err := makeDraft(draft)
 	if err == nil {
-		err = unix.Renameat(d.fd, draftName, d.fd, name)
+		err = unix.Renameat(d.fd, draft, d.fd, name)
 	}
 	if err != nil {
-		_ = d.Remove(draftName)
+		_ = d.Remove(draft)
 	}
 	return d.wrap(operation, name, err)
 }

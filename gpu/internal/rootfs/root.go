@@ -21,8 +21,8 @@ import (
 // belongs to the user or the host.
 var ErrVolume = errors.New("a volume is mounted there")
 
-// ErrNotRegular means that a path leads to a folder, fifo, socket or device.
-var ErrNotRegular = errors.New("not a regular file")
+// ErrTooLarge means that a file exceeds the size that its reader allows.
+var ErrTooLarge = errors.New("over the limit")
 
 // maxRetries bounds the retries of a lookup. The kernel abandons one that
 // passes ".." if anything on the host is renamed or mounted meanwhile.
@@ -104,7 +104,7 @@ func (r *Root) OpenRegular(path string) (*os.File, fs.FileInfo, error) {
 		return nil, nil, err
 	}
 	if !info.Mode().IsRegular() {
-		return nil, nil, fmt.Errorf("%s is %w", path, ErrNotRegular)
+		return nil, nil, fmt.Errorf("%s is not a regular file", path)
 	}
 	file, err := os.Open(procPath(fd))
 	if err != nil {
@@ -121,7 +121,7 @@ func (r *Root) ReadFile(path string, limit int64) ([]byte, fs.FileInfo, error) {
 	}
 	defer file.Close()
 	if info.Size() > limit {
-		return nil, nil, fmt.Errorf("%s has %d bytes, over the limit of %d", path, info.Size(), limit)
+		return nil, nil, fmt.Errorf("%s has %d bytes, %w of %d", path, info.Size(), ErrTooLarge, limit)
 	}
 	// Reading no more than the size also keeps us from the endless files of
 	// /proc, which claim to be empty.

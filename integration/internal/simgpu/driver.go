@@ -6,7 +6,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"nvshim/integration/internal/shell"
 )
@@ -58,6 +61,35 @@ func RemoveDriver(version, libraryDir string) error {
 	files, err := filepath.Glob(filepath.Join(libraryDir, "*.so."+version))
 	for _, file := range append(files, "/lib/firmware/nvidia/"+version) {
 		err = errors.Join(err, os.RemoveAll(file))
+	}
+	return err
+}
+
+// removeMachinesDriver takes a real driver's files out of the sandbox's overlay.
+// modprobe goes too: nothing in a test may load a module into the machine's kernel.
+func removeMachinesDriver() error {
+	var patterns []string
+	for dir := range strings.SplitSeq(os.Getenv("PATH")+":/usr/bin:/usr/lib/nvidia/current", ":") {
+		patterns = append(patterns, dir+"/modprobe", dir+"/nvidia-*")
+	}
+	libraryDirs := []string{LibraryDir(), LibraryDir() + "/nvidia/current", "/usr/lib64", "/usr/lib"}
+	cache, err := shell.Run("ldconfig", "-p")
+	for _, match := range regexp.MustCompile(`(?m)=> (.*/lib(cuda|nvidia-ml)\.so.*)$`).FindAllStringSubmatch(cache, -1) {
+		if file, err := filepath.EvalSymlinks(match[1]); err == nil {
+			libraryDirs = append(libraryDirs, filepath.Dir(file))
+		}
+	}
+	for _, dir := range libraryDirs {
+		patterns = append(patterns, dir+"/libcuda.so*", dir+"/libnvidia-ml.so*")
+	}
+	for _, pattern := range patterns {
+		files, _ := filepath.Glob(pattern)
+		for _, file := range files {
+			// A shared folder on PATH is read-only.
+			if removeErr := os.RemoveAll(file); !errors.Is(removeErr, unix.EROFS) {
+				err = errors.Join(err, removeErr)
+			}
+		}
 	}
 	return err
 }

@@ -11,7 +11,6 @@ import (
 	"fmt"
 	"os"
 	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -62,15 +61,8 @@ func HideDriver() error {
 	if !sandbox.Inside() {
 		return errors.New("refusing to simulate GPUs outside the sandbox")
 	}
-	// Nothing in a test may load a module into the machine's kernel.
-	for dir := range strings.SplitSeq(os.Getenv("PATH")+":/usr/bin:/usr/lib/nvidia/current", ":") {
-		for _, program := range []string{"modprobe", "nvidia-modprobe", "nvidia-smi"} {
-			if err := os.Remove(dir + "/" + program); err != nil && !os.IsNotExist(err) && !errors.Is(err, unix.EROFS) {
-				return err
-			}
-		}
-	}
 	return errors.Join(
+		removeMachinesDriver(),
 		os.RemoveAll("/etc/containerd-shim-nvidia"),
 		os.MkdirAll(controlDir, 0o755),
 		writeDevices(""),

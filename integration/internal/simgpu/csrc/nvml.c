@@ -87,15 +87,15 @@ int nvmlInit_v2(void)
 		int status = check_module();
 		if (status != SUCCESS)
 			return status;
-	} else if (!may_open("/dev/nvidiactl")) {
-		return DRIVER_NOT_LOADED;
 	}
+	if (!may_open("/dev/nvidiactl"))
+		return DRIVER_NOT_LOADED;
 
 	visible_count = 0;
 	for (unsigned i = 0; i < sizeof gpus / sizeof *gpus; i++) {
 		char node[32];
 		snprintf(node, sizeof node, "/dev/nvidia%u", gpus[i].minor);
-		if (on_host || may_open(node))
+		if (may_open(node) || (on_host && control("lost") == (int)i))
 			visible[visible_count++] = &gpus[i];
 	}
 	initialised = 1;
