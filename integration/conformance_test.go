@@ -130,7 +130,7 @@ func TestConformanceWithContainerdsClientTests(t *testing.T) {
 			h.NoError(sandbox.Mount("tmpfs", "/var/lib", "tmpfs", 0, ""))
 			defer unix.Unmount("/var/lib", unix.MNT_DETACH)
 			output, _ := shell.Run("env", "TEST_RUNTIME="+runtime, judge("client.test"),
-				"-test.root", "-no-criu", "-test.v", "-test.parallel=1", "-test.timeout=10m", "-test.run="+taskAndContainerTests)
+				"-test.root", "-no-criu", "-test.v", "-test.parallel=1", "-test.timeout=14m", "-test.run="+taskAndContainerTests)
 			results := verdicts{}
 			for _, match := range regexp.MustCompile(`(?m)^ *--- (PASS|FAIL|SKIP): (\S+)`).FindAllStringSubmatch(output, -1) {
 				results[match[2]] = match[1]

@@ -71,6 +71,8 @@ func (h *host) busyboxRoot() string {
 		}
 	}
 	h.write(root+"/usr/bin/nginx", "#!/bin/sh\necho $$ >/var/run/nginx.pid\ntrap exit TERM\nhttpd -f -p $1 -h /www &\nwait\n")
+	// The public image's nc ends on SIGTERM even as PID 1.
+	h.write(root+"/usr/bin/nc", "#!/bin/sh\ntrap 'exit 143' TERM\nbusybox nc \"$@\" &\nwait $!\n")
 	h.write(root+"/www/index.html", "stand-in\n")
 	h.write(root+"/etc/passwd", "root:x:0:0:root:/root:/bin/sh\nwww-data:x:33:33::/www:/bin/false\nnobody:x:65534:65534::/:/bin/false\n")
 	h.write(root+"/etc/group", "root:x:0:\nwheel:x:10:root\nwww-data:x:33:\ndefault-user:x:1000:\ngroup-defined-in-image:x:50000:default-user\nnogroup:x:65534:\n")
