@@ -49,7 +49,8 @@ func (b *rootBuilder) overlay(dir string) {
 	layer := filepath.Join(scratch, "layers", filepath.Base(dir))
 	b.do(func() error { return os.MkdirAll(layer+"/upper", 0o755) })
 	b.do(func() error { return os.MkdirAll(layer+"/work", 0o755) })
-	b.mount("overlay", dir, "overlay", 0, fmt.Sprintf("lowerdir=%s,upperdir=%s/upper,workdir=%s/work", dir, layer, layer))
+	// Without xino, a folder's inode number changes when it leaves the kernel's cache.
+	b.mount("overlay", dir, "overlay", 0, fmt.Sprintf("xino=on,lowerdir=%s,upperdir=%s/upper,workdir=%s/work", dir, layer, layer))
 }
 
 func buildRoot(s setup) error {
