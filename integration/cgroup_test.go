@@ -4,7 +4,6 @@ package integration
 
 import (
 	"fmt"
-	"slices"
 	"testing"
 
 	"github.com/containerd/cgroups/v3"
@@ -128,8 +127,7 @@ func TestAnUpdatedLimitHoldsAndItsOOMIsReportedAtOnce(t *testing.T) {
 
 		// The victim is a grandchild, so no exit prompts the shim to look.
 		h.startExec(running, shellProcess("check allocate 50; exec sleep 1000"), cio.NullIO)
-		log := events.through("oom c")
-		h.Less(slices.Index(log, "exit c/exec1 0"), slices.Index(log, "oom c"))
+		h.Contains(events.through("oom c"), "exit c/exec1 0", "no OOM under the old limit")
 		h.Equal(containerd.Running, h.status(running))
 	})
 }

@@ -58,11 +58,12 @@ func TestAnExitWhileContainerdIsAwayIsNotLost(t *testing.T) {
 
 func TestContainerdKilledDuringCreateLeavesNothing(t *testing.T) {
 	onGPUHost(t, func(h *host) {
-		result, release := h.wrapRunc(node.Runc).holdDuring("create", h.creating(h.ctx, task{id: "c", spec: withGPUs("0")}))
+		runc := h.wrapRunc(node.Runc)
+		result, release := runc.holdDuring("create", h.creating(h.ctx, task{id: "c", spec: withGPUs("0")}))
 		h.daemon.Kill()
 		h.Error(<-result)
 		release()
-		h.eventually("the shim ends by itself", func() bool { return len(pidsOf(node.Shim)) == 0 })
+		h.eventually("the shim undoes the create", func() bool { return len(runc.calls("delete")) > 0 })
 		h.startContainerd(node.WithoutCRI)
 		h.nothingLeft()
 	})
@@ -215,10 +216,43 @@ func TestASlowRuncHoldsUpNoOtherCall(t *testing.T) {
 		started, release := runc.holdDuring("exec", func() error { return slow.Start(h.ctx) })
 		h.Equal(containerd.Created, h.status(slow))
 		h.NoError(running.Kill(h.ctx, unix.SIGKILL))
-		h.eventually("init is reaped", func() bool { return parentOf(int(running.Pid())) == 0 })
-		release()
-		h.Error(<-started)
 		h.Equal(137, h.wait(running))
+		h.Error(<-started)
+		release()
+	})
+}
+
+func TestAnExecThatStartsTooLateIsKilled(t *testing.T) {
+	onPlainHost(t, func(h *host) {
+		runc := h.wrapRunc(node.Runc)
+		running := h.start(task{id: "c"})
+		// An exec may have the container's id.
+		late, err := running.Exec(h.ctx, "c", shellProcess("exec sleep 1234"), cio.NullIO)
+		h.NoError(err)
+		ctx, cancel := context.WithTimeout(h.ctx, 2*time.Second)
+		defer cancel()
+		started, release := runc.holdDuring("exec", func() error { return late.Start(ctx) })
+		h.Error(<-started)
+		release()
+		h.wait(late)
+		_, err = late.Delete(h.ctx)
+		h.NoError(err)
+		h.eventually("the process is gone", func() bool { return len(pidsOf("sleep 1234")) == 0 })
+	})
+}
+
+func TestAShimThatStallsThroughARestartEndsByItself(t *testing.T) {
+	onPlainHost(t, func(h *host) {
+		shim := shimOf(h.start(task{id: "c"}))
+		h.daemon.Kill()
+		h.NoError(unix.Kill(shim, unix.SIGSTOP))
+		h.startContainerd(node.WithoutCRI)
+		h.eventually("containerd has given up", func() bool {
+			_, err := os.Stat(bundles + "/c")
+			return err != nil
+		})
+		h.NoError(unix.Kill(shim, unix.SIGCONT))
+		h.nothingLeft()
 	})
 }
 
@@ -346,7 +380,7 @@ func TestFailuresLeakNoDescriptorInAPodsShim(t *testing.T) {
 		streams := cio.WithStreams(strings.NewReader(""), &output, &output)
 		missing := shellProcess("")
 		missing.Args = []string{"nonesuch"}
-		for i, io := range []cio.Creator{cio.NewCreator(streams), cio.NewCreator(streams, cio.WithTerminal), cio.LogFile(h.TempDir() + "/log"), cio.BinaryIO("/nonesuch", nil)} {
+		for i, io := range []cio.Creator{cio.NewCreator(streams), cio.NewCreator(streams, cio.WithTerminal), cio.LogFile(h.TempDir() + "/log"), cio.BinaryIO("/nonesuch", nil), cio.LogURI(h.uri("binary-v2:///bin/false"))} {
 			member := task{id: fmt.Sprint("member", i), spec: append(withGPUs("0"), inPod(), oci.WithProcessArgs("nonesuch")), io: io}
 			if i == 1 {
 				member.spec = append(member.spec, oci.WithTTY)

@@ -57,6 +57,7 @@ func TestATaskGoesThroughItsLifeWithEventsInOrder(t *testing.T) {
 
 		h.NoError(running.Pause(h.ctx))
 		h.Equal(containerd.Paused, h.status(running))
+		h.Equal(containerd.Paused, h.status(sleeper))
 		h.NoError(running.Resume(h.ctx))
 
 		h.NoError(running.Kill(h.ctx, unix.SIGKILL))

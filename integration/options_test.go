@@ -57,8 +57,7 @@ func TestOptionsReachRuncInEveryForm(t *testing.T) {
 			var output buffer
 			running := h.start(task{id: id, runtimeOptions: options, io: output.asOutput()})
 			h.Regexp("^--root /run/other/default .* --no-new-keyring "+id+"$", last(runc.calls("create")))
-			// runc gives the pipe to the process's user, and leaves its group.
-			h.Equal("5678\n", h.must("stat", "-L", "-c", "%g", fmt.Sprintf("/proc/%d/fd/1", running.Pid())))
+			h.Equal("1234:5678\n", h.read(runc.dir+"/stdout-owner"))
 			h.Equal(fmt.Sprintln(shimOf(running)), h.read(shimCgroup+"/cgroup.procs"))
 
 			// `delete` gets no options, and must find the same runc by itself.

@@ -27,6 +27,10 @@ echo "$*" >>$dir/calls
 for verb; do
 	case $verb in create|start|exec|kill|delete|ps|features) break;; esac
 done
+if [ $verb = create ]; then
+	owner=$(stat -L -c %u:%g /proc/$$/fd/1)
+	echo $owner >$dir/stdout-owner
+fi
 if [ -e $dir/hold-$verb ]; then
 	: >$dir/held-$verb
 	while [ -e $dir/hold-$verb ]; do sleep 0.01; done

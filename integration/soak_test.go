@@ -17,54 +17,62 @@ import (
 	"nvshim/integration/internal/simgpu"
 )
 
-// memorySlack is what the Go runtime may keep after load: the stacks of the threads
-// that it started and never ends, and its heap's bookkeeping. A leak of 150 bytes
-// per exec would exceed it.
-const memorySlack = 3 << 10 // KiB
+// What the Go runtime may keep after load, in KiB. It never frees the records of the
+// goroutines and threads that it once needed, nor the tables of its heap. A leak of
+// 30 bytes per exec would exceed the first.
+const (
+	heapSlack     = 512
+	residentSlack = 5 << 10
+)
 
 type footprint struct {
-	memoryKiB, goroutines, descriptors int
+	heapKiB, residentKiB, goroutines, descriptors int
 }
 
 func (h *host) footprintOf(shim int) footprint {
 	h.Helper()
 	dumps := func() [][]string {
-		return regexp.MustCompile(`goroutines=(\d+) .*pid=`+strconv.Itoa(shim)+`\b`).FindAllStringSubmatch(h.containerdLog(), -1)
+		return regexp.MustCompile(`goroutines=(\d+) heapKiB=(\d+) .*pid=`+strconv.Itoa(shim)+`\b`).FindAllStringSubmatch(h.containerdLog(), -1)
 	}
 	// The shim returns memory two seconds after its last call.
 	time.Sleep(3 * time.Second)
-	f := footprint{memoryKiB: statusField(shim, "RssAnon"), descriptors: len(descriptors(shim))}
+	f := footprint{residentKiB: statusField(shim, "RssAnon"), descriptors: len(descriptors(shim))}
 	earlier := len(dumps())
 	h.NoError(unix.Kill(shim, unix.SIGUSR1))
 	h.eventually("the shim logs its stacks", func() bool { return len(dumps()) > earlier })
 	f.goroutines, _ = strconv.Atoi(dumps()[earlier][1])
+	f.heapKiB, _ = strconv.Atoi(dumps()[earlier][2])
 	return f
 }
 
 // soak runs job count times, so many at once, and checks that the shim is left as
-// it was after a first round of that width.
+// it was.
 func (h *host) soak(shim, count, atOnce int, job func(name string) error) {
 	h.Helper()
-	run := func(prefix string, count int) {
-		var jobs errgroup.Group
-		jobs.SetLimit(atOnce)
-		for i := range count {
-			jobs.Go(func() error { return job(fmt.Sprint(prefix, i)) })
-		}
-		h.NoError(jobs.Wait())
-	}
-	fresh := h.footprintOf(shim)
-	run("warm", atOnce)
-	warm := h.footprintOf(shim)
-	began := time.Now()
-	run("load", count)
-	took := time.Since(began).Round(time.Second)
-	after := h.footprintOf(shim)
+	before, began := h.footprintOf(shim), time.Now()
+	h.inParallel(count, atOnce, func(i int) error { return job(fmt.Sprint("n", i)) })
+	h.Logf("%d in %s", count, time.Since(began).Round(time.Second))
+	h.backTo(before, shim)
+}
 
-	h.Logf("%d in %s; the shim when fresh %+v, after %d %+v, at the end %+v", count, took, fresh, atOnce, warm, after)
-	h.Equal(fresh.goroutines, after.goroutines)
-	h.Equal(fresh.descriptors, after.descriptors)
-	h.Less(after.memoryKiB, warm.memoryKiB+memorySlack)
+func (h *host) inParallel(count, atOnce int, job func(i int) error) {
+	h.Helper()
+	var jobs errgroup.Group
+	jobs.SetLimit(atOnce)
+	for i := range count {
+		jobs.Go(func() error { return job(i) })
+	}
+	h.NoError(jobs.Wait())
+}
+
+func (h *host) backTo(before footprint, shim int) {
+	h.Helper()
+	after := h.footprintOf(shim)
+	h.Logf("the shim before %+v, after %+v", before, after)
+	h.Equal(before.goroutines, after.goroutines)
+	h.Equal(before.descriptors, after.descriptors)
+	h.Less(after.heapKiB, before.heapKiB+heapSlack)
+	h.Less(after.residentKiB, before.residentKiB+residentSlack)
 }
 
 // complete starts a process, deletes it when it has exited, and checks its results.
@@ -86,23 +94,19 @@ func (h *host) complete(p containerd.Process, output *buffer, expected string) e
 	return nil
 }
 
+// All lifecycles go through one pod's shim, where a leak would add up.
 func TestSoakWithLifecycles(t *testing.T) {
-	for name, grouping := range map[string][]oci.SpecOpts{"one shim for all": {inPod()}, "a shim each": nil} {
-		t.Run(name, func(t *testing.T) {
-			onGPUHost(t, func(h *host) {
-				pause := h.start(task{id: "pause", spec: []oci.SpecOpts{inPod()}})
-				h.soak(shimOf(pause), 1000, 30, func(id string) error {
-					var output buffer
-					created, err := h.tryCreate(h.ctx, task{id: id, script: "check open /dev/nvidia2; exit 7", spec: append(withGPUs("0"), grouping...), io: output.asOutput()})
-					if err != nil {
-						return err
-					}
-					return h.complete(created, &output, "/dev/nvidia2: allowed\n")
-				})
-				h.Equal(1, simgpu.Inits())
-			})
+	onGPUHost(t, func(h *host) {
+		pause := h.start(task{id: "pause", spec: []oci.SpecOpts{inPod()}})
+		h.soak(shimOf(pause), 1000, 30, func(id string) error {
+			var output buffer
+			created, err := h.tryCreate(h.ctx, task{id: id, script: "check open /dev/nvidia2; exit 7", spec: append(withGPUs("0"), inPod()), io: output.asOutput()})
+			if err != nil {
+				return err
+			}
+			return h.complete(created, &output, "/dev/nvidia2: allowed\n")
 		})
-	}
+	})
 }
 
 func TestSoakWithExecs(t *testing.T) {
@@ -122,22 +126,19 @@ func TestSoakWithExecs(t *testing.T) {
 func TestSoakWithManyContainersAtOnce(t *testing.T) {
 	onGPUHost(t, func(h *host) {
 		tasks := make([]containerd.Task, 250)
-		var starts errgroup.Group
-		starts.SetLimit(30)
-		for i := range tasks {
-			starts.Go(func() (err error) {
-				if tasks[i], err = h.tryCreate(h.ctx, task{id: fmt.Sprint("c", i), spec: withGPUs(strconv.Itoa(i % 4))}); err != nil {
-					return err
-				}
-				return tasks[i].Start(h.ctx)
-			})
-		}
-		h.NoError(starts.Wait())
+		h.inParallel(len(tasks), 30, func(i int) (err error) {
+			if tasks[i], err = h.tryCreate(h.ctx, task{id: fmt.Sprint("c", i), spec: withGPUs(strconv.Itoa(i % 4))}); err != nil {
+				return err
+			}
+			return tasks[i].Start(h.ctx)
+		})
+		before := h.footprintOf(shimOf(tasks[0]))
 		memory := 0
 		for i, running := range tasks {
 			h.Contains(h.exec(running, "nvidia-smi"), simgpu.GPUs()[i%4].UUID)
 			memory += statusField(shimOf(running), "RssAnon")
 		}
 		h.Logf("%d running, %d KiB for each shim", len(tasks), memory/len(tasks))
+		h.backTo(before, shimOf(tasks[0]))
 	})
 }

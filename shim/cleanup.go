@@ -13,15 +13,11 @@ import (
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
 	"github.com/containerd/go-runc"
 	"github.com/containerd/log"
-	"github.com/containerd/ttrpc"
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"nvshim/shim/internal/bundle"
 )
-
-// dismissTimeout leaves room within the 5 seconds that containerd gives `delete`.
-const dismissTimeout = 2 * time.Second
 
 // cleanUp is the `delete` command. containerd runs it whenever it loses a task's
 // connection: after every normal Delete, and when the daemon has died. In the
@@ -31,6 +27,9 @@ const dismissTimeout = 2 * time.Second
 // fails, and its id with it.
 func cleanUp(call invocation, stdout io.Writer) error {
 	record, err := bundle.ReadRecord(call.bundle)
+	if errors.Is(err, fs.ErrNotExist) {
+		record, err = bundle.ReadStockRecord(call.bundle, call.namespace)
+	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
@@ -42,7 +41,7 @@ func cleanUp(call invocation, stdout io.Writer) error {
 			log.L.WithError(err).Warn("cannot clean up the bundle")
 		}
 	}
-	if err := releaseDaemon(call, !record.Deleted); err != nil {
+	if err := removeDeadSocket(call.bundle); err != nil {
 		log.L.WithError(err).Warn("cannot clean up the shim's socket")
 	}
 
@@ -54,11 +53,10 @@ func cleanUp(call invocation, stdout io.Writer) error {
 	return reply(stdout, &taskapi.DeleteResponse{Pid: uint32(exit.Pid), ExitStatus: uint32(exit.Status), ExitedAt: timestamppb.New(exit.At)})
 }
 
-// releaseDaemon removes the socket of a dead daemon. A live one may serve other
-// containers and keeps its socket. With dismiss, it is told what containerd no
-// longer can: that this container is gone.
-func releaseDaemon(call invocation, dismiss bool) error {
-	address, err := os.ReadFile(filepath.Join(call.bundle, addressFile))
+// removeDeadSocket leaves a live daemon alone. It may serve other containers, and
+// notices by itself that this one's bundle is gone.
+func removeDeadSocket(dir string) error {
+	address, err := os.ReadFile(filepath.Join(dir, addressFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
@@ -70,24 +68,7 @@ func releaseDaemon(call invocation, dismiss bool) error {
 	if err != nil {
 		return err
 	}
-	conn, err := socket.dialOrRemove()
-	unlock()
-	if conn == nil {
-		return err
-	}
-	client := ttrpc.NewClient(conn)
-	defer client.Close()
-	if !dismiss {
-		return nil
-	}
-
-	ctx, cancel := context.WithTimeout(context.Background(), dismissTimeout)
-	defer cancel()
-	// The first two fail if the daemon never had the container, and the last if it
-	// is on its way out anyway.
-	daemon := taskapi.NewTTRPCTaskClient(client)
-	_, _ = daemon.Wait(ctx, &taskapi.WaitRequest{ID: call.id})
-	_, _ = daemon.Delete(ctx, &taskapi.DeleteRequest{ID: call.id})
-	_, _ = daemon.Shutdown(ctx, &taskapi.ShutdownRequest{ID: call.id})
-	return nil
+	defer unlock()
+	_, err = socket.removeIfDead()
+	return err
 }

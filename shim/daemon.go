@@ -2,9 +2,7 @@ package shim
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
 	"net"
 	"os"
 	"os/signal"
@@ -34,6 +32,8 @@ const (
 	exitGrace = 5 * time.Second
 	// idleDelay is how long after a call the daemon returns memory to the host.
 	idleDelay = 2 * time.Second
+	// sweepInterval is how often it looks for tasks that containerd has dropped.
+	sweepInterval = 3 * time.Second
 )
 
 // serve is the daemon. It returns after the Shutdown of its last container, and
@@ -79,7 +79,11 @@ func (r Runtime) serve(call invocation) error {
 		return err
 	}
 	taskapi.RegisterTTRPCTaskService(server, service)
-	go stopIfForgotten(service, call.bundle)
+	go func() {
+		for range time.Tick(sweepInterval) {
+			service.Sweep(call.bundle)
+		}
+	}()
 	failed := make(chan error, 1)
 	go func() { failed <- server.Serve(context.Background(), listener) }()
 	select {
@@ -94,26 +98,14 @@ func (r Runtime) serve(call invocation) error {
 	return server.Shutdown(ctx)
 }
 
-// stopIfForgotten covers the time before the first Create. If containerd fails
-// then, as on a full disk, it removes the bundle and tells nobody.
-func stopIfForgotten(service *task.Service, dir string) {
-	for {
-		select {
-		case <-service.Used():
-			return
-		case <-time.After(time.Second):
-		}
-		if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
-			_, _ = service.Shutdown(context.Background(), &taskapi.ShutdownRequest{})
-			return
-		}
-	}
-}
-
 // interceptor turns error classes into wire codes, and returns memory once calls
 // pause: an idle Go program collects no garbage for minutes.
 func interceptor() ttrpc.UnaryServerInterceptor {
-	idle := time.AfterFunc(idleDelay, debug.FreeOSMemory)
+	idle := time.AfterFunc(idleDelay, func() {
+		// What lies in a sync.Pool survives one collection.
+		goruntime.GC()
+		debug.FreeOSMemory()
+	})
 	return func(ctx context.Context, unmarshal ttrpc.Unmarshaler, _ *ttrpc.UnaryServerInfo, method ttrpc.Method) (any, error) {
 		defer idle.Reset(idleDelay)
 		response, err := method(ctx, unmarshal)
@@ -165,8 +157,10 @@ func logStacksOnSignal() {
 	requests := make(chan os.Signal, 1)
 	signal.Notify(requests, unix.SIGUSR1)
 	for range requests {
+		var memory goruntime.MemStats
+		goruntime.ReadMemStats(&memory)
 		stacks := make([]byte, 48<<10) // less than the fifo holds
 		stacks = stacks[:goruntime.Stack(stacks, true)]
-		log.L.WithField("pid", os.Getpid()).WithField("goroutines", goruntime.NumGoroutine()).Infof("stack dump:\n%s", stacks)
+		log.L.WithFields(log.Fields{"pid": os.Getpid(), "goroutines": goruntime.NumGoroutine(), "heapKiB": memory.HeapAlloc >> 10}).Infof("stack dump:\n%s", stacks)
 	}
 }

@@ -45,8 +45,9 @@ type Runtime struct {
 	EditBundle func(ctx context.Context, dir string) (Restrictions, error)
 }
 
-// invocation is what containerd says on the command line.
+// invocation is the runtime's name and what containerd says on the command line.
 type invocation struct {
+	runtime                        string
 	namespace, id, address, bundle string
 	debug                          bool
 }
@@ -54,7 +55,7 @@ type invocation struct {
 // Run does what the command line asks for. It owns the process: its standard
 // streams, its signals and its children.
 func (r Runtime) Run(args []string) error {
-	var call invocation
+	call := invocation{runtime: r.Name}
 	var info, version bool
 	flags := flag.NewFlagSet(r.Name, flag.ContinueOnError)
 	flags.SetOutput(io.Discard)

@@ -17,9 +17,11 @@ const addressScheme = "unix://"
 // socketPath is where one group of containers has its task service.
 type socketPath string
 
-// socketFor names the socket as the stock shim does, so that `ctr shim` finds it.
+// socketFor includes the runtime's name, which the stock shim does not. Otherwise
+// a container would join the daemon of a pod that began under another runtime, and
+// run there without its edits.
 func socketFor(dir string, call invocation, group string) socketPath {
-	sum := sha256.Sum256([]byte(filepath.Join(call.address, call.namespace, group)))
+	sum := sha256.Sum256([]byte(filepath.Join(call.runtime, call.address, call.namespace, group)))
 	return socketPath(fmt.Sprintf("%s/%x", dir, sum))
 }
 
@@ -61,11 +63,7 @@ func (s socketPath) bind() (*net.UnixListener, error) {
 		return nil, err
 	}
 	defer unlock()
-	conn, err := s.dialOrRemove()
-	if conn != nil {
-		return nil, conn.Close()
-	}
-	if err != nil {
+	if live, err := s.removeIfDead(); live || err != nil {
 		return nil, err
 	}
 	return net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: string(s)})
@@ -88,15 +86,17 @@ func (s socketPath) lock() (unlock func(), err error) {
 	return func() { _ = dir.Close() }, nil
 }
 
-// dialOrRemove connects to a live socket and removes a dead one. The lock must be
-// held.
-func (s socketPath) dialOrRemove() (net.Conn, error) {
+// removeIfDead must be called with the lock held.
+func (s socketPath) removeIfDead() (live bool, err error) {
 	conn, err := net.Dial("unix", string(s))
+	if err == nil {
+		return true, conn.Close()
+	}
 	if errors.Is(err, unix.ECONNREFUSED) {
 		err = os.Remove(string(s))
 	}
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
+		return false, nil
 	}
-	return conn, err
+	return false, err
 }

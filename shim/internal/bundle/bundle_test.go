@@ -28,6 +28,23 @@ func TestRecordsOfFormat1AreRead(t *testing.T) {
 	require.ErrorContains(t, err, "has format 2")
 }
 
+func TestTheStockShimsBundlesAreRead(t *testing.T) {
+	dir := t.TempDir()
+	_, err := ReadStockRecord(dir, "ns")
+	require.ErrorIs(t, err, os.ErrNotExist)
+
+	require.NoError(t, os.WriteFile(dir+"/runtime", nil, 0o600))
+	record, err := ReadStockRecord(dir, "ns")
+	require.NoError(t, err)
+	require.Equal(t, Runtime{Binary: "runc", Root: "/run/containerd/runc/ns"}, record.Runtime)
+
+	require.NoError(t, os.WriteFile(dir+"/runtime", []byte("crun"), 0o600))
+	require.NoError(t, os.WriteFile(dir+"/options.json", []byte(`{"binary_name":"crun","root":"/r"}`), 0o600))
+	record, err = ReadStockRecord(dir, "ns")
+	require.NoError(t, err)
+	require.Equal(t, Runtime{Binary: "crun", Root: "/r/ns"}, record.Runtime)
+}
+
 func TestOnlySliceTriplesAreSystemdCgroups(t *testing.T) {
 	for path, expected := range map[string]bool{"a.slice:cri:id": true, ":docker:id": true, "": false, "/a.slice/id": false, "/a.slice:b:c": false, "a:b:c": false} {
 		var spec Spec

@@ -1,8 +1,11 @@
 package bundle
 
 import (
+	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"time"
@@ -51,13 +54,24 @@ type Exit struct {
 	At     time.Time `json:"at"`
 }
 
-// Client returns a runc client for the container whose bundle is dir.
+// NewRuntime fills in the defaults for an empty binary or root. They are the stock
+// shim's, where tools look for containers.
+func NewRuntime(binary, root, namespace string) Runtime {
+	return Runtime{Binary: cmp.Or(binary, runc.DefaultCommand), Root: filepath.Join(cmp.Or(root, "/run/containerd/runc"), namespace)}
+}
+
+// Client returns a runc client that logs to the bundle in dir, if that still
+// exists: runc does nothing unless it can open its log.
 func (r Runtime) Client(dir string) *runc.Runc {
+	logFile := filepath.Join(dir, RuntimeLog)
+	if IsGone(dir) {
+		logFile = ""
+	}
 	return &runc.Runc{
 		Command:       r.Binary,
 		Root:          r.Root,
 		SystemdCgroup: r.SystemdCgroup,
-		Log:           filepath.Join(dir, RuntimeLog),
+		Log:           logFile,
 		LogFormat:     runc.JSON,
 		// A runc that outlived a killed shim could finish creating a container
 		// after `delete` has looked for it.
@@ -75,7 +89,26 @@ func (r Record) Write(dir string) error {
 	return atomicwriter.WriteFile(filepath.Join(dir, recordFile), content, 0o600)
 }
 
-// ReadRecord fails with fs.ErrNotExist if runc was never run for the bundle.
+// ReadStockRecord reads what containerd's runc shim keeps in place of a record,
+// for when our binary has replaced that one. It fails with fs.ErrNotExist if the
+// bundle is not that shim's.
+func ReadStockRecord(dir, namespace string) (Record, error) {
+	binary, err := os.ReadFile(filepath.Join(dir, "runtime"))
+	if err != nil {
+		return Record{}, err
+	}
+	var options struct {
+		Root string `json:"root"`
+	}
+	if content, err := os.ReadFile(filepath.Join(dir, "options.json")); err == nil {
+		if err := json.Unmarshal(content, &options); err != nil {
+			return Record{}, fmt.Errorf("parse options.json in %s: %w", dir, err)
+		}
+	}
+	return Record{Runtime: NewRuntime(string(binary), options.Root, namespace)}, nil
+}
+
+// ReadRecord fails with fs.ErrNotExist if we never ran runc for the bundle.
 func ReadRecord(dir string) (Record, error) {
 	path := filepath.Join(dir, recordFile)
 	content, err := os.ReadFile(path)
@@ -90,6 +123,13 @@ func ReadRecord(dir string) (Record, error) {
 		return Record{}, fmt.Errorf("%s has format %d, but this shim reads format %d: reinstall the release that started the container", path, record.Format, recordFormat)
 	}
 	return record, nil
+}
+
+// IsGone reports whether containerd has removed the bundle in dir, which it does
+// when it is done with a task, for good or ill.
+func IsGone(dir string) bool {
+	_, err := os.Stat(dir)
+	return errors.Is(err, fs.ErrNotExist)
 }
 
 // Rootfs returns where the root filesystem of the bundle in dir is mounted.

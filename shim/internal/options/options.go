@@ -28,6 +28,9 @@ type Options struct {
 	IoUID        uint32 `toml:"IoUid"`
 	IoGID        uint32 `toml:"IoGid"`
 	CriuWorkPath string
+	// RestoreFrom is a checkpoint that containerd 1.x leaves to the shim. Later
+	// versions put it in the request.
+	RestoreFrom string `toml:"-"`
 	// SystemdCgroup is nil unless it was stated.
 	SystemdCgroup *bool
 }
@@ -139,6 +142,10 @@ func decodeLegacy(value []byte) (Options, error) {
 			options.IoUID = uint32(number)
 		case 11:
 			options.IoGID = uint32(number)
+		case 12:
+			options.CriuWorkPath = text
+		case 13:
+			options.RestoreFrom = text
 		}
 		value = value[size:]
 	}

@@ -52,10 +52,10 @@ SystemdCgroup = true
 }
 
 func TestTheOptionsOfContainerd1ClientsDecode(t *testing.T) {
-	legacy := &anypb.Any{TypeUrl: "containerd.linux.runc.CreateOptions", Value: []byte("\x08\x01\x3a\x04soft\x40\x01\x4a\x02/s\x50\xa0\x8d\x06\x58\x02")}
+	legacy := &anypb.Any{TypeUrl: "containerd.linux.runc.CreateOptions", Value: []byte("\x08\x01\x3a\x04soft\x40\x01\x4a\x02/s\x50\xa0\x8d\x06\x58\x02\x62\x02/w\x6a\x02/i")}
 	options, err := Decode(legacy)
 	require.NoError(t, err)
-	require.Equal(t, Options{NoPivotRoot: true, NoNewKeyring: true, ShimCgroup: "/s", IoUID: 100000, IoGID: 2}, options)
+	require.Equal(t, Options{NoPivotRoot: true, NoNewKeyring: true, ShimCgroup: "/s", IoUID: 100000, IoGID: 2, CriuWorkPath: "/w", RestoreFrom: "/i"}, options)
 
 	legacy.Value = legacy.GetValue()[:5]
 	_, err = Decode(legacy)
@@ -66,6 +66,7 @@ func TestMistakesAreNamed(t *testing.T) {
 	for table, complaint := range map[string]string{
 		"Root = '/'\nSystemdCgroups = true":  `unknown option "SystemdCgroups" in the runtime's options table`,
 		"Root = '/'\nSystemdCgroup = 'true'": `bad option "SystemdCgroup = 'true'"`,
+		"RestoreFrom = '/i'":                 `unknown option "RestoreFrom"`,
 		"IoUid = -1":                         `bad option "IoUid = -1"`,
 	} {
 		_, err := decode(t, &runtimeoptions.Options{ConfigBody: []byte(table)})

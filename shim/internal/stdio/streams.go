@@ -19,10 +19,10 @@ import (
 
 const (
 	// eofGrace is how long Close waits for descendants of the process, which may
-	// hold its output open for ever.
-	eofGrace = 2 * time.Second
+	// hold its output open for ever. The stock shim waits as long.
+	eofGrace = 10 * time.Second
 	// readerGrace is how long Close then waits for the client to make room.
-	readerGrace = 8 * time.Second
+	readerGrace = 2 * time.Second
 )
 
 // Config is what the client asked for.

@@ -17,7 +17,13 @@ func (s *Service) Start(ctx context.Context, r *taskapi.StartRequest) (*taskapi.
 	if err != nil {
 		return nil, err
 	}
-	if err := p.inTurn(ctx, func(ctx context.Context) error { return c.start(ctx, p) }); err != nil {
+	err = p.inTurn(ctx, func(turnCtx context.Context) error {
+		if p == c.init {
+			return c.startInit(turnCtx)
+		}
+		return c.startExec(ctx, p)
+	})
+	if err != nil {
 		return nil, err
 	}
 	return &taskapi.StartResponse{Pid: c.state(p).GetPid()}, nil

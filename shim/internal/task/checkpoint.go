@@ -1,6 +1,7 @@
 package task
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -33,10 +34,12 @@ func (c *container) checkpoint(ctx context.Context, r *taskapi.CheckpointTaskReq
 			return fmt.Errorf("checkpoint options of type %q: %w", packed.GetTypeUrl(), errdefs.ErrInvalidArgument)
 		}
 		if legacy {
-			options.WorkPath = options.GetImagePath()
+			options.WorkPath, options.ImagePath = options.GetImagePath(), options.GetWorkPath()
 		}
 	}
 
+	// containerd 1.x does not pass the client's choice on in the request.
+	imageDir := cmp.Or(options.GetImagePath(), r.GetPath())
 	workDir := options.GetWorkPath()
 	if workDir == "" {
 		// containerd links "work" to a folder on disk, and removes it with the task.
@@ -47,7 +50,7 @@ func (c *container) checkpoint(ctx context.Context, r *taskapi.CheckpointTaskReq
 		actions = append(actions, runc.LeaveRunning)
 	}
 	err := c.runtime.Checkpoint(ctx, c.id, &runc.CheckpointOpts{
-		ImagePath:                r.GetPath(),
+		ImagePath:                imageDir,
 		WorkDir:                  workDir,
 		ParentPath:               options.GetParentPath(),
 		AllowOpenTCP:             options.GetOpenTcp(),
@@ -63,7 +66,7 @@ func (c *container) checkpoint(ctx context.Context, r *taskapi.CheckpointTaskReq
 	if options.GetWorkPath() == "" {
 		_ = os.RemoveAll(workDir)
 	}
-	c.config.Publish("/tasks/checkpointed", &eventtypes.TaskCheckpointed{ContainerID: c.id, Checkpoint: r.GetPath()})
+	c.config.Publish("/tasks/checkpointed", &eventtypes.TaskCheckpointed{ContainerID: c.id, Checkpoint: imageDir})
 	return nil
 }
 

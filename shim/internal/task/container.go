@@ -45,25 +45,30 @@ type container struct {
 
 	// starting counts Start calls under way, and running counts execs that have
 	// started and whose exit is not yet published. Init's exit waits for both.
-	// Starts are only admitted while initReaped is false, so neither can rise
-	// during that wait.
+	// Starts are only admitted while initAlive lasts, so neither can rise during
+	// that wait.
 	starting, running sync.WaitGroup
+	// initAlive ends, under mu, when init is reaped.
+	initAlive  context.Context
+	initReaped context.CancelFunc
 
 	// mu guards the fields below and those of the container's processes.
-	mu         sync.Mutex
-	phase      phase
-	execs      map[string]*process
-	execCount  int // of all time, to name files
-	initReaped bool
-	cgroup     *cgroup.Group
-	oom        *cgroup.OOMWatch
+	mu        sync.Mutex
+	phase     phase
+	execs     map[string]*process
+	execCount int // of all time, to name files
+	cgroup    *cgroup.Group
+	oom       *cgroup.OOMWatch
 }
 
 func newContainer(config Config, r *taskapi.CreateTaskRequest, abortCreate context.CancelFunc) *container {
+	initAlive, initReaped := context.WithCancel(context.Background())
 	return &container{
-		config: config,
-		id:     r.GetID(),
-		bundle: r.GetBundle(),
+		initAlive:  initAlive,
+		initReaped: initReaped,
+		config:     config,
+		id:         r.GetID(),
+		bundle:     r.GetBundle(),
 		init: newProcess(r.GetID(), stdio.Config{
 			Stdin: r.GetStdin(), Stdout: r.GetStdout(), Stderr: r.GetStderr(), Terminal: r.GetTerminal(),
 			ID: r.GetID(), Namespace: config.Namespace,
@@ -111,11 +116,15 @@ func (c *container) require(p *process, action string, allowed ...tasktypes.Stat
 func (c *container) state(p *process) *taskapi.StateResponse {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	status := p.status
+	if status == tasktypes.Status_RUNNING && c.init.status == tasktypes.Status_PAUSED {
+		status = tasktypes.Status_PAUSED
+	}
 	return &taskapi.StateResponse{
 		ID:         p.id,
 		Bundle:     c.bundle,
 		Pid:        uint32(p.pid),
-		Status:     p.status,
+		Status:     status,
 		Stdin:      p.stdio.Stdin,
 		Stdout:     p.stdio.Stdout,
 		Stderr:     p.stdio.Stderr,
@@ -125,16 +134,13 @@ func (c *container) state(p *process) *taskapi.StateResponse {
 	}
 }
 
-// start must run in p's turn.
-func (c *container) start(ctx context.Context, p *process) error {
-	if err := c.admitStart(p); err != nil {
+// startInit must run in init's turn.
+func (c *container) startInit(ctx context.Context) error {
+	if err := c.admitStart(c.init); err != nil {
 		return err
 	}
 	defer c.starting.Done()
-	switch {
-	case p != c.init:
-		return c.startExec(ctx, p)
-	case c.restoreFrom != nil:
+	if c.restoreFrom != nil {
 		return c.restore(ctx)
 	}
 	if err := c.runtime.Start(ctx, c.id); err != nil {
@@ -150,7 +156,7 @@ func (c *container) admitStart(p *process) error {
 	if err := p.require("start", tasktypes.Status_CREATED); err != nil {
 		return err
 	}
-	if c.initReaped {
+	if c.initAlive.Err() != nil {
 		p.abandon()
 		return fmt.Errorf("the init process of container %s has exited: %w", c.id, errdefs.ErrFailedPrecondition)
 	}
@@ -186,7 +192,7 @@ func (c *container) watchCgroup() {
 func (c *container) watchInit(exited <-chan runc.Exit) {
 	exit := exitOf(<-exited)
 	c.mu.Lock()
-	c.initReaped = true
+	c.initReaped()
 	oom := c.oom
 	c.mu.Unlock()
 	// systemd removes an empty cgroup at once, so this cannot wait.
@@ -241,7 +247,7 @@ func (c *container) announceExit(p *process, exit bundle.Exit) {
 // and a full disk must not keep a container from ending.
 func (c *container) saveRecord(record bundle.Record) {
 	record.Runtime = c.runtimeConfig
-	if err := record.Write(c.bundle); err != nil {
+	if err := record.Write(c.bundle); err != nil && !bundle.IsGone(c.bundle) {
 		c.log().WithError(err).Warn("cannot update the task's record")
 	}
 }

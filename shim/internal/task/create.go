@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"path/filepath"
 
 	eventtypes "github.com/containerd/containerd/api/events"
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
@@ -15,9 +14,6 @@ import (
 	"nvshim/shim/internal/bundle"
 	"nvshim/shim/internal/options"
 )
-
-// defaultRuntimeRoot is the stock shim's, where tools look for containers.
-const defaultRuntimeRoot = "/run/containerd/runc"
 
 func (c *container) create(ctx context.Context, r *taskapi.CreateTaskRequest) error {
 	if err := c.configure(ctx, r); err != nil {
@@ -63,11 +59,11 @@ func (c *container) configure(ctx context.Context, r *taskapi.CreateTaskRequest)
 	if c.restrictions, err = c.config.EditBundle(ctx, c.bundle); err != nil {
 		return err
 	}
-	if r.GetCheckpoint() != "" {
+	if checkpoint := cmp.Or(r.GetCheckpoint(), c.options.RestoreFrom); checkpoint != "" {
 		if c.restrictions.Checkpoint != nil {
 			return c.restrictions.Checkpoint
 		}
-		c.restoreFrom = &runc.CheckpointOpts{ImagePath: r.GetCheckpoint(), ParentPath: r.GetParentCheckpoint(), WorkDir: c.options.CriuWorkPath}
+		c.restoreFrom = &runc.CheckpointOpts{ImagePath: checkpoint, ParentPath: r.GetParentCheckpoint(), WorkDir: c.options.CriuWorkPath}
 	}
 	spec, err := bundle.ReadSpec(c.bundle)
 	if err != nil {
@@ -78,10 +74,7 @@ func (c *container) configure(ctx context.Context, r *taskapi.CreateTaskRequest)
 	uid, gid := spec.RootOnHost()
 	c.init.stdio.UID, c.init.stdio.GID = cmp.Or(c.options.IoUID, uid), cmp.Or(c.options.IoGID, gid)
 
-	c.runtimeConfig = bundle.Runtime{
-		Binary: cmp.Or(c.options.BinaryName, runc.DefaultCommand),
-		Root:   filepath.Join(cmp.Or(c.options.Root, defaultRuntimeRoot), c.config.Namespace),
-	}
+	c.runtimeConfig = bundle.NewRuntime(c.options.BinaryName, c.options.Root, c.config.Namespace)
 	if c.runtimeConfig.SystemdCgroup, err = c.usesSystemd(spec); err != nil {
 		return err
 	}
@@ -123,7 +116,7 @@ func (c *container) build(ctx context.Context, r *taskapi.CreateTaskRequest) (<-
 		return nil, nil
 	}
 	return c.launch(ctx, c.init, c.initFiles("create"), func(l launchOptions) error {
-		ctx, cancel := outlast(ctx)
+		ctx, cancel := outlast(ctx, runtimeGrace)
 		defer cancel()
 		return c.runtime.Create(ctx, c.id, c.bundle, &runc.CreateOpts{
 			IO:            l.io,

@@ -14,13 +14,17 @@ import (
 	"nvshim/shim/internal/bundle"
 )
 
+func (c *container) deletable(p *process) error {
+	return c.require(p, "delete", tasktypes.Status_CREATED, tasktypes.Status_STOPPED)
+}
+
 // delete must run in init's turn. After a failure it can be called again, and
 // after a success it does nothing.
 func (c *container) delete(ctx context.Context) error {
 	if c.phaseNow() == deleted {
 		return nil
 	}
-	if err := c.require(c.init, "delete", tasktypes.Status_CREATED, tasktypes.Status_STOPPED); err != nil {
+	if err := c.deletable(c.init); err != nil {
 		return err
 	}
 	if err := c.removeFromRuntime(ctx); err != nil {
@@ -58,7 +62,9 @@ func (c *container) delete(ctx context.Context) error {
 // removeFromRuntime succeeds if runc does not know the container, as after a
 // failed create or a checkpoint that ended it.
 func (c *container) removeFromRuntime(ctx context.Context) error {
-	if err := c.runtime.Delete(ctx, c.id, &runc.DeleteOpts{Force: true}); err != nil && !isGone(err) {
+	// The client is made anew because the bundle may have gone since Create.
+	runtime := c.config.NewRuntime(c.runtimeConfig, c.bundle)
+	if err := runtime.Delete(ctx, c.id, &runc.DeleteOpts{Force: true}); err != nil && !isGone(err) {
 		return runtimeError("delete", err)
 	}
 	return nil

@@ -7,12 +7,14 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"time"
 
 	eventtypes "github.com/containerd/containerd/api/events"
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/go-runc"
+	"golang.org/x/sys/unix"
 )
 
 func (c *container) addExec(r *taskapi.ExecProcessRequest) error {
@@ -30,8 +32,7 @@ func (c *container) addExec(r *taskapi.ExecProcessRequest) error {
 	if err := c.init.require("exec in", tasktypes.Status_CREATED, tasktypes.Status_RUNNING); err != nil {
 		return err
 	}
-	// Exit events name init by the container's id, so no exec may have it.
-	if _, exists := c.execs[p.id]; exists || p.id == "" || p.id == c.id {
+	if _, exists := c.execs[p.id]; exists || p.id == "" {
 		return fmt.Errorf("process id %q: %w", p.id, errdefs.ErrAlreadyExists)
 	}
 	c.execs[p.id] = p
@@ -39,7 +40,32 @@ func (c *container) addExec(r *taskapi.ExecProcessRequest) error {
 	return nil
 }
 
-func (c *container) startExec(ctx context.Context, p *process) error {
+// startExec must run in p's turn. callCtx is the caller's own.
+func (c *container) startExec(callCtx context.Context, p *process) error {
+	if err := c.admitStart(p); err != nil {
+		return err
+	}
+	defer c.starting.Done()
+	wanted, giveUp := context.WithCancel(callCtx)
+	defer giveUp()
+	defer context.AfterFunc(c.initAlive, giveUp)()
+	ctx, cancel := outlast(wanted, execGrace)
+	defer cancel()
+	if err := c.launchExec(ctx, p); err != nil || callCtx.Err() == nil {
+		return err
+	}
+
+	// The caller takes the start for failed. It knows no pid to kill, and goes on to
+	// Delete, which has to find the process stopped.
+	_ = c.kill(ctx, p, int(unix.SIGKILL), false)
+	select {
+	case <-p.stopped:
+	case <-time.After(execGrace):
+	}
+	return callCtx.Err()
+}
+
+func (c *container) launchExec(ctx context.Context, p *process) error {
 	// The files are numbered because the id is the client's, and could be a path.
 	c.mu.Lock()
 	c.execCount++
@@ -73,19 +99,14 @@ func (c *container) startExec(ctx context.Context, p *process) error {
 
 // deleteExec must run in p's turn.
 func (c *container) deleteExec(p *process) error {
-	c.mu.Lock()
-	err := p.require("delete", tasktypes.Status_CREATED, tasktypes.Status_STOPPED)
-	if err == nil {
-		p.abandon()
-	}
-	c.mu.Unlock()
-	if err != nil {
+	if err := c.deletable(p); err != nil {
 		return err
 	}
 	c.closeStreams(p)
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	p.abandon()
 	if c.execs[p.id] == p {
 		delete(c.execs, p.id)
 	}

@@ -22,6 +22,10 @@ const (
 	// last resort.
 	runtimeGrace = 30 * time.Second
 
+	// execGrace is the same for runc exec, which strands nothing, and which init's
+	// exit has to wait for.
+	execGrace = time.Second
+
 	// neverRan is the exit status of a process that was not started. containerd
 	// uses it for "unknown".
 	neverRan = 255
@@ -67,7 +71,7 @@ func (p *process) inTurn(ctx context.Context, op func(context.Context) error) er
 	}
 	result := make(chan error, 1)
 	go func() {
-		ctx, cancel := outlast(ctx)
+		ctx, cancel := outlast(ctx, runtimeGrace)
 		defer cancel()
 		err := op(ctx)
 		<-p.turn
@@ -81,10 +85,10 @@ func (p *process) inTurn(ctx context.Context, op func(context.Context) error) er
 	}
 }
 
-// outlast returns a context that ends runtimeGrace after parent.
-func outlast(parent context.Context) (context.Context, context.CancelFunc) {
+// outlast returns a context that ends the given time after parent.
+func outlast(parent context.Context, grace time.Duration) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancel(context.WithoutCancel(parent))
-	stop := context.AfterFunc(parent, func() { time.AfterFunc(runtimeGrace, cancel) })
+	stop := context.AfterFunc(parent, func() { time.AfterFunc(grace, cancel) })
 	return ctx, func() {
 		stop()
 		cancel()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"testing"
+	"time"
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
 	tasktypes "github.com/containerd/containerd/api/types/task"
@@ -108,6 +109,18 @@ func TestAFailedExecReleasesItsWaitersAndInitsExit(t *testing.T) {
 	})
 }
 
+func TestAHungExecDelaysInitsExitOnlyBriefly(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.run()
+		r.NoError(r.exec("e"))
+		release := r.hold("exec", func() error { return r.start("e") })
+		r.exit(initPid, 0)
+		time.Sleep(execGrace)
+		r.Equal("exit c 0", last(r.settled()))
+		r.Error(release())
+	})
+}
+
 func TestASlowRuncBlocksNoReadAndNoKill(t *testing.T) {
 	for verb, call := range map[string]func(*rig) error{
 		"create": func(r *rig) error { return r.create(r.Context(), "sibling") },
@@ -141,7 +154,6 @@ func TestOneIDGoesToOneOfManyExecs(t *testing.T) {
 			}
 		}
 		r.Equal(19, refused)
-		r.ErrorIs(r.exec("c"), errdefs.ErrAlreadyExists, "its exit would pass for init's")
 	})
 }
 

@@ -4,7 +4,7 @@
 //
 //   - No lock is held while runc runs. Calls that change a process take turns
 //     (process.inTurn); calls that read, and Kill, never wait for them.
-//   - A runc command that has begun runs to its end, even if the caller has gone,
+//   - A runc command that has begun gets time to end, even if the caller has gone,
 //     so that what the service believes is what runc did.
 //   - An event is queued under the same lock as the change that it announces, and
 //     an exit is only handled after the start was announced. Init's exit waits for
@@ -13,10 +13,10 @@ package task
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"os"
+	"slices"
 	"sync"
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
@@ -51,33 +51,21 @@ type Config struct {
 
 // Service serves the containers of one pod.
 type Service struct {
-	config   Config
-	used     chan struct{}
-	markUsed func()
+	config Config
 
 	// mu guards the fields below. It is taken before a container's.
 	mu sync.Mutex
 	// containers includes those being created, and deleted ones until their
 	// Shutdown: a client that gave up on Delete asks for State, then tries again.
 	containers map[string]*container
-	// dismissed are the containers whose Shutdown came while they were still
-	// being created or deleted, and takes effect when that ends.
-	dismissed map[*container]bool
-	stopped   bool
+	stopped    bool
 }
 
 var _ taskapi.TTRPCTaskService = (*Service)(nil)
 
 // NewService returns a service without containers.
 func NewService(config Config) *Service {
-	s := &Service{config: config, used: make(chan struct{}), containers: map[string]*container{}, dismissed: map[*container]bool{}}
-	s.markUsed = sync.OnceFunc(func() { close(s.used) })
-	return s
-}
-
-// Used is closed at the first Create.
-func (s *Service) Used() <-chan struct{} {
-	return s.used
+	return &Service{config: config, containers: map[string]*container{}}
 }
 
 // Create sets a container up, short of running its program. If it fails,
@@ -92,10 +80,7 @@ func (s *Service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*ta
 	defer close(c.created)
 
 	if err := c.create(createCtx, r); err != nil {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		// ttrpc cancels a call when its connection closes. No Shutdown follows then.
-		s.forget(c, s.dismissed[c] || errors.Is(ctx.Err(), context.Canceled))
+		s.forget(c)
 		return nil, err
 	}
 	return &taskapi.CreateTaskResponse{Pid: uint32(c.pid())}, nil
@@ -113,27 +98,29 @@ func (s *Service) add(c *container) error {
 		return fmt.Errorf("container %s: %w", c.id, errdefs.ErrAlreadyExists)
 	}
 	s.containers[c.id] = c
-	s.markUsed()
 	return nil
 }
 
-// forget drops c, which may be nil. With mayStop it then stops the daemon,
-// unless a container needs it. s.mu must be held.
-func (s *Service) forget(c *container, mayStop bool) {
-	if c != nil && s.containers[c.id] == c {
+func (s *Service) forget(c *container) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.containers[c.id] == c {
 		delete(s.containers, c.id)
 	}
-	delete(s.dismissed, c)
-	if !mayStop || s.stopped {
-		return
-	}
-	for _, other := range s.containers {
-		if other.phaseNow() != deleted {
+}
+
+func (s *Service) stopIfIdle() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, c := range s.containers {
+		if c.phaseNow() != deleted {
 			return
 		}
 	}
-	s.stopped = true
-	s.config.Stop()
+	if !s.stopped {
+		s.stopped = true
+		s.config.Stop()
+	}
 }
 
 // lookup returns nil if there is no such container.
@@ -185,15 +172,7 @@ func (s *Service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskap
 		if p != c.init {
 			return c.deleteExec(p)
 		}
-		if err := c.delete(ctx); err != nil {
-			return err
-		}
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		if s.dismissed[c] {
-			s.forget(c, true)
-		}
-		return nil
+		return c.delete(ctx)
 	})
 	if err != nil {
 		return nil, err
@@ -205,14 +184,37 @@ func (s *Service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskap
 // Shutdown follows the Delete of each container. It stops the daemon after the
 // last.
 func (s *Service) Shutdown(_ context.Context, r *taskapi.ShutdownRequest) (*emptypb.Empty, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if c := s.containers[r.GetID()]; c != nil && c.phaseNow() != deleted {
-		s.dismissed[c] = true
-	} else {
-		s.forget(c, true)
+	if c := s.lookup(r.GetID()); c != nil && c.phaseNow() == deleted {
+		s.forget(c)
 	}
+	s.stopIfIdle()
 	return &emptypb.Empty{}, nil
+}
+
+// Sweep makes up for the Delete and Shutdown that containerd never sends, or sends
+// too early, when it gives a task up: after a timeout, a lost connection or a
+// failure of its own. All that it surely does then is to kill the container and
+// remove the bundle. daemonBundle is the one that the daemon was started for.
+func (s *Service) Sweep(daemonBundle string) {
+	s.mu.Lock()
+	containers := slices.Collect(maps.Values(s.containers))
+	s.mu.Unlock()
+
+	for _, c := range containers {
+		if c.phaseNow() == creating || c.deletable(c.init) != nil || !bundle.IsGone(c.bundle) {
+			continue
+		}
+		ctx, cancel := context.WithTimeout(context.Background(), runtimeGrace)
+		if err := c.init.inTurn(ctx, c.delete); err != nil {
+			c.log().WithError(err).Warn("cannot delete a task that containerd has dropped")
+		} else {
+			s.forget(c)
+		}
+		cancel()
+	}
+	if len(containers) == 0 && bundle.IsGone(daemonBundle) {
+		s.stopIfIdle()
+	}
 }
 
 // Connect tells containerd the daemon's pid and, if there is one, the task's.

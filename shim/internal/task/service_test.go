@@ -36,7 +36,7 @@ func TestTheDaemonStopsAfterItsLastContainerOnly(t *testing.T) {
 	})
 }
 
-func TestDeleteAbortsACreateAndAnEarlyShutdownIsHonouredAfterIt(t *testing.T) {
+func TestDeleteAbortsACreate(t *testing.T) {
 	withRig(t, func(r *rig) {
 		release := r.hold("create", func() error { return r.create(r.Context(), "c") })
 		ctx, cancel := context.WithTimeout(r.Context(), 5*time.Second)
@@ -48,7 +48,30 @@ func TestDeleteAbortsACreateAndAnEarlyShutdownIsHonouredAfterIt(t *testing.T) {
 		r.ErrorIs(release(), context.Canceled)
 		r.Equal([]string{"create", "delete"}, r.ran())
 		r.Empty(r.settled())
-		r.True(r.hasStopped())
+		r.True(r.stopsOnceTheBundleIsGone())
+	})
+}
+
+func (r *rig) stopsOnceTheBundleIsGone() bool {
+	r.service.Sweep(r.bundle)
+	r.False(r.hasStopped())
+	r.NoError(os.RemoveAll(r.bundle))
+	r.service.Sweep(r.bundle)
+	r.service.Sweep(r.bundle)
+	return r.hasStopped()
+}
+
+func TestASweepEndsADroppedTaskUnlessItRuns(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.run()
+		r.False(r.stopsOnceTheBundleIsGone())
+	})
+	withRig(t, func(r *rig) {
+		r.run()
+		r.exit(initPid, 137)
+		r.settled()
+		r.True(r.stopsOnceTheBundleIsGone())
+		r.Equal("delete", last(r.ran()))
 	})
 }
 
@@ -87,7 +110,7 @@ func TestASlowDeleteRunsOnAndIsAnsweredOnRetry(t *testing.T) {
 			r.shutdown("c")
 			r.Equal(retried, r.hasStopped())
 			time.Sleep(15 * time.Second)
-			r.True(r.hasStopped())
+			r.True(retried || r.stopsOnceTheBundleIsGone())
 			r.Equal([]string{"create", "delete"}, r.ran())
 			r.Equal([]string{"create", "exit c 137", "delete"}, r.settled())
 		})
@@ -137,11 +160,11 @@ func TestCheckpointAndRestore(t *testing.T) {
 
 		exiting, err := anypb.New(&runcoptions.CheckpointOptions{Exit: true, WorkPath: "/work"})
 		r.NoError(err)
-		legacy := &anypb.Any{TypeUrl: "containerd.linux.runc.CheckpointOptions", Value: []byte("\x08\x01\x42\x04/old")}
+		legacy := &anypb.Any{TypeUrl: "containerd.linux.runc.CheckpointOptions", Value: []byte("\x08\x01\x42\x04/old\x4a\x04/img")}
 		for _, options := range []*anypb.Any{nil, exiting, legacy} {
 			r.NoError(errorOf(r.service.Checkpoint(r.Context(), &taskapi.CheckpointTaskRequest{ID: "c", Path: "/to", Options: options})))
 		}
-		r.Equal([]string{"restore /saved", "checkpoint /to " + r.bundle + "/work/criu-work --leave-running", "checkpoint /to /work", "checkpoint /to /old"}, r.ran())
+		r.Equal([]string{"restore /saved", "checkpoint /to " + r.bundle + "/work/criu-work --leave-running", "checkpoint /to /work", "checkpoint /img /old"}, r.ran())
 		r.Equal([]string{"create", "start", "checkpointed", "checkpointed", "checkpointed"}, r.settled())
 	})
 }
