@@ -58,12 +58,11 @@ func TestAnExitWhileContainerdIsAwayIsNotLost(t *testing.T) {
 
 func TestContainerdKilledDuringCreateLeavesNothing(t *testing.T) {
 	onGPUHost(t, func(h *host) {
-		runc := h.wrapRunc(node.Runc)
-		result, release := runc.holdDuring("create", h.creating(h.ctx, task{id: "c", spec: withGPUs("0")}))
+		result, release := h.wrapRunc(node.Runc).holdDuring("create", h.creating(h.ctx, task{id: "c", spec: withGPUs("0")}))
 		h.daemon.Kill()
 		h.Error(<-result)
 		release()
-		h.eventually("the shim undoes the create", func() bool { return len(runc.calls("delete")) > 0 })
+		h.eventually("the shim ends by itself", func() bool { return len(pidsOf(node.Shim)) == 0 })
 		h.startContainerd(node.WithoutCRI)
 		h.nothingLeft()
 	})

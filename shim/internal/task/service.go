@@ -13,6 +13,7 @@ package task
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -81,6 +82,11 @@ func (s *Service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*ta
 
 	if err := c.create(createCtx, r); err != nil {
 		s.forget(c)
+		// ttrpc cancels a call when its connection closes. If containerd has died, 1.6
+		// would come back and take a daemon that still answers for a task.
+		if errors.Is(ctx.Err(), context.Canceled) {
+			s.stopIfIdle()
+		}
 		return nil, err
 	}
 	return &taskapi.CreateTaskResponse{Pid: uint32(c.pid())}, nil
