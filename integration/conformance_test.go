@@ -13,11 +13,13 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/containerd/containerd/v2/pkg/oci"
 	"golang.org/x/sys/unix"
 
 	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/sandbox"
 	"nvshim/integration/internal/shell"
+	"nvshim/integration/internal/simgpu"
 )
 
 const (
@@ -138,5 +140,25 @@ func TestConformanceWithContainerdsClientTests(t *testing.T) {
 			// The daemon's debug log follows.
 			return results, regexp.MustCompile(`(?m)^(time=|=== |\s+log_hook).*\n`).ReplaceAllString(output, "")
 		})
+	})
+}
+
+func TestConformanceBesideTheStockShim(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.NoError(shell.Copy(stockShim, judge(filepath.Base(stockShim))))
+		pause := h.start(task{id: "pause", runtime: stockRuntime, spec: []oci.SpecOpts{inPod()}})
+		member := h.start(task{id: "member", spec: append(withGPUs("0"), inPod())})
+		h.NotEqual(shimOf(pause), shimOf(member))
+		h.Contains(h.exec(member, "nvidia-smi"), simgpu.GPUs()[0].UUID)
+
+		// With our binary in its place, the stock shim's `delete` is ours.
+		var bootstrap struct{ Address string }
+		h.NoError(json.Unmarshal([]byte(h.read(bundles+"/pause/bootstrap.json")), &bootstrap))
+		h.NoError(shell.Copy(stockShim, node.Shim))
+		events := h.recordEvents()
+		h.NoError(unix.Kill(shimOf(pause), unix.SIGKILL))
+		events.through("delete pause")
+		// Its socket is not ours to remove.
+		h.NoError(os.Remove(strings.TrimPrefix(bootstrap.Address, "unix://")))
 	})
 }

@@ -4,8 +4,10 @@ package integration
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -101,6 +103,17 @@ func (h *host) startContainerd(config string) {
 		serving, _ := h.client.IsServing(h.ctx)
 		return serving
 	})
+}
+
+// containerdAtLeast takes the major, minor and patch numbers, or the first of them.
+func (h *host) containerdAtLeast(wanted ...int) bool {
+	h.Helper()
+	version, err := h.client.Version(h.ctx)
+	h.NoError(err)
+	actual := make([]int, 3)
+	_, err = fmt.Sscanf(strings.TrimPrefix(version.Version, "v"), "%d.%d.%d", &actual[0], &actual[1], &actual[2])
+	h.NoError(err)
+	return slices.Compare(actual, wanted) >= 0
 }
 
 // checkLog fails on a crash in a shim, which containerd only logs.

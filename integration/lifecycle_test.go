@@ -170,13 +170,3 @@ func TestTheShimDescribesItself(t *testing.T) {
 		h.Contains(info.Features.(*features.Features).Linux.Namespaces, "user")
 	})
 }
-
-func (h *host) containerdAtLeast(major, minor int) bool {
-	h.Helper()
-	version, err := h.client.Version(h.ctx)
-	h.NoError(err)
-	var actualMajor, actualMinor int
-	_, err = fmt.Sscanf(strings.TrimPrefix(version.Version, "v"), "%d.%d", &actualMajor, &actualMinor)
-	h.NoError(err)
-	return actualMajor > major || (actualMajor == major && actualMinor >= minor)
-}
