@@ -98,7 +98,7 @@ func (s *Service) add(c *container) error {
 	if s.stopped {
 		return fmt.Errorf("the shim is shutting down, try again: %w", errdefs.ErrUnavailable)
 	}
-	// containerd 1.7 and 2.0 send no Shutdown for the members of a sandbox.
+	// containerd 1.7 sends no Shutdown for the members of a sandbox.
 	maps.DeleteFunc(s.containers, func(_ string, other *container) bool { return other.phaseNow() == deleted })
 	if _, exists := s.containers[c.id]; exists {
 		return fmt.Errorf("container %s: %w", c.id, errdefs.ErrAlreadyExists)
