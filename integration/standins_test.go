@@ -74,12 +74,18 @@ func (h *host) busyboxRoot() string {
 	// The public image's nc ends on SIGTERM even as PID 1.
 	h.write(root+"/usr/bin/nc", "#!/bin/sh\ntrap 'exit 143' TERM\nbusybox nc \"$@\" &\nwait $!\n")
 	h.write(root+"/www/index.html", "stand-in\n")
-	h.write(root+"/etc/passwd", "root:x:0:0:root:/root:/bin/sh\nwww-data:x:33:33::/www:/bin/false\nnobody:x:65534:65534::/:/bin/false\n")
-	h.write(root+"/etc/group", "root:x:0:\nwheel:x:10:root\nwww-data:x:33:\ndefault-user:x:1000:\ngroup-defined-in-image:x:50000:default-user\nnogroup:x:65534:\n")
+	h.write(root+"/etc/passwd", "root:x:0:0:root:/root:/bin/sh\nsys:x:3:3::/:/bin/false\nwww-data:x:33:33::/www:/bin/false\nnobody:x:65534:65534::/:/bin/false\n")
+	h.write(root+"/etc/group", "root:x:0:\nsys:x:3:\nwheel:x:10:root\nwww-data:x:33:\ndefault-user:x:1000:\ngroup-defined-in-image:x:50000:default-user\nnogroup:x:65534:\n")
 	h.NoError(shell.Compile(root+"/usr/bin/effective-uid", `#include <stdio.h>
 		#include <unistd.h>
 		int main(void) { printf("Effective uid: %d\n", geteuid()); }`))
 	h.NoError(os.Chmod(root+"/usr/bin/effective-uid", 0o755|os.ModeSetuid))
+	h.NoError(shell.Copy(root+"/usr/bin/passwd", root+"/usr/bin/effective-uid"))
+	h.NoError(os.Chmod(root+"/usr/bin/passwd", 0o755|os.ModeSetuid))
+	h.write(root+"/usr/bin/bash", "#!/bin/sh\nexec sh \"$@\"\n")
+	for _, mountPoint := range []string{"/proc", "/sys", "/dev"} {
+		h.NoError(os.Mkdir(root+mountPoint, 0o755))
+	}
 	h.NoError(image.Ldconfig(root))
 	return root
 }

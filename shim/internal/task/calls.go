@@ -50,6 +50,9 @@ func (s *Service) Wait(ctx context.Context, r *taskapi.WaitRequest) (*taskapi.Wa
 		return nil, ctx.Err()
 	}
 	state := c.state(p)
+	if state.GetPid() == 0 {
+		state.ExitStatus = neverRan
+	}
 	return &taskapi.WaitResponse{ExitStatus: state.GetExitStatus(), ExitedAt: state.GetExitedAt()}, nil
 }
 

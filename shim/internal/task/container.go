@@ -156,6 +156,9 @@ func (c *container) admitStart(p *process) error {
 	if err := p.require("start", tasktypes.Status_CREATED); err != nil {
 		return err
 	}
+	if p.abandoned {
+		return fmt.Errorf("process %s has failed to start before: %w", p.id, errdefs.ErrFailedPrecondition)
+	}
 	if c.initAlive.Err() != nil {
 		p.abandon()
 		return fmt.Errorf("the init process of container %s has exited: %w", c.id, errdefs.ErrFailedPrecondition)

@@ -26,8 +26,8 @@ const (
 	// exit has to wait for.
 	execGrace = time.Second
 
-	// neverRan is the exit status of a process that was not started. containerd
-	// uses it for "unknown".
+	// neverRan is what Wait says of an abandoned process, which must not pass for a
+	// success. containerd uses it for "unknown".
 	neverRan = 255
 )
 
@@ -38,7 +38,7 @@ type process struct {
 	spec  specs.Process // of an exec
 
 	turn    chan struct{} // holds a token during inTurn
-	stopped chan struct{} // closed when status becomes STOPPED
+	stopped chan struct{} // closed when it has stopped or is abandoned
 
 	// The container's mu guards the rest.
 	status tasktypes.Status
@@ -49,6 +49,8 @@ type process struct {
 	handle      *os.Process
 	streams     *stdio.Streams // set from the launch until Delete
 	stdinClosed bool
+	// abandoned means that it will never start. It stays CREATED, as clients expect.
+	abandoned bool
 }
 
 func newProcess(id string, config stdio.Config) *process {
@@ -104,11 +106,8 @@ func (p *process) require(action string, allowed ...tasktypes.Status) error {
 	return fmt.Errorf("cannot %s %s in a %s state: %w", action, p.id, strings.ToLower(p.status.String()), errdefs.ErrFailedPrecondition)
 }
 
-// markStopped does nothing the second time. The container's mu must be held.
+// markStopped is for a process that was launched. The container's mu must be held.
 func (p *process) markStopped(exit bundle.Exit) {
-	if p.status == tasktypes.Status_STOPPED {
-		return
-	}
 	p.status, p.exit = tasktypes.Status_STOPPED, exit
 	if p.handle != nil {
 		_ = p.handle.Release()
@@ -123,7 +122,8 @@ func (p *process) markStopped(exit bundle.Exit) {
 // abandon releases those who wait for a process that will never start. The
 // container's mu must be held.
 func (p *process) abandon() {
-	if p.pid == 0 {
-		p.markStopped(bundle.Exit{Status: neverRan, At: time.Now()})
+	if p.pid == 0 && !p.abandoned {
+		p.abandoned = true
+		close(p.stopped)
 	}
 }

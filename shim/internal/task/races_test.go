@@ -105,6 +105,7 @@ func TestAFailedExecReleasesItsWaitersAndInitsExit(t *testing.T) {
 		exit, err := r.service.Wait(r.Context(), &taskapi.WaitRequest{ID: "c", ExecID: "e"})
 		r.NoError(err)
 		r.EqualValues(neverRan, exit.GetExitStatus())
+		r.ErrorContains(r.start("e"), "has failed to start before")
 		r.Equal([]string{"exec-added", "exit c 0"}, r.settled()[2:])
 	})
 }
