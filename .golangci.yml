@@ -2,7 +2,7 @@ version: "2"
 
 run:
   tests: true
-  build-tags: [integration, conformance, soak, checkpoint]
+  build-tags: [integration, conformance, soak, checkpoint, systemd]
 
 linters:
   default: standard

@@ -11,6 +11,8 @@ CONTAINERD_VERSION ?= 2.4.2
 RUNC_VERSION ?= 1.5.3
 OLDER_CONTAINERD_VERSIONS := 1.6.38 1.7.32 2.2.10
 OLDER_RUNC_VERSION := 1.1.15
+# The last runc that drops, under any systemd, a device that has no /dev/char link.
+FORGETFUL_RUNC_VERSION := 1.1.5
 CRITEST_VERSION := 1.37.0
 GOLANGCI_LINT_VERSION := 2.15.0
 
@@ -20,7 +22,8 @@ RUNC := $(TOOLS)/runc-$(RUNC_VERSION)
 JUDGES := $(TOOLS)/judges-$(CONTAINERD_VERSION)-$(RUNC_VERSION)-$(CRITEST_VERSION)
 GOLANGCI_LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 
-PROGRAMS := bin/containerd-shim-nvidia-v2 bin/nvshim
+BIN := bin
+PROGRAMS := $(BIN)/containerd-shim-nvidia-v2 $(BIN)/nvshim
 LDFLAGS := -s -w -X nvshim/cmd/internal/version.Version=$(VERSION) -X nvshim/cmd/internal/version.Revision=$(REVISION)
 PRODUCT := $(CURDIR)/bin
 BED = -product=$(PRODUCT) -containerd=$(CONTAINERD) -runc=$(RUNC)
@@ -32,15 +35,18 @@ MATRIX_TESTS := ItsLife|ReachesItsGPU|Restart|IsAway|Killed|Pod|Handler|Options|
 # go-nvml binds the functions that NVIDIA has deprecated too.
 export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
-.PHONY: build install demo test test-unit test-integration test-matrix test-race test-checkpoint conformance soak lint clean help FORCE
+.PHONY: build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
 
 build: $(PROGRAMS) ## Build the shim and nvshim into bin/
 
-bin/containerd-shim-nvidia-v2: FORCE
+build-arm64: ## Cross-compile both into bin/arm64/; needs aarch64-linux-gnu-gcc
+	GOARCH=arm64 CC=aarch64-linux-gnu-gcc $(MAKE) build BIN=bin/arm64
+
+$(BIN)/containerd-shim-nvidia-v2: FORCE
 	CGO_ENABLED=0 $(GO) build -trimpath -tags no_grpc -ldflags '$(LDFLAGS)' -o $@ ./cmd/containerd-shim-nvidia-v2
 
 # NVML's symbols are bound when they are first called, whatever the toolchain's default.
-bin/nvshim: FORCE
+$(BIN)/nvshim: FORCE
 	CGO_ENABLED=1 $(GO) build -trimpath -ldflags '$(LDFLAGS) -extldflags=-Wl,-z,lazy' -o $@ ./cmd/nvshim
 
 # sudo's PATH seldom has Go, and then what is in bin/ is installed as it is. Each
@@ -75,6 +81,29 @@ test-race: build $(BED_TOOLS) ## Run the integration tests on a shim built with 
 	cp bin/nvshim $(PRODUCT)/
 	$(BED_TEST) -tags integration -run '$(RUN)' -args $(BED)
 
+test-systemd: RUNC := $(TOOLS)/runc-$(FORGETFUL_RUNC_VERSION)
+test-systemd: build $(CONTAINERD)/containerd $(TOOLS)/runc-$(FORGETFUL_RUNC_VERSION)/runc ## Reload a real systemd under a GPU container; needs systemd and dbus installed
+	$(BED_TEST) -tags integration,systemd -run SystemdReload -args $(BED)
+
+# gputest's status 3 means that this machine has no GPU.
+test-gpu: bin/gputest.tar.gz ## Pack bin/gputest.tar.gz, which checks a host's real GPUs, and run it here
+	$(SUDO) $(TOOLS)/gputest/gputest || test $$? = 3
+
+bin/gputest.tar.gz: build $(CONTAINERD)/containerd $(TOOLS)/static-runc-$(RUNC_VERSION)/runc
+	rm -rf $(TOOLS)/gputest && mkdir $(TOOLS)/gputest
+	CGO_ENABLED=0 $(GO) build -trimpath -ldflags '-s -w' -o $(TOOLS)/gputest/ ./integration/gputest
+	$(TOOLS)/gputest/gputest -pack-image $(TOOLS)/gputest/image.tar
+	install -s $(PROGRAMS) $(CONTAINERD)/containerd $(CONTAINERD)/ctr $(TOOLS)/static-runc-$(RUNC_VERSION)/runc $(TOOLS)/gputest/
+	tar -czf $@.new -C $(TOOLS) --owner=0 --group=0 gputest
+	test $$(stat -c %s $@.new) -lt $$((50 << 20))
+	mv $@.new $@
+
+FUZZ_TIME ?= 30s
+fuzz: ## Run each fuzz target for FUZZ_TIME
+	for package in kernel ldcache request requirement; do \
+		$(GO) test -run '^$$' -fuzz . -fuzztime $(FUZZ_TIME) ./gpu/internal/$$package || exit; \
+	done
+
 test-checkpoint: build $(BED_TOOLS) ## Checkpoint and restore a container; needs criu on PATH
 	$(BED_TEST) -tags integration,checkpoint -run Restored -args $(BED)
 
@@ -87,7 +116,7 @@ soak: build $(BED_TOOLS) ## Run thousands of containers and execs, and look for 
 
 lint: $(GOLANGCI_LINT) ## Run gofmt, go vet and golangci-lint
 	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l cmd gpu integration shim) && test -z "$$unformatted" || { echo "not gofmt-ed: $$unformatted"; exit 1; }
-	$(GO) vet -tags integration,conformance,soak,checkpoint ./...
+	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd ./...
 	$(GOLANGCI_LINT) run
 
 clean: ## Remove bin/ and .tools/
@@ -128,6 +157,9 @@ $(JUDGES)/client.test:
 
 $(JUDGES)/runc:
 	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install -tags seccomp github.com/opencontainers/runc@v$(RUNC_VERSION)
+
+$(TOOLS)/static-runc-%/runc:
+	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install -tags netgo,osusergo -ldflags '-linkmode external -extldflags -static' github.com/opencontainers/runc@v$*
 
 $(TOOLS)/runc-%/runc:
 	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install github.com/opencontainers/runc@v$*

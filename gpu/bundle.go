@@ -10,13 +10,9 @@ import (
 
 	"github.com/containerd/log"
 	"github.com/moby/sys/atomicwriter"
-	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"nvshim/gpu/internal/edits"
-	"nvshim/gpu/internal/grant"
 	"nvshim/gpu/internal/hook"
-	"nvshim/gpu/internal/kernel"
-	"nvshim/gpu/internal/nodes"
 	"nvshim/gpu/internal/request"
 )
 
@@ -31,114 +27,118 @@ func RunHook(args []string, stdin io.Reader) error {
 
 // Editor edits bundles.
 type Editor struct {
-	// LoadSettings is only called for a container that makes a request, so that
-	// bad settings cannot stop the others.
+	// LoadSettings is only called for a container that mentions GPUs, so that bad
+	// settings cannot stop the others.
 	LoadSettings func() (Settings, error)
 	// HookLog names the file or fifo, relative to the bundle, that takes the
 	// hook's warnings.
 	HookLog string
 }
 
-// requestSpec is the part of a spec that every container pays for decoding.
-type requestSpec struct {
-	Root    specs.Root    `json:"root"`
-	Mounts  []specs.Mount `json:"mounts"`
-	Hooks   *specs.Hooks  `json:"hooks"`
-	Process struct {
-		Env []string `json:"env"`
-	} `json:"process"`
+// bundle is an OCI bundle as its engine wrote it.
+type bundle struct {
+	dir    string
+	config []byte
+	spec   request.Spec
 }
 
-// Edit gives the container in the bundle at the given absolute path what it
-// asks for, and reports whether it asked. If it did not, or if Edit fails,
+func readBundle(dir string) (*bundle, error) {
+	b := &bundle{dir: dir}
+	var err error
+	if b.config, err = os.ReadFile(b.configPath()); err != nil {
+		return nil, err
+	}
+	if err := json.Unmarshal(b.config, &b.spec); err != nil {
+		return nil, fmt.Errorf("parse %s: %w", b.configPath(), err)
+	}
+	return b, nil
+}
+
+func (b *bundle) configPath() string {
+	return filepath.Join(b.dir, "config.json")
+}
+
+func (b *bundle) rootfs() string {
+	if filepath.IsAbs(b.spec.Root.Path) {
+		return b.spec.Root.Path
+	}
+	return filepath.Join(b.dir, b.spec.Root.Path)
+}
+
+// Edited is a bundle that was given the driver.
+type Edited struct {
+	editor Editor
+	bundle *bundle
+	edits  edits.Edits
+}
+
+// Groups returns the groups that a process needs in order to open the container's
+// devices. The first process has them by the spec.
+func (e *Edited) Groups() []uint32 {
+	return e.edits.Groups
+}
+
+// Revise edits the bundle anew if something optional, such as a daemon's socket,
+// has left the host since, and reports whether it did. Call it when the OCI
+// runtime has failed to create the container.
+func (e *Edited) Revise(ctx context.Context) bool {
+	if !e.edits.Outdated() {
+		return false
+	}
+	revised, err := e.editor.edit(ctx, e.bundle)
+	if err != nil || revised == nil {
+		return false
+	}
+	*e = *revised
+	return true
+}
+
+// Edit gives the container in the bundle at the given absolute path what it asks
+// for. If it asks for nothing, the result is nil. Then, and if Edit fails,
 // config.json is left as it was.
-func (e Editor) Edit(ctx context.Context, bundle string) (edited bool, err error) {
-	configPath := filepath.Join(bundle, "config.json")
-	config, err := os.ReadFile(configPath)
-	if err != nil {
-		return false, err
+func (e Editor) Edit(ctx context.Context, dir string) (*Edited, error) {
+	b, err := readBundle(dir)
+	if err != nil || !request.Mentions(&b.spec) {
+		return nil, err
 	}
-	var spec requestSpec
-	if err := json.Unmarshal(config, &spec); err != nil {
-		return false, fmt.Errorf("parse %s: %w", configPath, err)
-	}
-	req, requested := request.Read(spec.Process.Env, spec.Hooks)
-	if !requested {
-		return false, nil
-	}
-
-	rootfs := spec.Root.Path
-	if !filepath.IsAbs(rootfs) {
-		rootfs = filepath.Join(bundle, rootfs)
-	}
-	changes, err := e.plan(ctx, req, spec.Mounts, hook.Plan{Rootfs: rootfs, Log: filepath.Join(bundle, e.HookLog)})
-	if err != nil {
-		return false, err
-	}
-	if config, err = changes.Apply(config); err != nil {
-		return false, fmt.Errorf("edit %s: %w", configPath, err)
-	}
-	for _, node := range changes.Nodes {
-		// runc makes the container's nodes itself, so most work without.
-		if err := node.EnsureOnHost(); err != nil {
-			log.G(ctx).WithError(err).Warn("the host lacks a GPU node or its /dev/char link, which user namespaces and systemd reloads need")
-		}
-	}
-	info, err := os.Stat(configPath)
-	if err != nil {
-		return false, err
-	}
-	if err := atomicwriter.WriteFile(configPath, config, info.Mode().Perm()); err != nil {
-		return false, fmt.Errorf("write %s: %w", configPath, err)
-	}
-	return true, nil
+	return e.edit(ctx, b)
 }
 
-// plan goes from a request to edits. The hook's plan comes with the
-// container's paths filled in.
-func (e Editor) plan(ctx context.Context, req request.Request, mounts []specs.Mount, prestart hook.Plan) (edits.Edits, error) {
-	if err := edits.CheckDriverFolder(mounts); err != nil {
-		return edits.Edits{}, err
-	}
+func (e Editor) edit(ctx context.Context, b *bundle) (*Edited, error) {
 	settings, err := e.LoadSettings()
 	if err != nil {
-		return edits.Edits{}, err
+		return nil, err
 	}
-	inv, err := CurrentInventory(ctx, settings)
+	p, err := makePlan(ctx, &b.spec, settings)
 	if err != nil {
-		return edits.Edits{}, err
+		return nil, err
 	}
-	granted, err := grant.Decide(req, inv.GPUs)
+	for _, warning := range p.warnings() {
+		log.G(ctx).Warn(warning)
+	}
+	if p.reading.Request == nil {
+		return nil, nil
+	}
+	if err := p.addHooks(b.rootfs(), filepath.Join(b.dir, e.HookLog)); err != nil {
+		return nil, err
+	}
+	config, err := p.edits.Apply(b.config)
 	if err != nil {
-		return edits.Edits{}, err
+		return nil, fmt.Errorf("edit %s: %w", b.configPath(), err)
 	}
-	for _, gpu := range granted.Withheld {
-		log.G(ctx).Warnf("leaving GPU %d out of \"all\": %s", gpu.Index, gpu.Fault)
+	// runc makes the container's nodes itself, so most work without.
+	if err := p.edits.EnsureOnHost(); err != nil {
+		log.G(ctx).WithError(err).Warn("the host lacks a GPU node or its /dev/char link, which user namespaces and systemd reloads need")
 	}
-
-	var minors []int
-	for _, gpu := range granted.GPUs {
-		minors = append(minors, gpu.Minor)
-	}
-	deviceNodes, err := nodes.For(kernel.Host, minors)
+	info, err := os.Stat(b.configPath())
 	if err != nil {
-		return edits.Edits{}, err
+		return nil, err
 	}
-	self, err := os.Executable()
-	if err != nil {
-		return edits.Edits{}, err
+	if err := p.explain().save(b.dir); err != nil {
+		return nil, err
 	}
-	if !inv.Driver.HasCUDA() {
-		log.G(ctx).Warnf("CUDA will not work in the container: the host lacks libcuda.so.%s", inv.Driver.Version)
+	if err := atomicwriter.WriteFile(b.configPath(), config, info.Mode().Perm()); err != nil {
+		return nil, fmt.Errorf("write %s: %w", b.configPath(), err)
 	}
-	sockets, skipped := edits.SocketMounts("/run", mounts)
-	for _, reason := range skipped {
-		log.G(ctx).WithError(reason).Warn("leaving out a socket of the NVIDIA driver")
-	}
-	prestart.DriverVersion, prestart.Files, prestart.MakeAliases = inv.Driver.Version, inv.Driver.Files, inv.Driver.View == ""
-	return edits.Edits{
-		Nodes:    deviceNodes,
-		Mounts:   append(edits.DriverMounts(inv.Driver), sockets...),
-		Prestart: prestart.Hook(self),
-	}, nil
+	return &Edited{editor: e, bundle: b, edits: p.edits}, nil
 }

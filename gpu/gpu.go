@@ -17,6 +17,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"nvshim/gpu/internal/driver"
 	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/kernel"
 )
@@ -30,17 +31,11 @@ const (
 	defaultProbeTimeout = time.Minute
 )
 
-// Settings are the operator's choices. The zero value suits an ordinary host.
-type Settings struct {
-	// ProbeTimeout bounds the wait for a probe. Zero means one minute.
-	ProbeTimeout time.Duration
-	// SearchPaths are folders to search for the driver's libraries and tools
-	// before the usual ones.
-	SearchPaths []string
-}
-
 // Inventory describes the host's GPUs and driver.
 type Inventory = inventory.Inventory
+
+// GPU is one physical GPU of an Inventory.
+type GPU = inventory.GPU
 
 // CurrentInventory returns the stored inventory if it is still true, and the
 // result of a probe otherwise.
@@ -58,7 +53,8 @@ func (s Settings) store() inventory.Store {
 		Dir:         stateDir,
 		Kernel:      kernel.Host,
 		FindProbe:   findProbe,
-		SearchPaths: s.SearchPaths,
+		Locations:   driver.Locations{Root: s.DriverRoot, SearchPaths: s.SearchPaths},
+		LoadModules: !s.NoModuleLoading,
 		Timeout:     s.ProbeTimeout,
 	}
 	if store.Timeout == 0 {

@@ -164,7 +164,7 @@ func TestNoMountLeaksToTheHostThroughAVolume(t *testing.T) {
 			h.Regexp(`at /usr/lib/nvidia-host, which is inside the "(rshared|ro)" volume at /usr: mount that volume elsewhere`,
 				h.refused(gpus("0"), volume("/usr"), debianImage, "c", "true"))
 		}
-		h.eventuallyLogged("the socket of nvidia-persistenced would land in the volume at /run")
+		h.eventuallyLogged("leaving out /var/run/nvidia-persistenced: it would land in the volume at")
 		h.Empty(h.must("ls", "-A", run))
 	})
 }

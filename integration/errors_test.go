@@ -56,7 +56,7 @@ func TestABadSettingsFileIsReportedByFileLineAndKey(t *testing.T) {
 	onGPUHost(t, func(h *host) {
 		h.configure("version = 1\n\nprobe_timout = \"5s\"\n")
 		h.Contains(h.refused(gpus("0"), debianImage, "c", "true"),
-			`/etc/containerd-shim-nvidia/config.toml, line 3: unknown key "probe_timout": use probe_timeout, search_paths, version`)
+			`/etc/containerd-shim-nvidia/config.toml, line 3: unknown key "probe_timout": use probe_timeout`)
 	})
 }
 

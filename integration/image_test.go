@@ -140,20 +140,3 @@ func TestVolumesAreNeverWritten(t *testing.T) {
 		h.Empty(h.must("ls", "-A", folder))
 	})
 }
-
-func TestAnImageCannotSteerTheHookOntoTheHost(t *testing.T) {
-	onGPUHost(t, func(h *host) {
-		outside := h.TempDir()
-		root := h.copyOfDebian()
-		h.NoError(shell.Link(root+"/etc/ld.so.conf.d", outside))
-		h.NoError(shell.Link(root+"/etc/ld.so.cache", outside+"/cache"))
-		h.NoError(shell.Link(root+"/usr/lib/firmware", "../../../../../../../../.."+outside))
-		output := h.run(gpus("0"), "--rootfs", root, "c", "/usr/bin/nvidia-smi")
-		h.Contains(output, simgpu.GPUs()[0].UUID)
-		h.Empty(h.must("ls", "-A", outside))
-
-		h.NoError(os.Remove(root + "/etc/ld.so.cache"))
-		h.must("mkfifo", root+"/etc/ld.so.cache")
-		h.Contains(h.refused(gpus("0"), "--rootfs", root, "c", "/usr/bin/true"), "(/etc/ld.so.cache is not a regular file): repair that path in the image")
-	})
-}

@@ -34,16 +34,22 @@ func TestListShowsTheGPUsAndTheDriver(t *testing.T) {
 		h.Equal(`Driver:  550.990.07 (CUDA 12.4)
 Files:   4, mounted together from /var/lib/containerd-shim-nvidia/v1/550.990.07/1
 
-INDEX  UUID                                      MODEL          MEMORY     BUS ID        NODE
-0      GPU-00000000-5151-4000-8000-0000000000a0  Simulated GPU  16384 MiB  0000:1a:00.0  /dev/nvidia2
-1      GPU-11111111-5151-4000-8000-0000000000b1  Simulated GPU  16384 MiB  0000:3b:00.0  /dev/nvidia3
-2      GPU-22222222-5151-4000-8000-0000000000c2  Simulated GPU  16384 MiB  0000:86:00.0  /dev/nvidia0
-3      GPU-33333333-5151-4000-8000-0000000000d3  Simulated GPU  16384 MiB  0000:af:00.0  /dev/nvidia1
+INDEX  UUID                                      MODEL          MEMORY     BUS ID        NUMA  NODE
+0      GPU-00000000-5151-4000-8000-0000000000a0  Simulated GPU  16384 MiB  0000:1a:00.0  0     /dev/nvidia2
+1      GPU-11111111-5151-4000-8000-0000000000b1  Simulated GPU  16384 MiB  0000:3b:00.0  0     /dev/nvidia3
+2      GPU-22222222-5151-4000-8000-0000000000c2  Simulated GPU  16384 MiB  0000:86:00.0  0     /dev/nvidia0
+3      GPU-33333333-5151-4000-8000-0000000000d3  Simulated GPU  16384 MiB  0000:af:00.0  0     /dev/nvidia1
+
+LINKS  0     1     2     3
+0      -     PIX   NV2   NODE
+1      PIX   -     NODE  NV2
+2      NV2   NODE  -     PIX
+3      NODE  NV2   PIX   -
 `, h.must("nvshim", "list"))
 		h.must("nvshim", "list")
 		h.Equal(1, simgpu.Inits())
 
-		h.NoError(simgpu.NoMemoryInfo.Set(1))
+		h.NoError(simgpu.FailingCall("nvmlDeviceGetMemoryInfo").Set(simgpu.NotSupported))
 		h.Regexp(`Simulated GPU +unknown +0000:1a:00.0`, h.must("nvshim", "probe"))
 		h.Equal(2, simgpu.Inits())
 	})
@@ -182,7 +188,7 @@ func TestADriverInAnUnusualFolderIsFound(t *testing.T) {
 	onGPUHost(t, func(h *host) {
 		h.NoError(simgpu.RemoveDriver(simgpu.Version, simgpu.LibraryDir()))
 		h.NoError(simgpu.InstallDriver(simgpu.Version, "/opt/driver/lib"))
-		h.Contains(h.refused(gpus("0"), debianImage, "c", "true"), "or name their folder in the search_paths setting")
+		h.Contains(h.refused(gpus("0"), debianImage, "c", "true"), "say where they are in the driver_root or search_paths setting")
 
 		h.configure(`search_paths = ["/opt/driver/lib"]`)
 		h.Contains(h.smi("0"), simgpu.GPUs()[0].UUID)

@@ -31,8 +31,8 @@ import (
 // LogFifo is the file in each bundle that containerd copies into its own log.
 const LogFifo = "log"
 
-// Restrictions are what a bundle's edits rule out.
-type Restrictions = task.Restrictions
+// Edited is what follows from a bundle's edits.
+type Edited = task.Edited
 
 // Runtime describes the runtime that the program implements.
 type Runtime struct {
@@ -42,7 +42,7 @@ type Runtime struct {
 	// EditBundle is called at each Create, before anything else is done, with the
 	// bundle's absolute path. Its error is shown to the user. It cannot learn the
 	// exit status of a child process, which the daemon reaps.
-	EditBundle func(ctx context.Context, dir string) (Restrictions, error)
+	EditBundle func(ctx context.Context, dir string) (Edited, error)
 }
 
 // invocation is the runtime's name and what containerd says on the command line.

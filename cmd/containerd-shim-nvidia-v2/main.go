@@ -33,12 +33,14 @@ func run(args []string) error {
 	}.Run(args)
 }
 
-func editBundle(ctx context.Context, dir string) (shim.Restrictions, error) {
+func editBundle(ctx context.Context, dir string) (shim.Edited, error) {
 	edited, err := gpu.Editor{LoadSettings: config.Load, HookLog: shim.LogFifo}.Edit(ctx, dir)
-	if !edited {
-		return shim.Restrictions{}, err
+	if edited == nil {
+		return shim.Edited{}, err
 	}
-	return shim.Restrictions{
-		Checkpoint: errors.New("a GPU container cannot be checkpointed or restored, because CRIU does not save the GPU's state: have the application save its own"),
+	return shim.Edited{
+		NoCheckpoint: errors.New("a GPU container cannot be checkpointed or restored, because CRIU does not save the GPU's state: have the application save its own"),
+		ExecGroups:   edited.Groups(),
+		Revise:       edited.Revise,
 	}, nil
 }

@@ -4,78 +4,82 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
 
-	"nvshim/cmd/internal/config"
 	"nvshim/cmd/internal/version"
-	"nvshim/gpu"
 	"nvshim/gpu/probe"
 )
 
+// The exit statuses.
+const (
+	exitFailure = 1
+	exitUsage   = 2
+	exitFinding = 3
+)
+
+// errFinding means that the command did its work, and has printed bad news.
+var errFinding = errors.New("finding")
+
+// usageError is a mistake on the command line.
+type usageError string
+
+func (e usageError) Error() string { return string(e) }
+
 func main() {
+	os.Exit(run())
+}
+
+func run() int {
+	// cobra's errors about the command line come before any command starts.
+	started, stop := false, func() {}
 	root := &cobra.Command{
-		Use:           "nvshim",
-		Short:         "Inspect the GPUs that io.containerd.nvidia.v2 gives to containers",
+		Use:   "nvshim",
+		Short: "Set up and inspect the io.containerd.nvidia.v2 runtime",
+		Long: `Set up and inspect the io.containerd.nvidia.v2 runtime.
+
+Exit status: 0 success, 1 failure, 2 bad command line, 3 the command worked and
+found a problem.`,
 		Version:       fmt.Sprintf("%s (revision %s)", version.Version, version.Revision),
 		SilenceUsage:  true,
 		SilenceErrors: true,
-	}
-	root.AddCommand(listCommand(), probeCommand())
-	if err := root.Execute(); err != nil {
-		fmt.Fprintln(os.Stderr, "nvshim:", err)
-		os.Exit(1)
-	}
-}
-
-func listCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:   "list",
-		Short: "List the GPUs and the driver",
-		Long: `List the GPUs and the driver, as a container started now would get them.
-Use INDEX or UUID in NVIDIA_VISIBLE_DEVICES. If the stored inventory is out of
-date, this probes the GPUs, which needs root.`,
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return show(cmd, gpu.CurrentInventory) },
-	}
-}
-
-func probeCommand() *cobra.Command {
-	var worker bool
-	cmd := &cobra.Command{
-		Use:   "probe",
-		Short: "Ask NVML about the GPUs now, and store the answer",
-		Long: `Ask NVML about the GPUs now, store the answer and list it. The shim does this by
-itself whenever the GPUs or the driver have changed. Running it at boot spares
-the first container the wait. It needs root.`,
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			if worker {
-				return probe.Serve(cmd.InOrStdin())
+		PersistentPreRun: func(cmd *cobra.Command, _ []string) {
+			started = true
+			if !isChild(cmd) {
+				// A probe has its own process group, so Ctrl-C has to be passed on.
+				var ctx context.Context
+				ctx, stop = signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
+				cmd.SetContext(ctx)
 			}
-			return show(cmd, gpu.Probe)
 		},
 	}
-	cmd.Flags().BoolVar(&worker, probe.WorkerFlag, false, "be the child process that loads NVML")
-	cmd.Flags().Lookup(probe.WorkerFlag).Hidden = true
-	return cmd
+	root.AddCommand(listCommand(), probeCommand(), explainCommand(), limitCommand())
+	cmd, err := root.ExecuteC()
+	stop()
+
+	_, misused := errors.AsType[usageError](err)
+	switch {
+	case err == nil:
+		return 0
+	case errors.Is(err, errFinding):
+		return exitFinding
+	case misused || !started:
+		fmt.Fprintf(os.Stderr, "nvshim: %s\nRun \"%s --help\" for usage.\n", strings.TrimSpace(err.Error()), cmd.CommandPath())
+		return exitUsage
+	default:
+		fmt.Fprintln(os.Stderr, "nvshim:", printable(err.Error()))
+		return exitFailure
+	}
 }
 
-func show(cmd *cobra.Command, take func(context.Context, gpu.Settings) (*gpu.Inventory, error)) error {
-	settings, err := config.Load()
-	if err != nil {
-		return err
-	}
-	// The probe has its own process group, so Ctrl-C has to be passed on.
-	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
-	defer stop()
-	inventory, err := take(ctx, settings)
-	if err != nil {
-		return err
-	}
-	return printInventory(cmd.OutOrStdout(), inventory)
+// isChild reports whether the command is one that loads NVML for a parent. NVML
+// heeds no context, so signals have to end such a process outright.
+func isChild(cmd *cobra.Command) bool {
+	return cmd.Hidden || cmd.Flags().Changed(probe.WorkerFlag)
 }

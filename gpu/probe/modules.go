@@ -11,17 +11,21 @@ import (
 	"nvshim/gpu/internal/nodes"
 )
 
+type loader struct {
+	allowed bool
+}
+
 // loadModules makes the host ready. Nothing loads nvidia-uvm at boot, so until
 // somebody does, nvidia-smi works and CUDA fails.
-func loadModules(root kernel.Root) error {
-	err := loadModule("nvidia", nil, func() bool {
+func (l loader) loadModules(root kernel.Root) error {
+	err := l.load("nvidia", nil, func() bool {
 		_, err := root.ModuleVersion()
 		return !errors.Is(err, kernel.ErrNotLoaded)
 	})
 	if err != nil {
 		return fmt.Errorf("no NVIDIA driver is loaded (%w): install the driver on this host, or set NVIDIA_VISIBLE_DEVICES=void to run without a GPU", err)
 	}
-	err = loadModule("nvidia-uvm", []string{"--unified-memory"}, func() bool {
+	err = l.load("nvidia-uvm", []string{"--unified-memory"}, func() bool {
 		majors, err := root.Majors()
 		return err == nil && majors.UVM != 0
 	})
@@ -31,11 +35,19 @@ func loadModules(root kernel.Root) error {
 	return nil
 }
 
-// loadModule tries the driver's own helper first, because it knows the names
+// loadModeset is for Vulkan and displays. CUDA works without it.
+func (l loader) loadModeset(root kernel.Root) error {
+	return l.load("nvidia-modeset", []string{"--modeset"}, root.ModesetLoaded)
+}
+
+// load tries the driver's own helper first, because it knows the names
 // that distributions give the modules.
-func loadModule(module string, helperArgs []string, loaded func() bool) error {
+func (l loader) load(module string, helperArgs []string, loaded func() bool) error {
 	if loaded() {
 		return nil
+	}
+	if !l.allowed {
+		return errors.New("the load_modules setting is false")
 	}
 	failure := errors.New("found neither nvidia-modprobe nor modprobe")
 	for _, command := range [][]string{append([]string{"nvidia-modprobe"}, helperArgs...), {"modprobe", module}} {
@@ -55,14 +67,17 @@ func loadModule(module string, helperArgs []string, loaded func() bool) error {
 
 // createNodes makes the nodes that NVML opens. It would make them itself, but not
 // if the module was loaded with ModifyDeviceFiles=0.
-func createNodes(cards []kernel.Card) error {
-	var minors []int
+func createNodes(cards []kernel.Card, driverRoot string) error {
+	host, err := nodes.ReadHost(kernel.Host, driverRoot)
+	if err != nil {
+		return err
+	}
+	all := append(host.UVM(), host.Control())
 	for _, card := range cards {
 		if card.Minor >= 0 {
-			minors = append(minors, card.Minor)
+			all = append(all, host.GPU(card.Minor))
 		}
 	}
-	all, err := nodes.For(kernel.Host, minors)
 	for _, node := range all {
 		err = errors.Join(err, node.EnsureOnHost())
 	}

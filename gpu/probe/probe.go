@@ -1,9 +1,11 @@
-// Package probe is the child process that takes the host's inventory. It needs
-// cgo, so the shim runs it as part of nvshim and never imports it.
+// Package probe holds the child processes that load NVML, above all the one that
+// takes the host's inventory. It needs cgo, so the shim runs it as part of nvshim
+// and never imports it.
 package probe
 
 import (
 	"io"
+	"slices"
 
 	"github.com/containerd/log"
 	"golang.org/x/sys/unix"
@@ -28,7 +30,12 @@ func Serve(stdin io.Reader) error {
 }
 
 func take(job inventory.Job) (*inventory.Inventory, error) {
-	if err := loadModules(kernel.Host); err != nil {
+	begun := inventory.Now()
+	if err := kernel.Host.CheckSupported(); err != nil {
+		return nil, err
+	}
+	modules := loader{allowed: job.LoadModules}
+	if err := modules.loadModules(kernel.Host); err != nil {
 		return nil, err
 	}
 	// Each fact is read before what depends on it. A change during the probe
@@ -38,18 +45,28 @@ func take(job inventory.Job) (*inventory.Inventory, error) {
 		return nil, err
 	}
 	version := kernelFacts.ModuleVersion
-	search := driver.HostSearch(version, job.SearchPaths)
-	folders := inventory.StampFolders(search.Folders())
+	searches := job.Locations.Searches(version, kernel.Host)
+	var searched []string
+	for _, search := range searches {
+		searched = append(searched, search.Folders()...)
+	}
+	slices.Sort(searched)
+	folders := inventory.StampFolders(slices.Compact(searched))
 
 	views := driver.Views{Dir: viewDir, Kernel: kernel.Host}
-	files, err := views.Assemble(version, search)
+	files, err := views.Assemble(version, driver.Best(searches, version))
 	if err != nil {
 		return nil, err
 	}
 	folders = append(folders, inventory.StampFolders(files.ViewFolders())...)
 
+	if files.HasGraphics() {
+		if err := modules.loadModeset(kernel.Host); err != nil {
+			log.L.WithError(err).Warn("cannot load nvidia-modeset")
+		}
+	}
 	// If this fails, NVML may still manage, or else says what it lacks.
-	if err := createNodes(kernelFacts.Cards); err != nil {
+	if err := createNodes(kernelFacts.Cards, files.Root); err != nil {
 		log.L.WithError(err).Warn("cannot create the GPUs' device nodes")
 	}
 	report, err := nvml.Query(files)
@@ -59,11 +76,20 @@ func take(job inventory.Job) (*inventory.Inventory, error) {
 	if err := views.Prune(version); err != nil {
 		log.L.WithError(err).Warn("cannot remove the views of earlier drivers")
 	}
+	for i, gpu := range report.GPUs {
+		// Some GPUs do not tell NVML their address.
+		if at := slices.IndexFunc(kernelFacts.Cards, func(c kernel.Card) bool { return c.Minor == gpu.Minor }); at >= 0 && gpu.Fault == "" {
+			report.GPUs[i].BusID = kernelFacts.Cards[at].BusID
+			report.GPUs[i].NUMANode = kernel.Host.NUMANode(kernelFacts.Cards[at].BusID)
+		}
+	}
 	return &inventory.Inventory{
-		Format:      inventory.Format,
-		Facts:       inventory.Facts{Kernel: kernelFacts, SearchPaths: job.SearchPaths, Folders: folders},
-		Driver:      files,
-		CUDAVersion: report.CUDAVersion,
-		GPUs:        report.GPUs,
+		Begun:        begun,
+		LimitsMemory: report.LimitsMemory,
+		Format:       inventory.Format,
+		Facts:        inventory.Facts{Kernel: kernelFacts, Locations: job.Locations, Folders: folders},
+		Driver:       files,
+		CUDAVersion:  report.CUDAVersion,
+		GPUs:         report.GPUs,
 	}, nil
 }

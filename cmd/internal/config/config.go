@@ -2,19 +2,14 @@
 package config
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"time"
-
-	"github.com/pelletier/go-toml/v2"
-	"github.com/pelletier/go-toml/v2/unstable"
 
 	"nvshim/gpu"
 )
@@ -24,102 +19,158 @@ const Path = "/etc/containerd-shim-nvidia/config.toml"
 
 const format = 1
 
+// file has a field for each key. A list is nil if its key is absent.
+type file struct {
+	Version      int      `toml:"version"`
+	ProbeTimeout string   `toml:"probe_timeout"`
+	DriverRoot   string   `toml:"driver_root"`
+	SearchPaths  []string `toml:"search_paths"`
+	LoadModules  bool     `toml:"load_modules"`
+
+	AcceptEnvWhenUnprivileged bool     `toml:"accept_env_when_unprivileged"`
+	AcceptVolumeMounts        bool     `toml:"accept_volume_mounts"`
+	SwarmVariables            []string `toml:"swarm_variables"`
+
+	StrictCapabilities  bool     `toml:"strict_capabilities"`
+	AllowedCapabilities []string `toml:"allowed_capabilities"`
+	Requirements        string   `toml:"requirements"`
+
+	CUDACompat   bool     `toml:"cuda_compat"`
+	DeviceGroups bool     `toml:"device_groups"`
+	Sockets      []string `toml:"sockets"`
+	IMEXChannels string   `toml:"imex_channels"`
+}
+
+func defaults() file {
+	return file{
+		Version: format, ProbeTimeout: "1m", LoadModules: true, AcceptEnvWhenUnprivileged: true,
+		Requirements: "warn", CUDACompat: true, DeviceGroups: true, IMEXChannels: "create",
+	}
+}
+
 // expected says, for each key, what its value should be.
 func expected() map[string]string {
+	const boolean = "true or false"
 	return map[string]string{
-		"version":       "1, the format that this release reads",
-		"probe_timeout": `a positive duration in quotes, such as "90s"`,
-		"search_paths":  `a list of absolute folders, such as ["/opt/nvidia/lib"]`,
+		"version":                      "1, the format that this release reads",
+		"probe_timeout":                `a positive duration in quotes, such as "90s"`,
+		"driver_root":                  `an absolute folder, such as "/run/nvidia/driver"`,
+		"search_paths":                 `a list of absolute folders, such as ["/opt/nvidia/lib"]`,
+		"load_modules":                 boolean,
+		"accept_env_when_unprivileged": boolean,
+		"accept_volume_mounts":         boolean,
+		"swarm_variables":              `a list of variables, such as ["DOCKER_RESOURCE_GPU"]`,
+		"strict_capabilities":          boolean,
+		"allowed_capabilities":         `a list of some of "compute", "utility", "video", "graphics", "display", "ngx" and "compat32"`,
+		"requirements":                 `"warn", "enforce" or "ignore"`,
+		"cuda_compat":                  boolean,
+		"device_groups":                boolean,
+		"sockets":                      `a list of some of "persistenced", "fabricmanager" and "mps"`,
+		"imex_channels":                `"create", "existing" or "ignore"`,
 	}
 }
 
-type file struct {
-	Version      *int     `toml:"version"`
-	ProbeTimeout *string  `toml:"probe_timeout"`
-	SearchPaths  []string `toml:"search_paths"`
-}
-
-// Load reads the settings at Path. No file means the defaults.
+// Load reads the settings at Path, or else those of NVIDIA's toolkit. Neither
+// file means the defaults.
 func Load() (gpu.Settings, error) {
-	return load(Path)
+	return load(Path, ToolkitPath)
 }
 
-func load(path string) (gpu.Settings, error) {
-	text, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return gpu.Settings{}, nil
+func load(path, toolkitPath string) (gpu.Settings, error) {
+	read := parse
+	content, err := readIfPresent(path)
+	if content == nil && err == nil {
+		path, read = toolkitPath, parseToolkit
+		content, err = readIfPresent(path)
 	}
 	if err != nil {
-		return gpu.Settings{}, fmt.Errorf("cannot read the settings (%w): make it a readable file, or remove it to use the defaults", err)
+		return gpu.Settings{}, fmt.Errorf("cannot read the settings (%w): make it a readable file, or remove it", err)
 	}
-	settings, err := parse(bytes.TrimPrefix(text, []byte("\ufeff")))
+	var settings gpu.Settings
+	text, err := utf8Text(content)
+	if err == nil {
+		settings, err = read(text)
+	}
 	if err != nil {
 		return gpu.Settings{}, fmt.Errorf("%s, %w", path, err)
 	}
 	return settings, nil
 }
 
-func parse(text []byte) (gpu.Settings, error) {
-	if bytes.HasPrefix(text, []byte{0xff, 0xfe}) || bytes.HasPrefix(text, []byte{0xfe, 0xff}) {
-		return gpu.Settings{}, errors.New("line 1: the file is UTF-16: save it as UTF-8")
+// readIfPresent returns nil for a missing file. A dangling link is not one: what
+// it led to may have held restrictions.
+func readIfPresent(path string) ([]byte, error) {
+	if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
 	}
-	var f file
-	err := toml.NewDecoder(bytes.NewReader(text)).DisallowUnknownFields().Decode(&f)
-	// A file of another format has unknown keys too, but they are not the cause.
-	_, unknownKeys := errors.AsType[*toml.StrictMissingError](err)
-	if (err == nil || unknownKeys) && f.Version != nil && *f.Version != format {
-		return gpu.Settings{}, badValue(lineOf(text, "version"), "version")
-	}
-	if err != nil {
-		return gpu.Settings{}, explain(text, err)
-	}
+	return os.ReadFile(path)
+}
 
-	var settings gpu.Settings
-	if f.ProbeTimeout != nil {
-		if settings.ProbeTimeout, err = time.ParseDuration(*f.ProbeTimeout); err != nil || settings.ProbeTimeout <= 0 {
-			return gpu.Settings{}, badValue(lineOf(text, "probe_timeout"), "probe_timeout")
-		}
+func parse(text []byte) (gpu.Settings, error) {
+	f, err := decode(text)
+	if err != nil {
+		return gpu.Settings{}, err
 	}
-	if slices.ContainsFunc(f.SearchPaths, func(path string) bool { return !filepath.IsAbs(path) }) {
-		return gpu.Settings{}, badValue(lineOf(text, "search_paths"), "search_paths")
+	settings, badKey := f.settings()
+	if badKey != "" {
+		return gpu.Settings{}, badValue(lineOf(text, badKey), badKey)
 	}
-	settings.SearchPaths = f.SearchPaths
 	return settings, nil
 }
 
-func badValue(line int, key string) error {
-	return fmt.Errorf("line %d: bad value for %s: set it to %s", line, key, expected()[key])
-}
-
-// explain words the decoder's error, which speaks of Go types, for an operator.
-func explain(text []byte, err error) error {
-	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
-		line, _ := unknown.Errors[0].Position()
-		keys := slices.Sorted(maps.Keys(expected()))
-		return fmt.Errorf("line %d: unknown key %q: use %s", line, strings.Join(unknown.Errors[0].Key(), "."), strings.Join(keys, ", "))
-	}
-	bad, ok := errors.AsType[*toml.DecodeError](err)
-	if !ok {
-		return fmt.Errorf("not valid TOML (%w): correct the file", err)
-	}
-	line, _ := bad.Position()
-	reason := strings.TrimPrefix(bad.Error(), "toml: ")
-	if key, _, _ := strings.Cut(strings.ToLower(strings.Join(bad.Key(), ".")), "."); expected()[key] != "" && !strings.Contains(reason, "already") {
-		return badValue(line, key)
-	}
-	lines := strings.Split(string(text), "\n")
-	return fmt.Errorf("line %d: %.80q is not valid TOML (%s): correct that line", line, strings.TrimSpace(lines[min(line, len(lines))-1]), reason)
-}
-
-// lineOf finds a top-level key in text that is known to be valid.
-func lineOf(text []byte, key string) int {
-	var parser unstable.Parser
-	for parser.Reset(text); parser.NextExpression(); {
-		if expression := parser.Expression(); expression.Kind == unstable.KeyValue {
-			if name := expression.Key(); name.Next() && strings.EqualFold(string(name.Node().Data), key) {
-				return parser.Shape(name.Node().Raw).Start.Line
-			}
+func (f file) settings() (s gpu.Settings, badKey string) {
+	check := func(key string, valid bool) {
+		if !valid && badKey == "" {
+			badKey = key
 		}
 	}
-	return 1
+	var err error
+	s.ProbeTimeout, err = time.ParseDuration(f.ProbeTimeout)
+	check("probe_timeout", err == nil && s.ProbeTimeout > 0)
+	if f.DriverRoot != "" {
+		s.DriverRoot = filepath.Clean(f.DriverRoot)
+		check("driver_root", filepath.IsAbs(f.DriverRoot))
+	}
+	s.SearchPaths = f.SearchPaths
+	check("search_paths", all(f.SearchPaths, filepath.IsAbs))
+	s.NoModuleLoading = !f.LoadModules
+
+	s.Request.IgnoreUnprivilegedEnv = !f.AcceptEnvWhenUnprivileged
+	s.Request.AcceptVolumeMounts = f.AcceptVolumeMounts
+	s.Request.SwarmVariables = f.SwarmVariables
+	check("swarm_variables", all(f.SwarmVariables, func(name string) bool { return name != "" && !strings.ContainsAny(name, "=, ") }))
+
+	s.Grant.StrictCapabilities = f.StrictCapabilities
+	if f.AllowedCapabilities != nil {
+		check("allowed_capabilities", s.AllowCapabilities(strings.Join(f.AllowedCapabilities, ",")) == nil)
+	}
+	switch f.Requirements {
+	case "warn":
+	case "enforce":
+		s.Grant.Requirements = gpu.EnforceRequirements
+	case "ignore":
+		s.Grant.Requirements = gpu.IgnoreRequirements
+	default:
+		check("requirements", false)
+	}
+
+	s.Edits.NoCUDACompat, s.Edits.NoDeviceGroups = !f.CUDACompat, !f.DeviceGroups
+	if f.Sockets != nil {
+		s.Edits.OmittedSockets = slices.DeleteFunc(gpu.Daemons(), func(daemon string) bool { return slices.Contains(f.Sockets, daemon) })
+		check("sockets", all(f.Sockets, func(daemon string) bool { return slices.Contains(gpu.Daemons(), daemon) }))
+	}
+	switch f.IMEXChannels {
+	case "create":
+	case "existing":
+		s.Edits.IMEX = gpu.ExistingChannels
+	case "ignore":
+		s.Edits.IMEX = gpu.IgnoreChannels
+	default:
+		check("imex_channels", false)
+	}
+	return s, badKey
+}
+
+func all(values []string, valid func(string) bool) bool {
+	return !slices.ContainsFunc(values, func(value string) bool { return !valid(value) })
 }

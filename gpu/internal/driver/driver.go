@@ -2,7 +2,13 @@
 // module and arranges them as the one folder that containers see.
 package driver
 
-import "path"
+import (
+	"path"
+	"slices"
+	"strings"
+
+	"nvshim/gpu/internal/capability"
+)
 
 // Folder is where every container sees the driver, whatever the host's layout.
 // It is not /usr/local/nvidia, which CUDA images have on LD_LIBRARY_PATH, where
@@ -20,14 +26,18 @@ type Kind string
 
 // The kinds of file.
 const (
-	Library  Kind = "lib"
-	Tool     Kind = "bin"
-	Firmware Kind = "firmware"
+	Library   Kind = "lib"
+	Library32 Kind = "lib32"
+	Tool      Kind = "bin"
+	Firmware  Kind = "firmware"
+	// Shared files are manifests and data.
+	Shared     Kind = "share"
+	XorgModule Kind = "xorg"
 )
 
 // Kinds lists every Kind.
 func Kinds() []Kind {
-	return []Kind{Library, Tool, Firmware}
+	return []Kind{Library, Library32, Tool, Firmware, Shared, XorgModule}
 }
 
 // Folder returns where a container sees the files of this kind.
@@ -43,7 +53,9 @@ type File struct {
 	// name, and other names that programs load it by.
 	Aliases []string `json:"aliases,omitempty"`
 	// Source is the file's path on the host, free of symbolic links.
-	Source string `json:"source"`
+	Source string `json:"source,omitempty"`
+	// Content takes the place of Source for a manifest of our own.
+	Content string `json:"content,omitempty"`
 }
 
 // Path returns the file's place relative to Folder or to a view.
@@ -51,11 +63,34 @@ func (f File) Path() string {
 	return path.Join(string(f.Kind), f.Name)
 }
 
+// Names returns the file's name and its aliases.
+func (f File) Names() []string {
+	return append([]string{f.Name}, f.Aliases...)
+}
+
+// LoadNames returns the names that a library has in a linker cache, SONAME first.
+func (f File) LoadNames() []string {
+	if sonameIsName := slices.Equal(f.Aliases, otherNames(f.stem())); sonameIsName || len(f.Aliases) == 0 {
+		return f.Names()
+	}
+	return f.Aliases
+}
+
+// stem is a library's name without ".so" and its version.
+func (f File) stem() string {
+	stem, _, _ := strings.Cut(f.Name, ".so")
+	return stem
+}
+
 // Driver is the user-space half of one driver version.
 type Driver struct {
 	Version string `json:"version"`
+	// Root is the folder that the driver is installed under.
+	Root string `json:"root"`
 	// Files are sorted by Path.
 	Files []File `json:"files"`
+	// StorePaths are the folders of a Nix store that the tools need in order to run.
+	StorePaths []string `json:"storePaths,omitempty"`
 	// View is a host folder that holds all the files, laid out like Folder.
 	// Without one, each file has to be mounted from its Source.
 	View string `json:"view,omitempty"`
@@ -77,6 +112,23 @@ func (d Driver) Library(name string) string {
 // HasCUDA is false where only the driver's management part is installed.
 func (d Driver) HasCUDA() bool {
 	return d.Library(CUDA) != ""
+}
+
+// HasGraphics is false for the headless packages of data centres.
+func (d Driver) HasGraphics() bool {
+	return d.Library("libnvidia-glcore.so") != "" || d.Library("libnvidia-eglcore.so") != ""
+}
+
+// Only returns the part of the driver that serves the given capabilities.
+func (d Driver) Only(capabilities capability.Set) Driver {
+	files := slices.DeleteFunc(slices.Clone(d.Files), func(f File) bool { return !f.serves(capabilities) })
+	if len(files) < len(d.Files) {
+		d.Files, d.View, d.WhyNoView = files, "", "the container gets only the capabilities "+capabilities.String()
+	}
+	if !capabilities.Any(capability.Utility | capability.Compute) {
+		d.StorePaths = nil
+	}
+	return d
 }
 
 // FirmwareFolder returns where the kernel looks for a version's firmware.

@@ -2,73 +2,98 @@ package driver
 
 import (
 	"fmt"
+	"io"
+	"maps"
 	"os"
+	"path"
 	"path/filepath"
 	"slices"
 	"strings"
 
 	"nvshim/gpu/internal/elf"
 	"nvshim/gpu/internal/kernel"
-	"nvshim/gpu/internal/ldcache"
-	"nvshim/gpu/internal/platform"
+	"nvshim/gpu/internal/rootfs"
 )
 
-// Search says where to look for each kind of file. Earlier folders win.
-type Search map[Kind][]string
-
-// HostSearch returns the given folders, followed by those that NVIDIA's
-// installer and the distributions use, and those that the host's linker cache
-// has the driver in.
-func HostSearch(version string, first []string) Search {
-	multiarch := "/usr/lib/" + platform.Triplet
-	return Search{
-		Library: slices.Concat(first,
-			[]string{multiarch, multiarch + "/nvidia/current", "/usr/lib64", "/usr/lib", "/lib/" + platform.Triplet, "/lib64"},
-			cachedFolders("/etc/ld.so.cache")),
-		Tool: slices.Concat(first,
-			[]string{"/usr/bin", "/usr/lib/nvidia/current", "/usr/sbin", "/usr/local/bin", "/bin"}),
-		Firmware: {"/lib/firmware/updates/nvidia/" + version, FirmwareFolder(version)},
-	}
+// Place is a folder, and the root within which the links in it resolve.
+type Place struct {
+	Root, Folder string
 }
 
-// cachedFolders is only a hint, so a host without a usable cache yields none.
-func cachedFolders(cachePath string) []string {
-	content, err := os.ReadFile(cachePath)
-	if err != nil {
-		return nil
+// resolve returns the host path of an entry, free of links, or "" if there is
+// none. The name "" stands for the folder.
+func (p Place) resolve(name string) string {
+	if p.Root == "/" {
+		resolved, _ := filepath.EvalSymlinks(path.Join(p.Folder, name))
+		return resolved
 	}
-	cache, err := ldcache.Parse(content)
+	root, err := rootfs.Open("/", p.Root)
 	if err != nil {
-		return nil
+		return ""
 	}
+	defer root.Close()
+	resolved, _ := root.HostPath(path.Join(p.Folder, name))
+	return resolved
+}
+
+// resolveInside is resolve, with the result relative to the root.
+func (p Place) resolveInside(name string) string {
+	inside, err := filepath.Rel(Place{Root: p.Root, Folder: "/"}.resolve(""), p.resolve(name))
+	if err != nil {
+		return ""
+	}
+	return path.Join("/", inside)
+}
+
+// Search says where to look for each kind of file. Earlier places win.
+type Search struct {
+	Root   string
+	Places map[Kind][]Place
+}
+
+// Folders returns, each once, the host folders whose changes bear on the search.
+func (s Search) Folders() []string {
 	var folders []string
-	for _, entry := range cache.Entries {
-		if entry.IsNative() && (entry.Name == NVML+".1" || entry.Name == CUDA+".1") {
-			if file, err := filepath.EvalSymlinks(entry.Path); err == nil {
-				folders = append(folders, filepath.Dir(file))
+	if s.Root != "/" {
+		folders = append(folders, s.Root)
+	}
+	for _, places := range s.Places {
+		for _, place := range places {
+			folders = append(folders, path.Join(place.Root, place.Folder))
+			// An absolute link under another root would lead the host's stat astray.
+			if resolved := place.resolve(""); place.Root != "/" && resolved != "" {
+				folders = append(folders, resolved)
 			}
 		}
 	}
-	return folders
+	slices.Sort(folders)
+	return slices.Compact(folders)
 }
 
-// Folders returns every folder of the search, once.
-func (s Search) Folders() []string {
-	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(s[Library], s[Tool], s[Firmware]))))
+// fileSet holds files by identity.
+type fileSet map[string]File
+
+// identity is equal for files of which a driver can have only one.
+func (f File) identity() string {
+	return path.Join(string(f.Kind), f.stem())
 }
 
-// find returns the files of the given version, by Path.
-func (s Search) find(version string) map[string]File {
-	files := map[string]File{}
-	for kind, folders := range s {
-		for _, folder := range folders {
-			for _, name := range namesIn(folder) {
-				file := File{Kind: kind, Name: name}
+func (s fileSet) sorted() []File {
+	return slices.SortedFunc(maps.Values(s), func(a, b File) int { return strings.Compare(a.Path(), b.Path()) })
+}
+
+// find returns the files of the given version.
+func (s Search) find(version string) fileSet {
+	files := fileSet{}
+	for kind, places := range s.Places {
+		for _, place := range places {
+			for _, name := range namesIn(place.resolve("")) {
 				if !kind.matches(name, version) {
 					continue
 				}
-				if _, seen := files[file.Path()]; !seen && file.resolve(folder) {
-					files[file.Path()] = file
+				file, usable := describe(kind, name, place.resolve(name), version)
+				if _, seen := files[file.identity()]; usable && !seen {
+					files[file.identity()] = file
 				}
 			}
 		}
@@ -87,68 +112,75 @@ func namesIn(folder string) []string {
 	return names
 }
 
-func (k Kind) matches(name, version string) bool {
-	switch k {
-	case Library:
-		return strings.HasPrefix(name, "lib") && strings.HasSuffix(name, ".so."+version)
-	case Firmware:
-		// Distributions may ship the images compressed, as .bin.xz or .bin.zst.
-		return (strings.HasPrefix(name, "gsp") || strings.HasPrefix(name, "ucodes")) && strings.Contains(name, ".bin")
-	case Tool:
-		return slices.Contains([]string{
-			"nvidia-smi", "nvidia-debugdump", "nvidia-persistenced",
-			"nvidia-cuda-mps-control", "nvidia-cuda-mps-server", "nvidia-imex", "nvidia-imex-ctl",
-		}, name)
+func describe(kind Kind, name, source, version string) (file File, usable bool) {
+	if info, err := os.Stat(source); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
+		return File{}, false
 	}
-	return false
+	file = File{Kind: kind, Name: name, Source: source}
+	switch kind {
+	case Library:
+		return describeLibrary(file, elf.Soname, version)
+	case Library32:
+		return describeLibrary(file, elf.Soname32, version)
+	case XorgModule:
+		file.Aliases = otherNames(file.stem())
+	case Shared:
+		if name == vulkanArchManifest {
+			file.Name = vulkanManifest
+		}
+	case Tool, Firmware:
+	}
+	return file, true
 }
 
-// resolve fills in Source and Aliases, and reports whether the file is usable.
-func (f *File) resolve(folder string) bool {
-	source, err := filepath.EvalSymlinks(filepath.Join(folder, f.Name))
+func describeLibrary(file File, readSoname func(io.ReaderAt) (string, error), version string) (_ File, usable bool) {
+	// The name may be a SONAME link, which an upgrade points at another driver.
+	if suffix, found := strings.CutPrefix(path.Base(file.Source), file.stem()+".so."); found && !file.hasVersion(version) {
+		if major, _, _ := strings.Cut(suffix, "."); suffix != version && len(major) > 2 {
+			return File{}, false
+		}
+		file.Name = path.Base(file.Source)
+	}
+	library, err := os.Open(file.Source)
 	if err != nil {
-		return false
-	}
-	if info, err := os.Stat(source); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
-		return false
-	}
-	f.Source = source
-	if f.Kind != Library {
-		return true
-	}
-
-	library, err := os.Open(source)
-	if err != nil {
-		return false
+		return File{}, false
 	}
 	defer library.Close()
-	soname, err := elf.Soname(library)
+	soname, err := readSoname(library)
 	if err != nil {
-		return false
+		return File{}, false
 	}
-	if soname != "" && soname != f.Name && soname == filepath.Base(soname) {
-		f.Aliases = append(f.Aliases, soname)
+	others := otherNames(file.stem())
+	if soname != "" && soname != file.Name && soname == path.Base(soname) && !slices.Contains(others, soname) {
+		file.Aliases = []string{soname}
 	}
-	switch stem, _, _ := strings.Cut(f.Name, ".so."); stem {
-	case "libcuda", "libnvidia-ml", "libnvidia-opticalflow":
-		// Programs dlopen these, or link with them, without a version.
-		if bare := stem + ".so"; bare != soname {
-			f.Aliases = append(f.Aliases, bare)
+	file.Aliases = append(file.Aliases, others...)
+	return file, true
+}
+
+func (f File) hasVersion(version string) bool {
+	return strings.HasSuffix(f.Name, ".so."+version)
+}
+
+// otherVersion finds the NVML of a driver other than the given one.
+func (s Search) otherVersion(version string) (folder, other string) {
+	for _, place := range s.Places[Library] {
+		folder := place.resolve("")
+		for _, name := range namesIn(folder) {
+			if other, found := strings.CutPrefix(name, NVML+"."); found && other != version && kernel.IsVersion(other) {
+				return folder, other
+			}
 		}
 	}
-	return true
+	return "", ""
 }
 
 // missingNVML explains why the search found no NVML for the loaded module.
 func (s Search) missingNVML(version string) error {
-	for _, folder := range s[Library] {
-		for _, name := range namesIn(folder) {
-			if other, found := strings.CutPrefix(name, NVML+"."); found && other != version && kernel.IsVersion(other) {
-				return fmt.Errorf("the loaded NVIDIA kernel module is version %s, but the libraries in %s are version %s: reboot or reload the module to finish the driver upgrade",
-					version, folder, other)
-			}
-		}
+	if folder, other := s.otherVersion(version); other != "" {
+		return fmt.Errorf("the loaded NVIDIA kernel module is version %s, but the libraries in %s are version %s: reboot or reload the module to finish the driver upgrade",
+			version, folder, other)
 	}
-	return fmt.Errorf("the NVIDIA kernel module %s is loaded, but %s.%s was not found: install the driver's libraries, or name their folder in the search_paths setting",
-		version, NVML, version)
+	return fmt.Errorf("the NVIDIA kernel module %s is loaded, but %s.%s was not found under %s: install the driver's libraries, or say where they are in the driver_root or search_paths setting",
+		version, NVML, version, s.Root)
 }

@@ -4,10 +4,8 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -41,28 +39,27 @@ func (v Views) Assemble(version string, search Search) (Driver, error) {
 	generation := latestGeneration(versionDir)
 	latest := filepath.Join(versionDir, strconv.Itoa(generation))
 
-	files := map[string]File{}
+	files := fileSet{}
 	err := v.checkUsable()
 	if err == nil {
 		files = viewSearch(latest).find(version)
 	}
-	changed := false
-	for path, found := range search.find(version) {
-		if kept, ok := files[path]; !ok || supersedes(found, kept, version) {
-			files[path], changed = found, true
+	_, other := search.otherVersion(version)
+	for identity, found := range search.find(version) {
+		if _, kept := files[identity]; !kept || other == "" || found.belongsTo(version) {
+			files[identity] = found
 		}
 	}
+	files.writeManifests()
 
-	driver := Driver{Version: version}
-	for _, path := range slices.Sorted(maps.Keys(files)) {
-		driver.Files = append(driver.Files, files[path])
-	}
+	driver := Driver{Version: version, Root: search.Root, Files: files.sorted()}
+	driver.StorePaths = storePaths(driver.Files)
 	if driver.Library(NVML) == "" {
 		return Driver{}, search.missingNVML(version)
 	}
 
 	view := latest
-	if err == nil && (changed || !hasAliases(latest, driver.Files)) {
+	if err == nil && !holds(latest, driver.Files) {
 		view = filepath.Join(versionDir, strconv.Itoa(generation+1))
 		err = build(view, driver.Files)
 	}
@@ -71,7 +68,9 @@ func (v Views) Assemble(version string, search Search) (Driver, error) {
 	} else {
 		driver.View = view
 		for i, f := range driver.Files {
-			driver.Files[i].Source = filepath.Join(view, f.Path())
+			if f.Source != "" {
+				driver.Files[i].Source = filepath.Join(view, f.Path())
+			}
 		}
 	}
 	return driver, nil
@@ -98,9 +97,9 @@ func (d Driver) ViewFolders() []string {
 }
 
 func viewSearch(view string) Search {
-	search := Search{}
+	search := Search{Root: "/", Places: map[Kind][]Place{}}
 	for _, kind := range Kinds() {
-		search[kind] = []string{filepath.Join(view, string(kind))}
+		search.add(kind, "/", filepath.Join(view, string(kind)))
 	}
 	return search
 }
@@ -116,25 +115,28 @@ func latestGeneration(versionDir string) int {
 	return latest
 }
 
-// supersedes reports whether found is a reinstalled copy of kept. A tool's
-// name carries no version, so its content has to tell that from an upgrade.
-func supersedes(found, kept File, version string) bool {
-	foundInfo, foundErr := os.Stat(found.Source)
-	keptInfo, keptErr := os.Stat(kept.Source)
-	if foundErr != nil || (keptErr == nil && os.SameFile(foundInfo, keptInfo)) {
-		return false
-	}
-	if found.Kind != Tool {
+// belongsTo tells the files of a version from those of an upgrade that is on disk
+// too. Where the name carries no version, the content has to.
+func (f File) belongsTo(version string) bool {
+	if f.Kind == Firmware || f.hasVersion(version) {
 		return true
 	}
-	content, err := os.ReadFile(found.Source)
+	content, err := os.ReadFile(f.Source)
 	return err == nil && bytes.Contains(content, []byte(version))
 }
 
-func hasAliases(view string, files []File) bool {
+// holds reports whether the view has all the files already.
+func holds(view string, files []File) bool {
 	for _, f := range files {
-		for _, alias := range f.Aliases {
-			if _, err := os.Stat(filepath.Join(view, string(f.Kind), alias)); err != nil {
+		if f.Content != "" {
+			if content, _ := os.ReadFile(filepath.Join(view, f.Path())); string(content) != f.Content {
+				return false
+			}
+			continue
+		}
+		source, sourceErr := os.Stat(f.Source)
+		for _, name := range f.Names() {
+			if present, err := os.Stat(filepath.Join(view, string(f.Kind), name)); err != nil || sourceErr != nil || !os.SameFile(source, present) {
 				return false
 			}
 		}
@@ -174,6 +176,12 @@ func build(view string, files []File) error {
 		}
 	}
 	for _, f := range files {
+		if f.Content != "" {
+			if err := os.WriteFile(filepath.Join(draft, f.Path()), []byte(f.Content), 0o644); err != nil {
+				return err
+			}
+			continue
+		}
 		err := os.Link(f.Source, filepath.Join(draft, f.Path()))
 		if errors.Is(err, unix.EXDEV) {
 			return fmt.Errorf("%s and %s are on different mounts", f.Source, filepath.Dir(view))

@@ -25,8 +25,12 @@ func newHost(t *testing.T) host {
 	h := host{
 		T: t, dir: dir,
 		views:  Views{Dir: dir + "/views", Kernel: kernel.Root(dir)},
-		search: Search{Library: {dir + "/absent", dir + "/lib32", dir + "/lib"}, Tool: {dir + "/bin"}, Firmware: {dir + "/firmware"}},
+		search: Search{Root: "/", Places: map[Kind][]Place{}},
 	}
+	h.search.add(Library, "/", dir+"/absent", dir+"/lib32", dir+"/lib")
+	h.search.add(Tool, "/", dir+"/bin")
+	h.search.add(Firmware, "/", dir+"/firmware")
+	h.search.add(Shared, "/", dir+"/share")
 	h.install(loaded)
 	return h
 }
@@ -63,7 +67,7 @@ func TestAViewHoldsTheLoadedVersionsFilesAsHardLinks(t *testing.T) {
 
 	d := h.assemble()
 	view := h.dir + "/views/v1/" + loaded + "/1"
-	require.Equal(t, Driver{Version: loaded, View: view, Files: []File{
+	require.Equal(t, Driver{Version: loaded, Root: "/", View: view, Files: []File{
 		{Kind: Tool, Name: "nvidia-smi", Source: view + "/bin/nvidia-smi"},
 		{Kind: Firmware, Name: "gsp_ga10x.bin", Source: view + "/firmware/gsp_ga10x.bin"},
 		{Kind: Library, Name: "libnvidia-glcore.so." + loaded, Source: view + "/lib/libnvidia-glcore.so." + loaded},
@@ -122,4 +126,35 @@ func TestUnderSELinuxFilesComeFromWhereTheyAre(t *testing.T) {
 	require.Empty(t, d.View)
 	require.Contains(t, d.WhyNoView, "SELinux")
 	require.Equal(t, h.dir+"/lib/libnvidia-ml.so."+loaded, d.Library(NVML))
+}
+
+func TestASonameLinkToAnotherDriverIsNotFollowed(t *testing.T) {
+	h := newHost(t)
+	fixture.Library(t, h.dir+"/lib/libGLX_nvidia.so."+newer, "libGLX_nvidia.so.0")
+	require.NoError(t, os.Symlink("libGLX_nvidia.so."+newer, h.dir+"/lib/libGLX_nvidia.so.0"))
+	require.Len(t, h.assemble().Files, 3)
+}
+
+func TestALibraryWithAVersionOfItsOwnIsReplacedByItsUpdate(t *testing.T) {
+	h := newHost(t)
+	for _, name := range []string{"libnvidia-egl-gbm.so.1.1.0", "libnvidia-egl-gbm.so.1.1.2"} {
+		fixture.Library(t, h.dir+"/lib/"+name, "libnvidia-egl-gbm.so.1")
+		view := h.assemble().View
+		target, err := os.Readlink(view + "/lib/libnvidia-egl-gbm.so.1")
+		require.NoError(t, err)
+		require.Equal(t, name, target)
+		require.Contains(t, h.read(view+"/share/15_nvidia_gbm.json"), `"libnvidia-egl-gbm.so.1"`)
+		require.NoError(t, os.Remove(h.dir+"/lib/"+name))
+		require.Equal(t, view, h.assemble().View)
+	}
+}
+
+func TestAVulkanManifestThatCannotBeUsedIsMadeAnew(t *testing.T) {
+	for _, manifest := range []string{"", "not JSON", `{"ICD": null}`, `{"ICD": {"library_path": "/lib/libgone.so"}}`} {
+		h := newHost(t)
+		fixture.File(t, h.dir+"/share/nvidia_icd.json", manifest)
+		require.NoFileExists(t, h.assemble().View+"/share/nvidia_icd.json")
+		fixture.Library(t, h.dir+"/lib/libGLX_nvidia.so."+loaded, "libGLX_nvidia.so.0")
+		require.Contains(t, h.read(h.assemble().View+"/share/nvidia_icd.json"), `"library_path":"libGLX_nvidia.so.0"`, manifest)
+	}
 }

@@ -21,11 +21,12 @@ import (
 // that is newer than our copy of the runtime spec.
 func (e Edits) Apply(config []byte) ([]byte, error) {
 	var devices []specs.LinuxDevice
-	var rules []specs.LinuxDeviceCgroup
 	for _, n := range e.Nodes {
-		major, minor := int64(n.Major), int64(n.Minor)
-		devices = append(devices, specs.LinuxDevice{Path: n.Path, Type: "c", Major: major, Minor: minor, FileMode: &n.Mode, UID: &n.UID, GID: &n.GID})
-		rules = append(rules, specs.LinuxDeviceCgroup{Allow: true, Type: "c", Major: &major, Minor: &minor, Access: "rwm"})
+		devices = append(devices, specs.LinuxDevice{Path: n.Path, Type: "c", Major: int64(n.Major), Minor: int64(n.Minor), FileMode: &n.Mode, UID: &n.UID, GID: &n.GID})
+	}
+	var rules []specs.LinuxDeviceCgroup
+	for _, n := range slices.Concat(e.Nodes, e.MountedNodes) {
+		rules = append(rules, specs.LinuxDeviceCgroup{Allow: true, Type: "c", Major: new(int64(n.Major)), Minor: new(int64(n.Minor)), Access: "rwm"})
 	}
 
 	var spec object
@@ -39,18 +40,28 @@ func (e Edits) Apply(config []byte) ([]byte, error) {
 		spec.within("linux", func(linux object) error {
 			return errors.Join(
 				replaceIn(linux, "devices", devices, samePath),
+				replaceIn(linux, "maskedPaths", e.MaskedPaths, equal),
 				linux.within("resources", func(resources object) error {
 					return replaceIn(resources, "devices", rules, sameRule)
 				}))
 		}),
 		replaceIn(spec, "mounts", e.Mounts, displacedBy),
 		spec.within("hooks", func(hooks object) error {
-			return replaceIn(hooks, "prestart", []specs.Hook{e.Prestart}, func(present, _ specs.Hook) bool { return hook.IsOurs(present) })
+			return replaceIn(hooks, "prestart", e.Prestart, func(present, _ specs.Hook) bool { return hook.IsOurs(present) })
 		}))
+	if err == nil && len(e.Groups) > 0 {
+		err = spec.within("process", func(process object) error {
+			return process.within("user", func(user object) error { return replaceIn(user, "additionalGids", e.Groups, equal) })
+		})
+	}
 	if err != nil {
 		return nil, err
 	}
 	return json.Marshal(spec)
+}
+
+func equal[E string | uint32](present, added E) bool {
+	return present == added
 }
 
 func samePath(present, added specs.LinuxDevice) bool {
@@ -91,12 +102,15 @@ func (o object) within(key string, edit func(object) error) error {
 }
 
 type element interface {
-	specs.LinuxDevice | specs.LinuxDeviceCgroup | specs.Mount | specs.Hook
+	specs.LinuxDevice | specs.LinuxDeviceCgroup | specs.Mount | specs.Hook | string | uint32
 }
 
 // replaceIn appends added to the array named key, after dropping the elements
 // that one of them replaces. The others keep their bytes and their order.
 func replaceIn[E element](o object, key string, added []E, replaces func(present, added E) bool) error {
+	if len(added) == 0 {
+		return nil
+	}
 	var elements []json.RawMessage
 	if err := decodeMember(o, key, &elements); err != nil {
 		return err

@@ -2,6 +2,8 @@ package edits
 
 import (
 	"encoding/json"
+	"fmt"
+	"math/rand/v2"
 	"testing"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -16,8 +18,8 @@ import (
 func editsFor(d driver.Driver) Edits {
 	return Edits{
 		Nodes:    []nodes.Node{{Path: "/dev/nvidia2", Major: 195, Minor: 2, NodeAccess: kernel.NodeAccess{GID: 44, Mode: 0o660}}},
-		Mounts:   DriverMounts(d),
-		Prestart: hook.Plan{Rootfs: "/root", Log: "/log", DriverVersion: "1.2"}.Hook("/shim"),
+		Mounts:   driverMounts(d),
+		Prestart: []specs.Hook{hook.Plan{Rootfs: "/root", Log: "/log", DriverVersion: "1.2"}.Hook("/shim")},
 	}
 }
 
@@ -46,11 +48,11 @@ func TestEditsAreAddedAndUnknownFieldsSurvive(t *testing.T) {
 		"future": {"big": 18446744073709551615},
 		"mounts": [
 			{"destination": "/data", "future": 1},
-			{"destination": "/usr/lib/nvidia-host", "type": "bind", "source": "/view", "options": ["bind", "ro", "nosuid", "nodev", "private"]}
+			{"destination": "/usr/lib/nvidia-host", "type": "bind", "source": "/view", "options": ["bind", "nosuid", "private", "ro", "nodev"]}
 		],
 		"hooks": {"future": [], "prestart": [
 			{"path": "/other", "future": 2},
-			{"path": "/shim", "args": ["/shim", "nvidia-prestart", "-rootfs=/root", "-log=/log", "-driver-version=1.2"], "env": ["PATH=/nonexistent"], "timeout": 60}
+			{"path": "/shim", "args": ["/shim", "nvidia-prestart", "-driver-version=1.2", "-log=/log", "-rootfs=/root"], "env": ["PATH=/nonexistent"], "timeout": 60}
 		]},
 		"linux": {
 			"future": 3,
@@ -91,5 +93,39 @@ func TestAMalformedSpecIsRefusedByField(t *testing.T) {
 	for config, complaint := range map[string]string{`null`: "null", `{"linux": {"devices": 1}}`: "linux.devices", `{"mounts": [{}, 1]}`: "mounts[1]"} {
 		_, err := editsFor(driver.Driver{View: "/view"}).Apply([]byte(config))
 		require.ErrorContains(t, err, complaint)
+	}
+}
+
+func randomEdits(random *rand.Rand) Edits {
+	e := editsFor(driver.Driver{View: "/view"})
+	for _, n := range random.Perm(8)[:random.IntN(8)] {
+		switch number := uint32(n) + 10; random.IntN(5) {
+		case 0:
+			e.Nodes = append(e.Nodes, nodes.Node{Path: fmt.Sprint("/dev/nvidia", number), Major: 195, Minor: number})
+		case 1:
+			e.MountedNodes = append(e.MountedNodes, nodes.Node{Major: 507, Minor: number})
+		case 2:
+			e.Groups = append(e.Groups, number)
+		case 3:
+			e.MaskedPaths = append(e.MaskedPaths, fmt.Sprint("/proc/", number))
+		case 4:
+			e.Mounts = append(e.Mounts, readOnlyBind("/source", fmt.Sprint("/run/", number)))
+		}
+	}
+	if random.IntN(2) == 0 {
+		e.Prestart = append(e.Prestart, hook.LimitHook("/nvshim", "/nvml", 1, 2, []string{"GPU-a"}))
+	}
+	return e
+}
+
+func TestAnyEditsAreIdempotentOnAnySpec(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 300 {
+		config, e := apply(t, randomEdits(random), foreignSpec), randomEdits(random)
+		once := apply(t, e, config)
+		require.Equal(t, once, apply(t, e, once))
+		for _, foreign := range []string{"/data", "/other", "/dev/fuse"} {
+			require.Contains(t, once, foreign)
+		}
 	}
 }

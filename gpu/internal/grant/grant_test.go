@@ -1,6 +1,10 @@
 package grant
 
 import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -10,46 +14,96 @@ import (
 )
 
 var (
-	first  = inventory.GPU{Index: 0, UUID: "GPU-aa", Minor: 2}
-	lost   = inventory.GPU{Index: 1, Fault: "GPU is lost"}
-	third  = inventory.GPU{Index: 2, UUID: "GPU-cc", Minor: 0}
-	onHost = []inventory.GPU{first, lost, third}
+	whole = inventory.GPU{Index: 0, UUID: "GPU-aa1", Minor: 2, BusID: "0000:3b:00.0"}
+	lost  = inventory.GPU{Index: 1, Fault: "GPU is lost"}
+	split = inventory.GPU{Index: 2, UUID: "GPU-aa2", Minor: 0, BusID: "0001:af:00.0", MIGEnabled: true, MIG: []inventory.MIGDevice{
+		{Index: 0, UUID: "MIG-b1", GPUInstance: 3}, {Index: 1, UUID: "MIG-c2", GPUInstance: 5, ComputeInstance: 1},
+	}}
 )
 
-func ids(ids ...string) request.Request {
-	return request.Request{IDs: ids}
+// decide returns the UUIDs of what is granted, GPUs and MIG devices alike.
+func decide(req request.Request, gpus ...inventory.GPU) ([]string, error) {
+	req.Source = "X"
+	grant, err := Decide(req, &inventory.Inventory{GPUs: gpus}, Policy{})
+	var uuids []string
+	for _, gpu := range grant.GPUs {
+		uuids = append(uuids, gpu.UUID)
+		for _, mig := range gpu.MIG {
+			uuids = append(uuids, mig.UUID)
+		}
+	}
+	return uuids, err
 }
 
-func TestGrants(t *testing.T) {
-	for name, c := range map[string]struct {
-		request request.Request
-		grant   Grant
-	}{
-		"the driver alone":            {ids(), Grant{}},
-		"an index is not a minor":     {ids("0"), Grant{GPUs: []inventory.GPU{first}}},
-		"duplicates collapse":         {ids("2", "gpu-CC", "GPU-aa", "2"), Grant{GPUs: []inventory.GPU{first, third}}},
-		"all leaves out a faulty GPU": {request.Request{All: true}, Grant{GPUs: []inventory.GPU{first, third}, Withheld: []inventory.GPU{lost}}},
+func ids(list string) request.Request {
+	return request.Request{IDs: strings.Fields(list)}
+}
+
+func TestEachSpellingNamesOneDevice(t *testing.T) {
+	for spellings, expected := range map[string]string{
+		"0 00 gpu0 GPU-aa1 gpu-AA1 0000:3b:00.0 00000000:3B:00.0 0:3b:0": "GPU-aa1",
+		"2 1:af:00.0": "GPU-aa2",
+		"2:1 02:01 mig2:1 MIG-c2 mig-C MIG-GPU-aa2/5/1": "GPU-aa2 MIG-c2",
 	} {
-		grant, err := Decide(c.request, onHost)
-		require.NoError(t, err, name)
-		require.Equal(t, c.grant, grant, name)
+		for _, list := range append(strings.Fields(spellings), spellings) {
+			granted, err := decide(ids(list), whole, lost, split)
+			require.NoError(t, err, list)
+			require.Equal(t, strings.Fields(expected), granted, list)
+		}
 	}
 }
 
 func TestOneBadIDRefusesTheWholeRequest(t *testing.T) {
 	for id, message := range map[string]string{
-		"3":     `unknown GPU "3" in NVIDIA_VISIBLE_DEVICES: use "all", "none", or an index or UUID from 0 (GPU-aa), 2 (GPU-cc)`,
-		"GPU-a": `unknown GPU "GPU-a"`,
-		"0\n1":  `unknown GPU "0\n1"`,
-		"1":     "GPU 1 is not usable (GPU is lost)",
+		"3":      `unknown GPU "3" in X: use "all", "none", or an index or UUID from 0 (GPU-aa1), 2 (GPU-aa2), 2:0 (MIG-b1), 2:1 (MIG-c2)`,
+		"GPU-aa": `ambiguous GPU "GPU-aa" in X: write more of GPU-aa1 or GPU-aa2`,
+		"0\n1":   `unknown GPU "0\n1"`,
+		"1":      "GPU 1 is not usable (GPU is lost)",
+		"1:0":    "GPU 1 is not usable",
+		"GPU-":   "unknown", "MIG-": "unknown", "aa1": "unknown", "GPU-aa11": "unknown", "+0": "unknown", "0x0": "unknown",
+		"0:0": "unknown", "2:": "unknown", "2:2": "unknown", "MIG-GPU-aa2/5/0": "unknown",
+		"3b:00.0": "unknown", "0000:3b:00.1": "unknown", "0000:af:00.0": "unknown",
 	} {
-		grant, err := Decide(ids("0", id), onHost)
-		require.ErrorContains(t, err, message)
-		require.Empty(t, grant)
+		granted, err := decide(request.Request{IDs: []string{"0", id}}, whole, lost, split)
+		require.ErrorContains(t, err, message, id)
+		require.Empty(t, granted)
 	}
 }
 
-func TestAllNeedsOneUsableGPU(t *testing.T) {
-	_, err := Decide(request.Request{All: true}, []inventory.GPU{lost})
+func TestAllIsEveryUsableDeviceAndNeedsOne(t *testing.T) {
+	granted, err := decide(request.Request{All: true}, whole, lost, split)
+	require.NoError(t, err)
+	require.Equal(t, []string{"GPU-aa1", "GPU-aa2", "MIG-b1", "MIG-c2"}, granted)
+	_, err = decide(request.Request{All: true}, lost)
 	require.ErrorContains(t, err, "no usable one")
+}
+
+func TestAGrantIsExactlyWhatWasNamed(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 2000 {
+		var gpus []inventory.GPU
+		var req request.Request
+		var named []string
+		name := func(granted []string, spellings ...string) {
+			if random.IntN(3) == 0 {
+				req.IDs, named = append(req.IDs, spellings[random.IntN(len(spellings))]), append(named, granted...)
+			}
+		}
+		for index, minor := range random.Perm(1 + random.IntN(12)) {
+			gpu := inventory.GPU{Index: index, Minor: minor, UUID: fmt.Sprintf("GPU-%016x", random.Uint64()), BusID: fmt.Sprintf("0000:%02x:00.0", 7*minor)}
+			name([]string{gpu.UUID}, fmt.Sprint(index), strings.ToUpper(gpu.UUID), gpu.UUID[:16], "0000"+gpu.BusID)
+			for i := range random.IntN(3) {
+				mig := inventory.MIGDevice{Index: i, GPUInstance: i, UUID: fmt.Sprintf("MIG-%016x", random.Uint64())}
+				gpu.MIG = append(gpu.MIG, mig)
+				name([]string{gpu.UUID, mig.UUID}, fmt.Sprint(index, ":", i), mig.UUID, mig.UUID[:16])
+			}
+			gpus = append(gpus, gpu)
+		}
+		random.Shuffle(len(req.IDs), func(i, j int) { req.IDs[i], req.IDs[j] = req.IDs[j], req.IDs[i] })
+
+		granted, err := decide(req, gpus...)
+		require.NoError(t, err)
+		slices.Sort(named)
+		require.ElementsMatch(t, slices.Compact(named), granted, req.IDs)
+	}
 }

@@ -13,6 +13,7 @@ import (
 	"nvshim/gpu/internal/driver"
 	"nvshim/gpu/internal/elf"
 	"nvshim/gpu/internal/ldcache"
+	"nvshim/gpu/internal/platform"
 )
 
 const cachePath = "/etc/ld.so.cache"
@@ -24,7 +25,7 @@ func (m *image) mergedCache() (*ldcache.Cache, error) {
 	if err != nil {
 		return nil, err
 	}
-	cache.Entries = slices.DeleteFunc(cache.Entries, func(e ldcache.Entry) bool { return inDriverFolder(e.Path) })
+	cache.Entries = slices.DeleteFunc(cache.Entries, func(e ldcache.Entry) bool { return m.isFromEarlierRun(e.Path) })
 
 	// NVIDIA's toolkit runs ldconfig in every GPU container, so there are images
 	// that install libraries and rely on it to index them.
@@ -36,7 +37,7 @@ func (m *image) mergedCache() (*ldcache.Cache, error) {
 	var unindexed []ldcache.Entry
 	for _, folder := range folders {
 		info, err := m.root.Stat(folder.path)
-		if err != nil || !info.IsDir() || inDriverFolder(folder.path) {
+		if err != nil || !info.IsDir() || m.isFromEarlierRun(folder.path+"/") {
 			continue
 		}
 		if !info.ModTime().After(written) && !folder.since.After(written) {
@@ -52,8 +53,19 @@ func (m *image) mergedCache() (*ldcache.Cache, error) {
 		unindexed = append(unindexed, entries...)
 	}
 
-	cache.Prefer(append(m.driverEntries(), unindexed...))
+	compat, err := m.compatEntries()
+	if err != nil {
+		return nil, err
+	}
+	cache.Prefer(slices.Concat(compat, m.driverEntries(), unindexed))
 	return cache, nil
+}
+
+// isFromEarlierRun reports whether a library is in a folder that only this hook
+// puts on the search path.
+func (m *image) isFromEarlierRun(library string) bool {
+	return strings.HasPrefix(library, driver.Folder+"/") ||
+		(strings.HasPrefix(library, compatFolder+"/") && strings.Contains(m.earlierDropIn, compatFolder))
 }
 
 // readCache returns the cache and the time it was written. Like the loader, it
@@ -76,15 +88,15 @@ func (m *image) readCache() (*ldcache.Cache, time.Time, error) {
 func (m *image) driverEntries() []ldcache.Entry {
 	var entries []ldcache.Entry
 	for _, f := range m.plan.Files {
-		if f.Kind != driver.Library {
+		if f.Kind != driver.Library && f.Kind != driver.Library32 {
 			continue
 		}
-		names := f.Aliases
-		if len(names) == 0 {
-			names = []string{f.Name}
-		}
-		for _, name := range names {
-			entries = append(entries, ldcache.Native(name, path.Join(driver.Library.Folder(), name)))
+		for _, name := range f.LoadNames() {
+			entry := ldcache.Native(name, path.Join(f.Kind.Folder(), name))
+			if f.Kind == driver.Library32 {
+				entry.Flags = platform.CacheFlags32
+			}
+			entries = append(entries, entry)
 		}
 	}
 	return entries

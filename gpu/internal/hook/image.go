@@ -2,61 +2,54 @@ package hook
 
 import (
 	"errors"
+	"fmt"
 	"path"
-	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"nvshim/gpu/internal/driver"
-	"nvshim/gpu/internal/platform"
 	"nvshim/gpu/internal/rootfs"
 )
 
-const (
-	dropInFolder = "/etc/ld.so.conf.d"
-	// The name sorts early, so that the host's driver wins over a copy in the
-	// image. The folder it lists holds nothing but the driver.
-	dropInName = "00-nvidia-host.conf"
-)
+const profilePath = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
 
 // image is one run of the hook on one root filesystem.
 type image struct {
-	root     *rootfs.Root
-	plan     Plan
-	warnings []error
+	root   *rootfs.Root
+	plan   Plan
+	compat Compat
+	// earlierDropIn is the drop-in of an image that was saved from a GPU container.
+	earlierDropIn string
+	warnings      []error
 }
 
 func (m *image) install() error {
-	if m.plan.MakeAliases {
-		if err := m.makeAliases(); err != nil {
+	if m.plan.FillFolder {
+		if err := m.fillFolder(); err != nil {
 			return err
 		}
 	}
+	earlier, _, _ := m.root.ReadFile(dropInPath, maxConfSize)
+	m.earlierDropIn = string(earlier)
+	m.compat = chooseCompat(m.root, m.plan)
 	// This comes before the links, which make their folder look newer than the
 	// cache.
 	cache, err := m.mergedCache()
 	if err != nil {
 		return err
 	}
-	_, err = m.root.Stat(path.Join(dropInFolder, dropInName))
-	ranBefore := err == nil
-
-	folders := map[driver.Kind]string{
-		driver.Library:  m.libraryFolder(),
-		driver.Tool:     "/usr/bin",
-		driver.Firmware: driver.FirmwareFolder(m.plan.DriverVersion),
-	}
-	for _, kind := range driver.Kinds() {
-		if err := m.skipObstacle(m.link(kind, folders[kind], ranBefore)); err != nil {
+	for _, links := range m.links() {
+		if err := m.skipObstacle(m.place(links)); err != nil {
 			return err
 		}
 	}
-	// The drop-in keeps our entries first when someone runs ldconfig later.
-	if err := m.skipObstacle(m.writeFile(dropInFolder, dropInName, []byte(driver.Library.Folder()+"\n"))); err != nil {
-		return err
+	for _, step := range []func() error{m.linkDRM, m.writeProfile, m.writeMuslPath, m.writeDropIn} {
+		if err := m.skipObstacle(step()); err != nil {
+			return err
+		}
 	}
-	return m.skipObstacle(m.writeFile(path.Dir(cachePath), path.Base(cachePath), cache.Marshal()))
+	return m.skipObstacle(m.writeFile(cachePath, cache.Marshal()))
 }
 
 // skipObstacle turns into a warning what rules out one step but not the others: a
@@ -69,99 +62,74 @@ func (m *image) skipObstacle(err error) error {
 	return err
 }
 
-// makeAliases is the one write outside the root's own mount. The tmpfs that it
-// goes to was mounted for this purpose.
-func (m *image) makeAliases() error {
-	tmpfs, err := m.root.Mount(driver.Folder)
+// onOwnMount writes in a folder of a mount that the spec made for this container
+// alone. These are the only writes outside the root's own mount.
+func (m *image) onOwnMount(mount, folder string, write func(*rootfs.Dir) error) error {
+	root, err := m.root.Mount(mount)
 	if err != nil {
 		return err
 	}
-	defer tmpfs.Close()
-	dir, err := tmpfs.MakeDir("/" + string(driver.Library))
+	defer root.Close()
+	dir, err := root.MakeDir(folder)
 	if err != nil {
 		return err
 	}
 	defer dir.Close()
+	return write(dir)
+}
+
+func (m *image) fillFolder() error {
 	for _, f := range m.plan.Files {
-		for _, alias := range f.Aliases {
-			if err := dir.Link(alias, f.Name); err != nil {
-				return err
+		if f.Content == "" && len(f.Aliases) == 0 {
+			continue
+		}
+		err := m.onOwnMount(driver.Folder, "/"+string(f.Kind), func(dir *rootfs.Dir) (err error) {
+			if f.Content != "" {
+				return dir.WriteFile(f.Name, []byte(f.Content))
 			}
-		}
-	}
-	return nil
-}
-
-// libraryFolder returns a folder that the image's loader and linker search
-// without being told to.
-func (m *image) libraryFolder() string {
-	for _, folder := range []string{"/usr/lib/" + platform.Triplet, "/usr/lib64"} {
-		if info, err := m.root.Stat(folder); err == nil && info.IsDir() {
-			return folder
-		}
-	}
-	return "/usr/lib"
-}
-
-// names returns every name that the driver folder has for files of a kind.
-func (m *image) names(kind driver.Kind) []string {
-	var names []string
-	for _, f := range m.plan.Files {
-		if f.Kind == kind {
-			names = append(append(names, f.Name), f.Aliases...)
-		}
-	}
-	return names
-}
-
-// link makes the driver's files of one kind appear in folder. With prune, it
-// also removes the links that a run under another driver left there.
-func (m *image) link(kind driver.Kind, folder string, prune bool) error {
-	names := m.names(kind)
-	if len(names) == 0 {
-		return nil
-	}
-	dir, err := m.root.MakeDir(folder)
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	towardsDriver, err := m.root.RelativePath(dir, kind.Folder())
-	if err != nil {
-		return err
-	}
-	for _, name := range names {
-		if err := m.skipObstacle(dir.Link(name, path.Join(towardsDriver, name))); err != nil {
+			for _, alias := range f.Aliases {
+				err = errors.Join(err, dir.Link(alias, f.Name))
+			}
+			return err
+		})
+		if err != nil {
 			return err
 		}
 	}
-	if !prune {
-		return nil
-	}
+	return nil
+}
 
-	present, err := m.root.Names(folder)
-	if err != nil {
-		return err
-	}
-	for _, name := range present {
-		if !slices.Contains(names, name) && dir.LinkTarget(name) == path.Join(towardsDriver, name) {
-			if err := m.skipObstacle(dir.Remove(name)); err != nil {
-				return err
-			}
+// linkDRM does what udev does on the host.
+func (m *image) linkDRM() error {
+	for _, link := range m.plan.DRMLinks {
+		name, node, _ := strings.Cut(link, "/")
+		if err := m.onOwnMount("/dev", "/dri/by-path", func(dir *rootfs.Dir) error { return dir.Link(name, "../"+node) }); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-func (m *image) writeFile(folder, name string, content []byte) error {
-	dir, err := m.root.MakeDir(folder)
+// writeProfile keeps EGL and Vulkan from listing GPUs that they could not open.
+// The driver's format is JSON with bare hex numbers.
+func (m *image) writeProfile() error {
+	if m.plan.EGLMask == "" {
+		return nil
+	}
+	return m.writeFile(profilePath, fmt.Appendf(nil,
+		`{"profiles":[{"name":"_container_","settings":["EGLVisibleDGPUDevices",%s]}],"rules":[{"pattern":[],"profile":"_container_"}]}`+"\n", m.plan.EGLMask))
+}
+
+func (m *image) writeFile(file string, content []byte) error {
+	dir, err := m.root.MakeDir(path.Dir(file))
 	if err != nil {
 		return err
 	}
 	defer dir.Close()
-	return dir.WriteFile(name, content)
+	return dir.WriteFile(path.Base(file), content)
 }
 
-func inDriverFolder(file string) bool {
-	return strings.HasPrefix(file, driver.Folder+"/")
+func (m *image) exists(file string) bool {
+	_, err := m.root.Stat(file)
+	return err == nil
 }

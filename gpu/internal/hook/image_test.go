@@ -62,7 +62,7 @@ func (r tree) tryInstall(plan Plan) ([]error, error) {
 	for _, f := range plan.Files {
 		r.file(driver.Folder+"/"+f.Path(), f.Name)
 	}
-	plan.MakeAliases = true
+	plan.FillFolder = true
 	root, err := rootfs.Open("/", r.dir)
 	require.NoError(r, err)
 	defer root.Close()
@@ -93,7 +93,9 @@ const cudaEntry = "libcuda.so.1 /usr/lib/nvidia-host/lib/libcuda.so.1"
 
 func TestAPlanSurvivesItsTripThroughArguments(t *testing.T) {
 	plan := planFor("1.2")
-	plan.Log, plan.MakeAliases = "/a b/log", true
+	plan.Log, plan.FillFolder = "/a b/log", true
+	plan.CompatVeto, plan.CoverParams, plan.MountLabel, plan.EGLMask, plan.DRMLinks = "-a reason", true, "u:r:t:s0:c1,c2", "0x5", []string{"a/b"}
+	plan.Files = append(plan.Files, driver.File{Kind: driver.Shared, Name: "a.json", Content: "{\"a/b\": 1}\n"})
 	entry := plan.Hook("/shim")
 	require.True(t, IsOurs(entry))
 	parsed, err := parsePlan(entry.Args[2:])
@@ -102,14 +104,14 @@ func TestAPlanSurvivesItsTripThroughArguments(t *testing.T) {
 }
 
 func TestLinksGoWhereTheImageLooks(t *testing.T) {
-	for _, folder := range []string{"/usr/lib/" + platform.Triplet, "/usr/lib64", "/usr/lib"} {
+	for _, folder := range []string{"/usr/lib/" + platform.Triplet, "/usr/lib64"} {
 		r := newTree(t)
 		r.file(folder+"/libc.so.6", "")
 		r.install(planFor("1.2"))
 		require.Equal(t, "libcuda.so.1.2", r.read(folder+"/libcuda.so.1"))
 		require.Equal(t, "nvidia-smi", r.read("/usr/bin/nvidia-smi"))
 		require.Equal(t, "gsp.bin", r.read("/lib/firmware/nvidia/1.2/gsp.bin"))
-		require.Equal(t, "/usr/lib/nvidia-host/lib\n", r.read("/etc/ld.so.conf.d/00-nvidia-host.conf"))
+		require.Equal(t, "/usr/lib/nvidia-host/lib\n", r.read("/etc/ld.so.conf.d/0-nvidia-host.conf"))
 		require.Equal(t, []string{cudaEntry}, r.cache())
 	}
 }
@@ -136,19 +138,19 @@ func TestLinksInTheImageResolveInsideIt(t *testing.T) {
 func TestAnEarlierRunIsReplacedAndTheImagesFilesAreKept(t *testing.T) {
 	r := newTree(t)
 	r.file("/usr/bin/nvidia-smi", "the image's")
-	r.file("/usr/lib/libcuda.so.1.2", "") // as NVIDIA's toolkit leaves it
-	r.link("/usr/lib/libcuda.so.1", "libcuda.so.0.9")
-	r.link("/usr/lib/libmine.so", "elsewhere")
+	r.file("/usr/lib64/libcuda.so.1.2", "") // as NVIDIA's toolkit leaves it
+	r.link("/usr/lib64/libcuda.so.1", "libcuda.so.0.9")
+	r.link("/usr/lib64/libmine.so", "elsewhere")
 	r.install(planFor("1.2", "libgone"))
 	r.install(planFor("1.3"))
 
 	require.Equal(t, []string{cudaEntry}, r.cache())
-	require.Equal(t, "libcuda.so.1.3", r.read("/usr/lib/libcuda.so.1"))
+	require.Equal(t, "libcuda.so.1.3", r.read("/usr/lib64/libcuda.so.1"))
 	require.Equal(t, "nvidia-smi", r.read("/usr/bin/nvidia-smi"))
 	require.Equal(t, "the image's", r.read("/usr/bin/.nvidia-smi.image"))
-	names, err := filepath.Glob(r.dir + "/usr/lib/*lib*")
+	names, err := filepath.Glob(r.dir + "/usr/lib64/*lib*")
 	require.NoError(t, err)
-	require.Equal(t, "libcuda.so.1 libcuda.so.1.3 libmine.so", strings.ReplaceAll(strings.Join(names, " "), r.dir+"/usr/lib/", ""))
+	require.Equal(t, "libcuda.so.1 libcuda.so.1.3 libmine.so", strings.ReplaceAll(strings.Join(names, " "), r.dir+"/usr/lib64/", ""))
 }
 
 func TestOnlyFoldersNewerThanTheCacheAreIndexed(t *testing.T) {

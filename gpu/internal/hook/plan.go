@@ -1,6 +1,6 @@
 // Package hook is the prestart hook. It does what an OCI spec cannot say: it
-// links the driver into the places where programs look, and enters it in the
-// image's linker cache.
+// links the driver into the places where programs look, enters it in the
+// image's linker cache, and covers the module's parameters.
 //
 // runc runs it as root in the host's namespaces, after the container's mounts
 // and before pivot_root. The image is untrusted: nothing in it is run or
@@ -10,7 +10,9 @@ package hook
 import (
 	"errors"
 	"flag"
+	"fmt"
 	"io"
+	"slices"
 	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -18,10 +20,14 @@ import (
 	"nvshim/gpu/internal/driver"
 )
 
-// Verb is the first argument that makes the shim binary act as the hook.
-const Verb = "nvidia-prestart"
+const (
+	// Verb is the first argument that makes the shim binary act as the hook.
+	Verb = "nvidia-prestart"
+	// LimitVerb is the command of nvshim that sets GPU memory limits, as a second hook.
+	LimitVerb = "nvidia-limit-memory"
 
-const timeoutSeconds = 60
+	timeoutSeconds = 60
+)
 
 // Plan is all that the hook needs to know, and travels as its arguments. A
 // running shim calls whichever binary is installed, so later releases must
@@ -33,35 +39,83 @@ type Plan struct {
 	// succeeds.
 	Log           string
 	DriverVersion string
-	// Files have no Source.
+	// Files lose their Source on the way, and their Content unless FillFolder is set.
 	Files []driver.File
-	// MakeAliases is set if the driver folder is a tmpfs of mounted files, which
-	// lacks the links that a view has.
-	MakeAliases bool
+	// FillFolder is set if the driver folder is a tmpfs of mounted files, which
+	// lacks the links and manifests that a view has.
+	FillFolder bool
+	// CompatVeto says why the image's forward-compatibility libraries must not be
+	// used. If it is empty, their version decides.
+	CompatVeto string
+	// CoverParams is set if the container's /proc is its own. The cover gets the
+	// SELinux context MountLabel.
+	CoverParams bool
+	MountLabel  string
+	// EGLMask is a hex number with a bit for each GPU's minor, or "" without graphics.
+	EGLMask string
+	// DRMLinks are the entries of /dev/dri/by-path, as name/node. They are only set
+	// if the container's /dev is its own.
+	DRMLinks []string
+}
+
+func (p *Plan) texts() map[string]*string {
+	return map[string]*string{
+		"rootfs": &p.Rootfs, "log": &p.Log, "driver-version": &p.DriverVersion,
+		"compat-veto": &p.CompatVeto, "mount-label": &p.MountLabel, "egl-mask": &p.EGLMask,
+	}
+}
+
+func (p *Plan) switches() map[string]*bool {
+	return map[string]*bool{"fill-folder": &p.FillFolder, "cover-params": &p.CoverParams}
 }
 
 // Hook returns the spec entry that has program carry out the plan.
 func (p Plan) Hook(program string) specs.Hook {
-	args := []string{program, Verb, "-rootfs=" + p.Rootfs, "-log=" + p.Log, "-driver-version=" + p.DriverVersion}
-	if p.MakeAliases {
-		args = append(args, "-make-aliases")
+	var args []string
+	for name, text := range p.texts() {
+		if *text != "" {
+			args = append(args, "-"+name+"="+*text)
+		}
 	}
+	for name, on := range p.switches() {
+		if *on {
+			args = append(args, "-"+name)
+		}
+	}
+	slices.Sort(args)
+	for _, link := range p.DRMLinks {
+		args = append(args, "-drm-link="+link)
+	}
+	// No file name holds a slash.
 	for _, f := range p.Files {
-		// No file name holds a slash.
-		args = append(args, "-"+string(f.Kind)+"="+strings.Join(append([]string{f.Name}, f.Aliases...), "/"))
+		if f.Content != "" && p.FillFolder {
+			args = append(args, "-manifest="+f.Name+"/"+f.Content)
+		} else {
+			args = append(args, "-"+string(f.Kind)+"="+strings.Join(f.Names(), "/"))
+		}
 	}
+	return entry(program, Verb, args)
+}
+
+// LimitHook returns the spec entry that has nvshim set the GPUs' memory limits.
+func LimitHook(nvshim, nvmlPath string, soft, hard uint64, uuids []string) specs.Hook {
+	flags := []string{"--nvml=" + nvmlPath, fmt.Sprint("--soft=", soft), fmt.Sprint("--hard=", hard)}
+	return entry(nvshim, LimitVerb, append(flags, uuids...))
+}
+
+func entry(program, verb string, args []string) specs.Hook {
 	return specs.Hook{
 		Path: program,
-		Args: args,
+		Args: append([]string{program, verb}, args...),
 		// With no environment of its own, a hook would inherit one.
 		Env:     []string{"PATH=/nonexistent"},
 		Timeout: new(timeoutSeconds),
 	}
 }
 
-// IsOurs reports whether a spec entry came from Plan.Hook.
+// IsOurs reports whether a spec entry came from this package.
 func IsOurs(h specs.Hook) bool {
-	return len(h.Args) > 1 && h.Args[1] == Verb
+	return len(h.Args) > 1 && (h.Args[1] == Verb || h.Args[1] == LimitVerb)
 }
 
 // parsePlan reads the arguments after Verb.
@@ -69,15 +123,27 @@ func parsePlan(args []string) (Plan, error) {
 	var p Plan
 	flags := flag.NewFlagSet(Verb, flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
-	flags.StringVar(&p.Rootfs, "rootfs", "", "")
-	flags.StringVar(&p.Log, "log", "", "")
-	flags.StringVar(&p.DriverVersion, "driver-version", "", "")
-	flags.BoolVar(&p.MakeAliases, "make-aliases", false, "")
+	for name, text := range p.texts() {
+		flags.StringVar(text, name, "", "")
+	}
+	for name, on := range p.switches() {
+		flags.BoolVar(on, name, false, "")
+	}
+	repeated := func(name string, add func(value string)) {
+		flags.Func(name, "", func(value string) error {
+			add(value)
+			return nil
+		})
+	}
+	repeated("drm-link", func(link string) { p.DRMLinks = append(p.DRMLinks, link) })
+	repeated("manifest", func(value string) {
+		name, content, _ := strings.Cut(value, "/")
+		p.Files = append(p.Files, driver.File{Kind: driver.Shared, Name: name, Content: content})
+	})
 	for _, kind := range driver.Kinds() {
-		flags.Func(string(kind), "", func(value string) error {
+		repeated(string(kind), func(value string) {
 			names := strings.Split(value, "/")
 			p.Files = append(p.Files, driver.File{Kind: kind, Name: names[0], Aliases: names[1:]})
-			return nil
 		})
 	}
 	if err := flags.Parse(args); err != nil {

@@ -37,12 +37,18 @@ func Run(args []string, stdin io.Reader) error {
 	defer root.Close()
 
 	unix.Umask(0o022)
+	image := image{root: root, plan: plan}
+	if plan.CoverParams {
+		// Without the cover the driver's libraries make nodes, but open no more.
+		if err := coverParams(root, process, plan.MountLabel); err != nil {
+			image.warnings = append(image.warnings, fmt.Errorf("cover %s: %w", paramsPath, err))
+		}
+	}
 	if err := writeAsRootOf(process); err != nil {
 		return err
 	}
-	image := image{root: root, plan: plan}
 	err = image.install()
-	report(plan.Log, state.ID, image.warnings)
+	image.report(state.ID)
 	if err != nil {
 		return fmt.Errorf("cannot add the NVIDIA driver to the container (%w): %s", err, remedy(err))
 	}
@@ -61,16 +67,19 @@ func remedy(err error) string {
 }
 
 // report gives up on a fifo that nobody empties: a warning must not fail the start.
-func report(logPath, containerID string, warnings []error) {
-	if len(warnings) == 0 {
+func (m *image) report(containerID string) {
+	if len(m.warnings) == 0 && m.compat.Reason == "" {
 		return
 	}
-	if file, err := os.OpenFile(logPath, os.O_WRONLY|os.O_APPEND|unix.O_NONBLOCK, 0); err == nil {
+	if file, err := os.OpenFile(m.plan.Log, os.O_WRONLY|os.O_APPEND|unix.O_NONBLOCK, 0); err == nil {
 		defer file.Close()
 		_ = file.SetWriteDeadline(time.Now().Add(time.Second))
 		log.L.Logger.SetOutput(file)
 	}
-	for _, warning := range warnings {
+	if m.compat.Reason != "" {
+		log.L.WithField("id", containerID).Info(m.compat.Reason)
+	}
+	for _, warning := range m.warnings {
 		log.L.WithField("id", containerID).WithError(warning).Warn("skipped a step of adding the NVIDIA driver")
 	}
 }

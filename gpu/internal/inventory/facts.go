@@ -5,13 +5,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"nvshim/gpu/internal/driver"
 	"nvshim/gpu/internal/kernel"
 )
 
 // Facts are what a probe's result depends on.
 type Facts struct {
-	Kernel      KernelFacts `json:"kernel"`
-	SearchPaths []string    `json:"searchPaths,omitempty"`
+	Kernel    KernelFacts      `json:"kernel"`
+	Locations driver.Locations `json:"locations"`
 	// Folders are those searched for the driver, and those of its view.
 	Folders []FolderStamp `json:"folders"`
 }
@@ -61,6 +62,13 @@ func (f KernelFacts) equal(other KernelFacts) bool {
 		slices.Equal(f.MIGInstances, other.MIGInstances)
 }
 
+// Now reads the clock of Inventory.Begun.
+func Now() int64 {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // every kernel has this clock
+	return now.Nano()
+}
+
 // FolderStamp changes when a file in the folder is added, removed or renamed,
 // which is how installers replace files. A missing folder has a stamp too.
 type FolderStamp struct {
@@ -87,9 +95,9 @@ func stamp(path string) FolderStamp {
 }
 
 // hold reports whether the facts are still true.
-func (f Facts) hold(root kernel.Root, searchPaths []string) bool {
+func (f Facts) hold(root kernel.Root, locations driver.Locations) bool {
 	now, err := ReadKernelFacts(root)
 	return err == nil && now.equal(f.Kernel) &&
-		slices.Equal(f.SearchPaths, searchPaths) &&
+		f.Locations.Equal(locations) &&
 		!slices.ContainsFunc(f.Folders, func(then FolderStamp) bool { return stamp(then.Path) != then })
 }

@@ -19,11 +19,15 @@ const Format = 1
 
 // Inventory is the result of a probe.
 type Inventory struct {
-	Format int           `json:"format"`
+	Format int `json:"format"`
+	// Begun is when the probe began, in nanoseconds since boot.
+	Begun  int64         `json:"begun"`
 	Facts  Facts         `json:"facts"`
 	Driver driver.Driver `json:"driver"`
 	// CUDAVersion is the newest CUDA that the driver runs, or "" if unknown.
 	CUDAVersion string `json:"cudaVersion,omitempty"`
+	// LimitsMemory is set if the driver has the call that limits a cgroup's GPU memory.
+	LimitsMemory bool `json:"limitsMemory,omitempty"`
 	// GPUs are in index order.
 	GPUs []GPU `json:"gpus"`
 }
@@ -35,14 +39,66 @@ type GPU struct {
 	UUID  string `json:"uuid"`
 	// Minor is the N of /dev/nvidiaN. It need not equal Index.
 	Minor int `json:"minor"`
-	// BusID, Model and MemoryBytes are zero where NVML does not tell.
+	// The fields from BusID to NUMANode are zero where the driver does not tell.
 	BusID       string `json:"busID,omitempty"`
 	Model       string `json:"model,omitempty"`
 	MemoryBytes uint64 `json:"memoryBytes,omitempty"`
+	// Brand is spelled as in NVIDIA_REQUIRE_* variables.
+	Brand string `json:"brand,omitempty"`
+	// Arch is the compute capability, as "9.0".
+	Arch     string `json:"arch,omitempty"`
+	NUMANode *int   `json:"numaNode,omitempty"`
+	// MIGCapable GPUs can be split. MIGEnabled ones are, if only into nothing.
+	MIGCapable bool `json:"migCapable,omitempty"`
+	MIGEnabled bool `json:"migEnabled,omitempty"`
+	// MIG devices are in index order.
+	MIG []MIGDevice `json:"mig,omitempty"`
+	// Links lead to the other GPUs.
+	Links []Link `json:"links,omitempty"`
 	// Fault says why NVML could not identify the GPU. If it is set, only Index
 	// is meaningful.
 	Fault string `json:"fault,omitempty"`
 }
+
+// MIGDevice is a compute instance within a GPU instance.
+type MIGDevice struct {
+	// Index is its place among the GPU's, the N of "0:N".
+	Index           int    `json:"index"`
+	UUID            string `json:"uuid"`
+	GPUInstance     int    `json:"gpuInstance"`
+	ComputeInstance int    `json:"computeInstance"`
+	// Profile is a name like "1g.5gb", "1c.2g.10gb" or "1g.5gb+me". It and the
+	// figures are zero where the driver does not tell.
+	Profile         string `json:"profile,omitempty"`
+	MemoryBytes     uint64 `json:"memoryBytes,omitempty"`
+	Multiprocessors int    `json:"multiprocessors,omitempty"`
+	GPUSlices       int    `json:"gpuSlices,omitempty"`
+	ComputeSlices   int    `json:"computeSlices,omitempty"`
+	// Engines counts the copy, decoder, encoder, jpeg and ofa engines.
+	Engines map[string]int `json:"engines,omitempty"`
+}
+
+// Link describes the way to another GPU.
+type Link struct {
+	// To is the other GPU's index.
+	To      int `json:"to"`
+	NVLinks int `json:"nvlinks,omitempty"`
+	// PCIe is empty where the driver does not tell.
+	PCIe PCIePath `json:"pcie,omitempty"`
+}
+
+// PCIePath is what two GPUs share, named as by `nvidia-smi topo`.
+type PCIePath string
+
+// The paths, from the nearest to the farthest.
+const (
+	SameBoard       PCIePath = "BOARD"
+	OneSwitch       PCIePath = "PIX"
+	SeveralSwitches PCIePath = "PXB"
+	HostBridge      PCIePath = "PHB"
+	SameNUMANode    PCIePath = "NODE"
+	SameSystem      PCIePath = "SYS"
+)
 
 // complete reports whether the inventory is worth keeping. No cheap fact shows
 // that a faulty GPU has recovered, so only another probe can.

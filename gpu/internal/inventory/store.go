@@ -14,6 +14,7 @@ import (
 	"github.com/moby/sys/atomicwriter"
 	"golang.org/x/sys/unix"
 
+	"nvshim/gpu/internal/driver"
 	"nvshim/gpu/internal/kernel"
 )
 
@@ -32,8 +33,9 @@ type Store struct {
 	Kernel kernel.Root
 	// FindProbe returns the path of nvshim. It is only called if a probe is due.
 	FindProbe func() (string, error)
-	// SearchPaths are searched for the driver before the usual folders.
-	SearchPaths []string
+	Locations driver.Locations
+	// LoadModules lets the probe load the driver's kernel modules.
+	LoadModules bool
 	// Timeout bounds the check, the wait for another's probe and our own, together.
 	Timeout time.Duration
 }
@@ -41,8 +43,18 @@ type Store struct {
 // Current returns an inventory that is true now, and probes only if the stored
 // one is not.
 func (s Store) Current(ctx context.Context) (*Inventory, error) {
+	return s.since(ctx, 0)
+}
+
+// Refresh returns the result of a probe that began after the call. Callers that
+// wait together share one.
+func (s Store) Refresh(ctx context.Context) (*Inventory, error) {
+	return s.since(ctx, Now())
+}
+
+func (s Store) since(ctx context.Context, begun int64) (*Inventory, error) {
 	return s.bounded(ctx, func(ctx context.Context) (*Inventory, error) {
-		if inv, err := s.stored(ctx); inv != nil || err != nil {
+		if inv, err := s.stored(ctx, begun); inv != nil || err != nil {
 			return inv, err
 		}
 		lock, err := s.lock(ctx)
@@ -51,21 +63,9 @@ func (s Store) Current(ctx context.Context) (*Inventory, error) {
 		}
 		defer lock.Close()
 		// Whoever held the lock has probably done the work.
-		if inv, err := s.stored(ctx); inv != nil || err != nil {
+		if inv, err := s.stored(ctx, begun); inv != nil || err != nil {
 			return inv, err
 		}
-		return s.probe(ctx, lock)
-	})
-}
-
-// Refresh probes, whatever is stored.
-func (s Store) Refresh(ctx context.Context) (*Inventory, error) {
-	return s.bounded(ctx, func(ctx context.Context) (*Inventory, error) {
-		lock, err := s.lock(ctx)
-		if err != nil {
-			return nil, err
-		}
-		defer lock.Close()
 		return s.probe(ctx, lock)
 	})
 }
@@ -82,15 +82,15 @@ func (s Store) bounded(ctx context.Context, work func(context.Context) (*Invento
 
 // stored returns nil unless there is an inventory that is still true. The file
 // is a cache, so a damaged one is no error.
-func (s Store) stored(ctx context.Context) (*Inventory, error) {
+func (s Store) stored(ctx context.Context, begun int64) (*Inventory, error) {
 	var inv Inventory
 	content, _ := os.ReadFile(filepath.Join(s.Dir, inventoryFile))
-	if usable := json.Unmarshal(content, &inv) == nil && inv.Format == Format; !usable {
+	if usable := json.Unmarshal(content, &inv) == nil && inv.Format == Format && inv.Begun >= begun; !usable {
 		return nil, nil
 	}
 	// A stuck driver blocks even the reading of its files in /proc.
 	holds := make(chan bool, 1)
-	go func() { holds <- inv.Facts.hold(s.Kernel, s.SearchPaths) }()
+	go func() { holds <- inv.Facts.hold(s.Kernel, s.Locations) }()
 	select {
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
@@ -140,7 +140,7 @@ func (s Store) probe(ctx context.Context, lock *os.File) (*Inventory, error) {
 	if err != nil {
 		return nil, err
 	}
-	inv, err := runWorker(ctx, program, lock, Job{Format: Format, SearchPaths: s.SearchPaths, Timeout: s.Timeout})
+	inv, err := runWorker(ctx, program, lock, Job{Format: Format, Locations: s.Locations, LoadModules: s.LoadModules, Timeout: s.Timeout})
 	if err != nil {
 		return nil, err
 	}

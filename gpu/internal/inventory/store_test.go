@@ -14,11 +14,12 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"nvshim/gpu/internal/driver"
 	"nvshim/gpu/internal/fixture"
 	"nvshim/gpu/internal/kernel"
 )
 
-// The test binary doubles as nvshim. Its job's first search path is the fake
+// The test binary doubles as nvshim. Its job's driver root is the fake
 // host, whose "behaviour" file says what the probe does.
 func TestMain(m *testing.M) {
 	if len(os.Args) > 1 && os.Args[1] == "probe" {
@@ -33,14 +34,14 @@ func TestMain(m *testing.M) {
 }
 
 func fakeProbe(job Job) (*Inventory, error) {
-	root := job.SearchPaths[0]
+	root := job.Locations.Root
 	if err := os.Mkdir(root+"/probes/"+strconv.Itoa(os.Getpid()), 0o700); err != nil {
 		return nil, err
 	}
 	facts, err := ReadKernelFacts(kernel.Root(root))
 	inv := &Inventory{
 		Format: Format,
-		Facts:  Facts{Kernel: facts, SearchPaths: job.SearchPaths, Folders: StampFolders([]string{root + "/lib", root + "/absent"})},
+		Facts:  Facts{Kernel: facts, Locations: job.Locations, Folders: StampFolders([]string{root + "/lib", root + "/absent"})},
 		GPUs:   []GPU{{UUID: "GPU-a"}},
 	}
 	switch behaviour, _ := os.ReadFile(root + "/behaviour"); string(behaviour) {
@@ -67,7 +68,7 @@ func newHost(t *testing.T) *host {
 	root := t.TempDir()
 	fixture.LoadedModule(t, root)
 	require.NoError(t, errors.Join(os.Mkdir(root+"/probes", 0o700), os.Mkdir(root+"/lib", 0o700), os.Chtimes(root+"/lib", time.Time{}, time.Unix(1, 0))))
-	return &host{T: t, root: root, store: Store{Dir: root + "/state", Kernel: kernel.Root(root), FindProbe: os.Executable, SearchPaths: []string{root}, Timeout: time.Minute}}
+	return &host{T: t, root: root, store: Store{Dir: root + "/state", Kernel: kernel.Root(root), FindProbe: os.Executable, Locations: driver.Locations{Root: root}, Timeout: time.Minute}}
 }
 
 func (h *host) probes() []os.DirEntry {
@@ -100,7 +101,7 @@ func TestEachChangedFactCausesOneProbe(t *testing.T) {
 		"SELinux":        write("/sys/fs/selinux/enforce", "1"),
 		"folder changed": write("/lib/libnew.so", ""),
 		"folder made":    write("/absent/libnew.so", ""),
-		"settings":       func() { h.store.SearchPaths = append(h.store.SearchPaths, "/opt") },
+		"settings":       func() { h.store.Locations.SearchPaths = []string{"/opt"} },
 		"other format":   write("/state/inventory.json", `{"format": 2}`),
 	} {
 		before := len(h.probes())

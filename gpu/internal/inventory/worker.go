@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"nvshim/gpu/internal/driver"
 )
 
 // WorkerFlag turns `nvshim probe` into the child that loads NVML. The child
@@ -33,9 +35,10 @@ const (
 
 // Job is what the child is asked to do.
 type Job struct {
-	Format      int           `json:"format"`
-	SearchPaths []string      `json:"searchPaths,omitempty"`
-	Timeout     time.Duration `json:"timeout"`
+	Format      int              `json:"format"`
+	Locations   driver.Locations `json:"locations"`
+	LoadModules bool             `json:"loadModules"`
+	Timeout     time.Duration    `json:"timeout"`
 }
 
 type report struct {

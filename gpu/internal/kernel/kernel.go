@@ -34,6 +34,11 @@ func (r Root) read(elements ...string) (string, error) {
 	return string(content), err
 }
 
+func (r Root) exists(elements ...string) bool {
+	_, err := os.Stat(r.path(elements...))
+	return err == nil
+}
+
 // BootID changes at every boot.
 func (r Root) BootID() (string, error) {
 	id, err := r.read("proc/sys/kernel/random/boot_id")
@@ -80,6 +85,16 @@ func (r Root) ModuleLoad() uint64 {
 	return stat.Ino
 }
 
+// ModesetLoaded reports whether the nvidia-modeset module is in the kernel.
+func (r Root) ModesetLoaded() bool {
+	return r.exists("sys/module/nvidia_modeset")
+}
+
+// CardFolder is where /proc describes the GPU with the given bus id.
+func CardFolder(busID string) string {
+	return filepath.Join("/", driverDir, "gpus", busID)
+}
+
 // Card is a GPU as the kernel sees it. Its UUID is left out because the
 // kernel only knows it while the GPU is initialised.
 type Card struct {
@@ -108,22 +123,14 @@ func (r Root) Cards() ([]Card, error) {
 	return cards, nil
 }
 
-// MIGInstances lists the live GPU and compute instances, as paths like
-// gpu0/mig/gi1 and gpu0/mig/gi1/ci0.
-func (r Root) MIGInstances() []string {
-	tree := os.DirFS(r.path(driverDir, "capabilities"))
-	// Glob fails only on a bad pattern.
-	gpuInstances, _ := fs.Glob(tree, "gpu*/mig/gi*")
-	computeInstances, _ := fs.Glob(tree, "gpu*/mig/gi*/ci*")
-	return append(gpuInstances, computeInstances...)
-}
-
 // Majors are the major numbers of the driver's character devices.
 type Majors struct {
 	// GPU serves the GPUs and the control node.
 	GPU uint32
 	// UVM is chosen anew whenever nvidia-uvm loads. It is 0 until then.
 	UVM uint32
+	// Caps and IMEX are 0 where the driver has no MIG or no IMEX channels.
+	Caps, IMEX uint32
 }
 
 // Majors reads /proc/devices.
@@ -145,6 +152,10 @@ func (r Root) Majors() (Majors, error) {
 			majors.GPU = uint32(major)
 		case "nvidia-uvm":
 			majors.UVM = uint32(major)
+		case "nvidia-caps":
+			majors.Caps = uint32(major)
+		case "nvidia-caps-imex-channels":
+			majors.IMEX = uint32(major)
 		}
 	}
 	if majors.GPU == 0 {
@@ -159,9 +170,14 @@ type NodeAccess struct {
 	Mode     fs.FileMode
 }
 
+// Params returns the text of the module's parameters.
+func (r Root) Params() (string, error) {
+	return r.read(driverDir, "params")
+}
+
 // NodeAccess returns what the module's parameters prescribe for new nodes.
 func (r Root) NodeAccess() (NodeAccess, error) {
-	text, err := r.read(driverDir, "params")
+	text, err := r.Params()
 	if err != nil {
 		return NodeAccess{}, err
 	}
@@ -172,12 +188,6 @@ func (r Root) NodeAccess() (NodeAccess, error) {
 		return NodeAccess{}, fmt.Errorf("%s lacks DeviceFileUID, DeviceFileGID or DeviceFileMode", r.path(driverDir, "params"))
 	}
 	return NodeAccess{UID: uid, GID: gid, Mode: fs.FileMode(mode).Perm()}, nil
-}
-
-// SELinuxEnforcing reports whether SELinux denies what its policy forbids.
-func (r Root) SELinuxEnforcing() bool {
-	mode, _ := r.read("sys/fs/selinux/enforce")
-	return strings.TrimSpace(mode) == "1"
 }
 
 // numberField finds the decimal value of key among "Key: value" lines.

@@ -50,7 +50,7 @@ func TestMajorsMatchWholeNamesOfCharacterDevices(t *testing.T) {
 
 	found, err := majors("Character devices:\n  1 mem\n195 nvidia-frontend\n234 nvidia-caps\n510 nvidia-uvm\n511 nvidia-uvm-x\n\nBlock devices:\n  8 nvidia\n")
 	require.NoError(t, err)
-	require.Equal(t, Majors{GPU: 195, UVM: 510}, found)
+	require.Equal(t, Majors{GPU: 195, UVM: 510, Caps: 234}, found)
 
 	_, err = majors("Character devices:\n234 nvidia-caps\n")
 	require.ErrorIs(t, err, ErrNotLoaded)
@@ -63,4 +63,39 @@ func TestNodeAccessIsDecimalAndNeverGuessed(t *testing.T) {
 
 	_, err = rootWith(t, map[string]string{driverDir + "/params": "DeviceFileUID: 0\n"}).NodeAccess()
 	require.Error(t, err)
+}
+
+func FuzzReaders(f *testing.F) {
+	for _, seed := range []string{
+		"NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue Mar  5 22:23:56 UTC 2024\n",
+		"Character devices:\n195 nvidia\n510 nvidia-uvm\n\nBlock devices:\n1 nvidia\n",
+		"Device Minor: \t 3\nDeviceFileUID: 0\nDeviceFileGID: 44\nDeviceFileMode: 432\nDeviceFileMinor: 21\n",
+		"config 1\ngpu0/gi0/access 3\ngpu0/gi0/ci0/access 4\n",
+	} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		files := map[string]string{}
+		for _, name := range []string{"devices", "driver/nvidia/version", "driver/nvidia/params", "driver/nvidia/gpus/a/information", "driver/nvidia/capabilities/mig/config", "driver/nvidia-caps/mig-minors"} {
+			files["proc/"+name] = text
+		}
+		root := rootWith(t, files)
+		if version, err := root.ModuleVersion(); err == nil {
+			require.Regexp(t, `^[0-9]+(\.[0-9]+)+$`, version, "it becomes part of a path")
+		}
+		if majors, err := root.Majors(); err == nil {
+			require.NotZero(t, majors.GPU)
+		}
+		if access, err := root.NodeAccess(); err == nil {
+			require.Equal(t, access.Mode.Perm(), access.Mode)
+		}
+		if _, mode, err := root.Capability(MIGConfig); err == nil {
+			require.Equal(t, mode.Perm(), mode)
+		}
+		cards, err := root.Cards()
+		require.NoError(t, err)
+		require.GreaterOrEqual(t, cards[0].Minor, -1)
+		_, err = root.InstanceMinors()
+		require.NoError(t, err)
+	})
 }

@@ -6,9 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
-	"strconv"
+	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -17,8 +17,14 @@ import (
 
 const (
 	controlMinor  = 255
+	modesetMinor  = 254
 	uvmMinor      = 0
 	uvmToolsMinor = 1
+
+	// CapsFolder holds the nodes of MIG's capabilities.
+	CapsFolder = "/dev/nvidia-caps"
+	// IMEXFolder holds the nodes of IMEX channels.
+	IMEXFolder = "/dev/nvidia-caps-imex-channels"
 )
 
 // Node is a character device. Its Path is the same on the host and in a
@@ -27,84 +33,134 @@ type Node struct {
 	Path         string
 	Major, Minor uint32
 	kernel.NodeAccess
+	// Optional nodes belong to a module that may go at any time. They are never
+	// created, and a container can do without them.
+	Optional bool
 }
 
-// For returns the control and uvm nodes and those of the GPUs with the given
-// minors. The numbers are the kernel's of this moment. Owner and mode are those
-// of the host's node, or the module's defaults where there is none.
-func For(root kernel.Root, gpuMinors []int) ([]Node, error) {
-	majors, err := root.Majors()
-	if err != nil {
-		return nil, err
+// Host knows the driver's device numbers of one moment.
+//
+// A node's owner and mode are those that it has on the host, or the module's
+// defaults where it is missing.
+type Host struct {
+	Majors   kernel.Majors
+	kernel   kernel.Root
+	roots    []string // whose dev folders may have a node
+	defaults kernel.NodeAccess
+}
+
+// ReadHost takes the root that the driver is installed under, since a driver
+// container makes its nodes there.
+func ReadHost(root kernel.Root, driverRoot string) (host Host, err error) {
+	host = Host{kernel: root, roots: slices.Compact([]string{string(root), driverRoot})}
+	if host.Majors, err = root.Majors(); err != nil {
+		return Host{}, err
 	}
-	if majors.UVM == 0 {
-		return nil, errors.New("the nvidia-uvm kernel module was unloaded while the container started: try again")
+	if host.Majors.UVM == 0 {
+		return Host{}, errors.New("the nvidia-uvm kernel module was unloaded while the container started: try again")
 	}
-	nodes := []Node{
-		{Path: "/dev/nvidiactl", Major: majors.GPU, Minor: controlMinor},
-		{Path: "/dev/nvidia-uvm", Major: majors.UVM, Minor: uvmMinor},
-		{Path: "/dev/nvidia-uvm-tools", Major: majors.UVM, Minor: uvmToolsMinor},
-	}
-	for _, minor := range gpuMinors {
-		nodes = append(nodes, Node{Path: "/dev/nvidia" + strconv.Itoa(minor), Major: majors.GPU, Minor: uint32(minor)})
-	}
-	for i := range nodes {
-		if stat, ok := statDevice(nodes[i].Path); ok {
-			nodes[i].NodeAccess = kernel.NodeAccess{UID: stat.Uid, GID: stat.Gid, Mode: fs.FileMode(stat.Mode).Perm()}
-		} else if nodes[i].NodeAccess, err = root.NodeAccess(); err != nil {
-			return nil, err
+	host.defaults, err = root.NodeAccess()
+	return host, err
+}
+
+// find returns the node that exists at path.
+func (h Host) find(path string) (Node, bool) {
+	for _, root := range h.roots {
+		if stat, ok := statDevice(filepath.Join(root, path)); ok {
+			access := kernel.NodeAccess{UID: stat.Uid, GID: stat.Gid, Mode: fs.FileMode(stat.Mode).Perm()}
+			return Node{Path: path, Major: unix.Major(stat.Rdev), Minor: unix.Minor(stat.Rdev), NodeAccess: access}, true
 		}
 	}
-	return nodes, nil
+	return Node{}, false
+}
+
+func (h Host) node(path string, major, minor uint32, fallback kernel.NodeAccess) Node {
+	node := Node{Path: path, Major: major, Minor: minor, NodeAccess: fallback}
+	if present, ok := h.find(path); ok {
+		node.NodeAccess = present.NodeAccess
+	}
+	return node
+}
+
+// Control returns the node that every user of the driver opens.
+func (h Host) Control() Node {
+	return h.node("/dev/nvidiactl", h.Majors.GPU, controlMinor, h.defaults)
+}
+
+// UVM returns the nodes that CUDA needs.
+func (h Host) UVM() []Node {
+	return []Node{
+		h.node("/dev/nvidia-uvm", h.Majors.UVM, uvmMinor, h.defaults),
+		h.node("/dev/nvidia-uvm-tools", h.Majors.UVM, uvmToolsMinor, h.defaults),
+	}
+}
+
+// Modeset returns the node for displays, if its module is loaded.
+func (h Host) Modeset() []Node {
+	if !h.kernel.ModesetLoaded() {
+		return nil
+	}
+	return []Node{h.node("/dev/nvidia-modeset", h.Majors.GPU, modesetMinor, h.defaults)}
+}
+
+// GPU returns the node of the GPU with the given minor.
+func (h Host) GPU(minor int) Node {
+	return h.node(fmt.Sprintf("/dev/nvidia%d", minor), h.Majors.GPU, uint32(minor), h.defaults)
+}
+
+// DRM returns the nodes that a GPU has in /dev/dri.
+func (h Host) DRM(busID string) []Node {
+	var nodes []Node
+	for _, name := range h.kernel.DRMNames(busID) {
+		if node, ok := h.find("/dev/dri/" + name); ok {
+			node.Optional = true
+			nodes = append(nodes, node)
+		}
+	}
+	return nodes
+}
+
+// Capability returns the node of a live MIG capability.
+func (h Host) Capability(name string) (Node, error) {
+	minor, mode, err := h.kernel.Capability(name)
+	if err != nil {
+		return Node{}, err
+	}
+	if h.Majors.Caps == 0 {
+		return Node{}, errors.New("/proc/devices does not list nvidia-caps")
+	}
+	return h.node(fmt.Sprintf("%s/nvidia-cap%d", CapsFolder, minor), h.Majors.Caps, minor, kernel.NodeAccess{Mode: mode}), nil
+}
+
+// IMEXChannel returns a channel's node, and whether the host has it yet.
+func (h Host) IMEXChannel(channel uint32) (node Node, exists bool) {
+	node = h.node(fmt.Sprintf("%s/channel%d", IMEXFolder, channel), h.Majors.IMEX, channel, h.defaults)
+	_, exists = h.find(node.Path)
+	return node, exists
+}
+
+// Existing returns the nodes that match the patterns.
+func (h Host) Existing(patterns ...string) []Node {
+	var paths []string
+	for _, root := range h.roots {
+		for _, pattern := range patterns {
+			matches, _ := filepath.Glob(filepath.Join(root, pattern))
+			for _, match := range matches {
+				paths = append(paths, filepath.Join("/", strings.TrimPrefix(match, filepath.Clean(root))))
+			}
+		}
+	}
+	slices.Sort(paths)
+	var nodes []Node
+	for _, path := range slices.Compact(paths) {
+		if node, ok := h.find(path); ok {
+			nodes = append(nodes, node)
+		}
+	}
+	return nodes
 }
 
 func statDevice(path string) (stat unix.Stat_t, ok bool) {
 	err := unix.Stat(path, &stat)
 	return stat, err == nil && stat.Mode&unix.S_IFMT == unix.S_IFCHR
-}
-
-// EnsureOnHost creates what the driver does not. Under a user namespace runc
-// binds the host's node, and systemd forgets on reload any device rule that has
-// no /dev/char link.
-func (n Node) EnsureOnHost() error {
-	// A node outlives its module, and nvidia-uvm may return with another major.
-	if stat, ok := statDevice(n.Path); !ok || stat.Rdev != unix.Mkdev(n.Major, n.Minor) {
-		if err := n.create(); err != nil {
-			return fmt.Errorf("create %s: %w", n.Path, err)
-		}
-	}
-	link := fmt.Sprintf("/dev/char/%d:%d", n.Major, n.Minor)
-	if _, err := os.Lstat(link); err == nil {
-		return nil
-	}
-	if err := os.MkdirAll(filepath.Dir(link), 0o755); err != nil {
-		return err
-	}
-	if err := os.Symlink(filepath.Join("..", filepath.Base(n.Path)), link); !errors.Is(err, fs.ErrExist) {
-		return err
-	}
-	return nil
-}
-
-// create renames a finished node into place, because other shims may be
-// creating or reading the same one.
-func (n Node) create() error {
-	drafts, err := os.MkdirTemp(filepath.Dir(n.Path), ".nvshim")
-	if err != nil {
-		return err
-	}
-	defer os.RemoveAll(drafts)
-	draft := filepath.Join(drafts, "node")
-	if err := unix.Mknod(draft, unix.S_IFCHR, int(unix.Mkdev(n.Major, n.Minor))); err != nil {
-		return err
-	}
-	if err := errors.Join(os.Chown(draft, int(n.UID), int(n.GID)), os.Chmod(draft, n.Mode)); err != nil {
-		return err
-	}
-	// Replacing a good node would pull it from under a runc that is binding it.
-	err = unix.Renameat2(unix.AT_FDCWD, draft, unix.AT_FDCWD, n.Path, unix.RENAME_NOREPLACE)
-	if stat, ok := statDevice(n.Path); err == nil || (ok && stat.Rdev == unix.Mkdev(n.Major, n.Minor)) {
-		return nil
-	}
-	return os.Rename(draft, n.Path)
 }

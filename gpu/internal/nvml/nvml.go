@@ -1,10 +1,10 @@
 // Package nvml asks NVIDIA's management library about the GPUs. It is the only
-// package that needs cgo, and runs only in the probe's child process.
+// package that needs cgo. NVML can hang or crash, so it runs only in child
+// processes that their parent can give up on.
 package nvml
 
 import (
 	"fmt"
-	"strings"
 
 	"github.com/NVIDIA/go-nvml/pkg/dl"
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -13,10 +13,13 @@ import (
 	"nvshim/gpu/internal/inventory"
 )
 
+const limitSymbol = "nvmlDeviceSetMemoryLimits_v1"
+
 // Report is what NVML knows.
 type Report struct {
-	CUDAVersion string
-	GPUs        []inventory.GPU
+	CUDAVersion  string
+	LimitsMemory bool
+	GPUs         []inventory.GPU
 }
 
 // Query loads the given driver's NVML and lists the GPUs.
@@ -26,97 +29,97 @@ func Query(d driver.Driver) (Report, error) {
 	if path := d.Library(driver.CUDA); path != "" {
 		_ = dl.New(path, dl.RTLD_LAZY).Open()
 	}
-	// go-nvml drops the loader's reason for a failure, so ask the loader first.
-	path := d.Library(driver.NVML)
-	if err := dl.New(path, dl.RTLD_LAZY).Open(); err != nil {
-		return Report{}, fmt.Errorf("cannot load NVML (%w): reinstall the libraries of NVIDIA driver %s", err, d.Version)
+	lib, err := start(d.Library(driver.NVML))
+	if err != nil {
+		return Report{}, err
 	}
-
-	lib := library{gonvml.New(gonvml.WithLibraryPath(path))}
-	if ret := lib.Init(); ret != gonvml.SUCCESS {
-		return Report{}, failure("start", ret)
-	}
-	defer func() { _ = lib.Shutdown() }()
+	defer lib.Shutdown()
 
 	count, ret := lib.DeviceGetCount()
 	if ret != gonvml.SUCCESS {
 		return Report{}, failure("count the GPUs", ret)
 	}
-	report := Report{CUDAVersion: lib.cudaVersion()}
+	report := Report{CUDAVersion: lib.cudaVersion(), LimitsMemory: lib.has(limitSymbol)}
+	devices := make([]gonvml.Device, count)
 	for index := range count {
-		report.GPUs = append(report.GPUs, lib.describe(index))
+		var gpu inventory.GPU
+		gpu, devices[index] = lib.describe(index)
+		report.GPUs = append(report.GPUs, gpu)
 	}
+	lib.addLinks(report.GPUs, devices)
 	return report, nil
 }
 
-func failure(action string, ret gonvml.Return) error {
-	return fmt.Errorf("NVML failed to %s (%w): check that nvidia-smi works, and look for NVRM messages in the kernel log", action, ret)
+// LimitMemory limits what the cgroup at the given path may use of each GPU.
+func LimitMemory(libraryPath string, uuids []string, cgroup string, soft, hard uint64) error {
+	lib, err := start(libraryPath)
+	if err != nil {
+		return err
+	}
+	defer lib.Shutdown()
+	if !lib.has(limitSymbol) {
+		return fmt.Errorf("%s has no %s", libraryPath, limitSymbol)
+	}
+	for _, uuid := range uuids {
+		device, ret := lib.DeviceGetHandleByUUID(uuid)
+		if ret == gonvml.SUCCESS {
+			ret = device.SetMemoryLimits_v1(cgroup, soft, hard)
+		}
+		if ret != gonvml.SUCCESS {
+			return fmt.Errorf("%s: %w", uuid, ret)
+		}
+	}
+	return nil
 }
 
 type library struct {
 	gonvml.Interface
 }
 
+func start(path string) (library, error) {
+	// go-nvml drops the loader's reason for a failure, so ask the loader first.
+	if err := dl.New(path, dl.RTLD_LAZY).Open(); err != nil {
+		return library{}, fmt.Errorf("cannot load NVML (%w): reinstall the NVIDIA driver's libraries", err)
+	}
+	lib := library{gonvml.New(gonvml.WithLibraryPath(path))}
+	if ret := lib.Init(); ret != gonvml.SUCCESS {
+		return library{}, failure("start", ret)
+	}
+	return lib, nil
+}
+
+func failure(action string, ret gonvml.Return) error {
+	return fmt.Errorf("NVML failed to %s (%w): check that nvidia-smi works, and look for NVRM messages in the kernel log", action, ret)
+}
+
 // has guards optional calls: calling a function that the driver lacks kills
 // the process.
-func (l library) has(symbol string) bool {
-	return l.Extensions().LookupSymbol(symbol) == nil
+func (l library) has(symbols ...string) bool {
+	for _, symbol := range symbols {
+		if l.Extensions().LookupSymbol(symbol) != nil {
+			return false
+		}
+	}
+	return true
+}
+
+// optional makes a call that the driver may lack or a GPU may not support.
+func optional[T string | int | gonvml.Memory | gonvml.PciInfo | gonvml.BrandType | gonvml.DeviceAttributes | gonvml.Utilization](
+	l library, symbol string, call func() (T, gonvml.Return),
+) (value T, known bool) {
+	if !l.has(symbol) {
+		return value, false
+	}
+	if answer, ret := call(); ret == gonvml.SUCCESS {
+		return answer, true
+	}
+	return value, false
 }
 
 func (l library) cudaVersion() string {
-	if !l.has("nvmlSystemGetCudaDriverVersion_v2") {
-		return ""
-	}
-	version, ret := l.SystemGetCudaDriverVersion_v2()
-	if ret != gonvml.SUCCESS {
+	version, known := optional(l, "nvmlSystemGetCudaDriverVersion_v2", l.SystemGetCudaDriverVersion_v2)
+	if !known {
 		return ""
 	}
 	return fmt.Sprintf("%d.%d", version/1000, version%1000/10)
-}
-
-// describe reports a GPU that does not answer as faulty, so that the others
-// stay usable and keep their indices.
-func (l library) describe(index int) inventory.GPU {
-	gpu := inventory.GPU{Index: index}
-	device, ret := l.DeviceGetHandleByIndex(index)
-	if ret == gonvml.SUCCESS {
-		gpu.UUID, ret = device.GetUUID()
-	}
-	if ret == gonvml.SUCCESS {
-		gpu.Minor, ret = device.GetMinorNumber()
-	}
-	if ret != gonvml.SUCCESS {
-		return inventory.GPU{Index: index, Fault: ret.Error()}
-	}
-
-	if l.has("nvmlDeviceGetName") {
-		if model, ret := device.GetName(); ret == gonvml.SUCCESS {
-			gpu.Model = model
-		}
-	}
-	if l.has("nvmlDeviceGetMemoryInfo") {
-		if memory, ret := device.GetMemoryInfo(); ret == gonvml.SUCCESS {
-			gpu.MemoryBytes = memory.Total
-		}
-	}
-	if l.has("nvmlDeviceGetPciInfo_v3") {
-		if pci, ret := device.GetPciInfo(); ret == gonvml.SUCCESS {
-			gpu.BusID = busID(pci)
-		}
-	}
-	return gpu
-}
-
-// busID spells the address as the kernel does. NVML pads the domain to eight
-// digits and writes capitals.
-func busID(pci gonvml.PciInfo) string {
-	var text []byte
-	for _, c := range pci.BusId {
-		if c == 0 {
-			break
-		}
-		text = append(text, byte(c))
-	}
-	_, address, _ := strings.Cut(strings.ToLower(string(text)), ":")
-	return fmt.Sprintf("%04x:%s", pci.Domain, address)
 }

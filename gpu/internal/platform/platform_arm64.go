@@ -7,6 +7,8 @@ const (
 	ELFMachine = 183
 	// CacheFlags marks a native glibc library in the linker cache.
 	CacheFlags = 0x0a03
+	// Arch is the architecture's name in musl's and Vulkan's file names.
+	Arch = "aarch64"
 )
 
 // Char is C's char, whose sign decides how glibc orders non-ASCII names.

@@ -90,6 +90,31 @@ func (r *Root) Stat(path string) (fs.FileInfo, error) {
 	return handle.Stat()
 }
 
+// FD returns the root's descriptor, for mounting on it.
+func (r *Root) FD() int {
+	return r.fd
+}
+
+// OpenPath returns a handle that can be mounted on, but neither read nor written.
+func (r *Root) OpenPath(path string) (*os.File, error) {
+	fd, err := resolve(r.fd, path, unix.O_PATH, unix.RESOLVE_NO_SYMLINKS)
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), path), nil
+}
+
+// HostPath returns where the caller sees path, free of links. The answer holds only
+// while the tree does not change, so it is not for untrusted roots.
+func (r *Root) HostPath(path string) (string, error) {
+	fd, err := resolve(r.fd, path, unix.O_PATH, 0)
+	if err != nil {
+		return "", err
+	}
+	defer unix.Close(fd)
+	return os.Readlink(procPath(fd))
+}
+
 // OpenRegular opens a regular file for reading. It checks the type before the
 // open proper, which on a fifo would block and on a device could act.
 func (r *Root) OpenRegular(path string) (*os.File, fs.FileInfo, error) {

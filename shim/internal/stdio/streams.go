@@ -41,6 +41,7 @@ type Config struct {
 // in that order, and not concurrently. The other methods may be called at any
 // time after Start.
 type Streams struct {
+	config Config
 	client *client
 	// process holds the process's ends of the pipes until runc has them.
 	process processEnds
@@ -59,17 +60,36 @@ func Open(ctx context.Context, config Config) (*Streams, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Streams{client: client}
-	if config.Terminal {
-		s.consoleSocket, err = runc.NewTempConsoleSocket()
-	} else {
-		err = s.openPipes(config)
-	}
-	if err != nil {
+	s := &Streams{config: config, client: client}
+	if err := s.openProcessSide(); err != nil {
 		s.Close()
-		return nil, fmt.Errorf("prepare stdio: %w", err)
+		return nil, err
 	}
 	return s, nil
+}
+
+// Renew makes the streams fit for a second run of runc, by dropping what the
+// first has written. It must precede Start.
+func (s *Streams) Renew() error {
+	// A logger's pipes are the process's own, and have to last.
+	if s.client.logger != nil && !s.config.Terminal {
+		return nil
+	}
+	s.closeProcessSide()
+	*s = Streams{config: s.config, client: s.client}
+	return s.openProcessSide()
+}
+
+func (s *Streams) openProcessSide() (err error) {
+	if s.config.Terminal {
+		s.consoleSocket, err = runc.NewTempConsoleSocket()
+	} else {
+		err = s.openPipes(s.config)
+	}
+	if err != nil {
+		return fmt.Errorf("prepare stdio: %w", err)
+	}
+	return nil
 }
 
 func (s *Streams) openPipes(config Config) (err error) {
@@ -196,6 +216,12 @@ func (s *Streams) Close() {
 	if s.started {
 		s.drain()
 	}
+	s.closeProcessSide()
+	s.client.close()
+}
+
+func (s *Streams) closeProcessSide() {
+	s.process.close()
 	for _, output := range s.outputs {
 		closeFiles(output.source)
 	}
@@ -206,7 +232,6 @@ func (s *Streams) Close() {
 		_ = s.consoleSocket.Close()
 	}
 	closeFiles(s.input)
-	s.client.close()
 }
 
 func (s *Streams) drain() {

@@ -18,8 +18,8 @@ import (
 )
 
 func (c *container) checkpoint(ctx context.Context, r *taskapi.CheckpointTaskRequest) error {
-	if c.restrictions.Checkpoint != nil {
-		return c.restrictions.Checkpoint
+	if c.edited.NoCheckpoint != nil {
+		return c.edited.NoCheckpoint
 	}
 	if err := c.require(c.init, "checkpoint", tasktypes.Status_RUNNING, tasktypes.Status_PAUSED); err != nil {
 		return err

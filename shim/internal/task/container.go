@@ -39,7 +39,7 @@ type container struct {
 	options          options.Options
 	runtimeConfig    bundle.Runtime
 	runtime          Runtime
-	restrictions     Restrictions
+	edited           Edited
 	ownsPIDNamespace bool
 	restoreFrom      *runc.CheckpointOpts // if Start is to restore a checkpoint
 

@@ -24,6 +24,8 @@ func (c *container) create(ctx context.Context, r *taskapi.CreateTaskRequest) er
 		return fmt.Errorf("cannot record the task (%w): make room in containerd's state directory", err)
 	}
 	exited, err := c.build(ctx, r)
+	// It holds on to the whole spec.
+	c.edited.Revise = nil
 	if err == nil {
 		// Nobody would learn of a container whose Create was given up.
 		err = ctx.Err()
@@ -56,12 +58,12 @@ func (c *container) configure(ctx context.Context, r *taskapi.CreateTaskRequest)
 	if c.options, err = options.Decode(r.GetOptions()); err != nil {
 		return err
 	}
-	if c.restrictions, err = c.config.EditBundle(ctx, c.bundle); err != nil {
+	if c.edited, err = c.config.EditBundle(ctx, c.bundle); err != nil {
 		return err
 	}
 	if checkpoint := cmp.Or(r.GetCheckpoint(), c.options.RestoreFrom); checkpoint != "" {
-		if c.restrictions.Checkpoint != nil {
-			return c.restrictions.Checkpoint
+		if c.edited.NoCheckpoint != nil {
+			return c.edited.NoCheckpoint
 		}
 		c.restoreFrom = &runc.CheckpointOpts{ImagePath: checkpoint, ParentPath: r.GetParentCheckpoint(), WorkDir: c.options.CriuWorkPath}
 	}
@@ -116,15 +118,27 @@ func (c *container) build(ctx context.Context, r *taskapi.CreateTaskRequest) (<-
 		return nil, nil
 	}
 	return c.launch(ctx, c.init, c.initFiles("create"), func(l launchOptions) error {
-		ctx, cancel := outlast(ctx, runtimeGrace)
-		defer cancel()
-		return c.runtime.Create(ctx, c.id, c.bundle, &runc.CreateOpts{
-			IO:            l.io,
-			ConsoleSocket: l.console,
-			PidFile:       l.pidFile,
-			NoPivot:       c.options.NoPivotRoot,
-			NoNewKeyring:  c.options.NoNewKeyring,
-		})
+		err := c.runCreate(ctx, l)
+		if err == nil || ctx.Err() != nil || c.edited.Revise == nil || !c.edited.Revise(ctx) {
+			return err
+		}
+		if err := l.streams.Renew(); err != nil {
+			return err
+		}
+		l.io, l.console = l.streams.RuntimeIO()
+		return c.runCreate(ctx, l)
+	})
+}
+
+func (c *container) runCreate(ctx context.Context, l launchOptions) error {
+	ctx, cancel := outlast(ctx, runtimeGrace)
+	defer cancel()
+	return c.runtime.Create(ctx, c.id, c.bundle, &runc.CreateOpts{
+		IO:            l.io,
+		ConsoleSocket: l.console,
+		PidFile:       l.pidFile,
+		NoPivot:       c.options.NoPivotRoot,
+		NoNewKeyring:  c.options.NoNewKeyring,
 	})
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"time"
 
@@ -26,6 +27,11 @@ func (c *container) addExec(r *taskapi.ExecProcessRequest) error {
 		return fmt.Errorf("the spec of process %s (%w): %w", p.id, err, errdefs.ErrInvalidArgument)
 	}
 	p.spec.Terminal = r.GetTerminal()
+	for _, group := range c.edited.ExecGroups {
+		if !slices.Contains(p.spec.User.AdditionalGids, group) {
+			p.spec.User.AdditionalGids = append(p.spec.User.AdditionalGids, group)
+		}
+	}
 
 	c.mu.Lock()
 	defer c.mu.Unlock()

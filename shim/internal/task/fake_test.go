@@ -43,10 +43,10 @@ func TestMain(m *testing.M) {
 type rig struct {
 	*testing.T
 	*require.Assertions
-	service      *Service
-	tracker      exits.Tracker
-	bundle       string
-	restrictions Restrictions
+	service *Service
+	tracker exits.Tracker
+	bundle  string
+	edited  Edited
 
 	mu      sync.Mutex
 	during  map[string]func(context.Context) error // by runc verb
@@ -62,7 +62,7 @@ func withRig(t *testing.T, test func(*rig)) {
 		r := &rig{T: t, Assertions: require.New(t), bundle: dir, during: map[string]func(context.Context) error{}}
 		r.writeSpec(`{"linux": {"namespaces": [{"type": "pid"}]}}`)
 		r.service = NewService(Config{
-			EditBundle: func(context.Context, string) (Restrictions, error) { return r.restrictions, nil },
+			EditBundle: func(context.Context, string) (Edited, error) { return r.edited, nil },
 			NewRuntime: func(bundle.Runtime, string) Runtime { return fakeRuntime{r} },
 			Exits:      &r.tracker,
 			Publish:    r.record,

@@ -24,6 +24,7 @@ func (c *container) initFiles(verb string) launchFiles {
 
 type launchOptions struct {
 	launchFiles
+	streams *stdio.Streams
 	io      runc.IO
 	console runc.ConsoleSocket
 }
@@ -38,7 +39,7 @@ func (c *container) launch(ctx context.Context, p *process, files launchFiles, r
 	launch := c.config.Exits.Launch()
 	defer launch.Close()
 
-	l := launchOptions{launchFiles: files}
+	l := launchOptions{launchFiles: files, streams: streams}
 	l.io, l.console = streams.RuntimeIO()
 	if err := run(l); err != nil {
 		streams.Close()

@@ -30,17 +30,22 @@ import (
 	"nvshim/shim/internal/exits"
 )
 
-// Restrictions are what a bundle's edits rule out.
-type Restrictions struct {
-	// Checkpoint, if set, is the error for a checkpoint or a restore.
-	Checkpoint error
+// Edited is what follows from a bundle's edits. The zero value means none.
+type Edited struct {
+	// NoCheckpoint, if set, is the error for a checkpoint or a restore.
+	NoCheckpoint error
+	// ExecGroups are added to the user of each exec, whose spec comes from the client.
+	ExecGroups []uint32
+	// Revise, if set, is called when the OCI runtime has failed to create the
+	// container. If it reports that it changed the bundle, the runtime runs again.
+	Revise func(ctx context.Context) bool
 }
 
 // Config connects the service to the rest of the daemon.
 type Config struct {
 	Namespace string
 	// EditBundle runs before anything else is done for a new container.
-	EditBundle func(ctx context.Context, dir string) (Restrictions, error)
+	EditBundle func(ctx context.Context, dir string) (Edited, error)
 	// NewRuntime returns the client for the container whose bundle is dir.
 	NewRuntime func(runtime bundle.Runtime, dir string) Runtime
 	Exits      *exits.Tracker

@@ -171,7 +171,7 @@ func TestCheckpointAndRestore(t *testing.T) {
 
 func TestEditsCanRuleOutARestore(t *testing.T) {
 	withRig(t, func(r *rig) {
-		r.restrictions.Checkpoint = errors.New("ruled out")
+		r.edited.NoCheckpoint = errors.New("ruled out")
 		r.EqualError(errorOf(r.service.Create(r.Context(), &taskapi.CreateTaskRequest{ID: "c", Bundle: r.bundle, Checkpoint: "/saved"})), "ruled out")
 		r.Empty(r.ran())
 	})

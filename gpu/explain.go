@@ -1,0 +1,163 @@
+package gpu
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/moby/sys/atomicwriter"
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"nvshim/gpu/internal/hook"
+	"nvshim/gpu/internal/request"
+)
+
+const (
+	// recordFile, in an edited bundle, holds the Explanation of its edits.
+	recordFile   = "nvidia.json"
+	recordFormat = 1
+)
+
+// Unlimited is the hard memory limit of a request that sets none.
+const Unlimited uint64 = request.Unlimited
+
+// Explanation says what a container got or would get, and why.
+type Explanation struct {
+	Format int `json:"format"`
+	// Recorded is set if the container was created, and this is what it got then.
+	Recorded bool `json:"recorded"`
+	// Request is nil if the container is left untouched.
+	Request *request.Request `json:"request"`
+	// Refusal is the error with which the start would fail.
+	Refusal      string        `json:"refusal,omitempty"`
+	Denials      []string      `json:"denials,omitempty"`
+	Warnings     []string      `json:"warnings,omitempty"`
+	Driver       string        `json:"driver,omitempty"`
+	Capabilities string        `json:"capabilities,omitempty"`
+	Devices      []Device      `json:"devices,omitempty"`
+	Nodes        []Node        `json:"nodes,omitempty"`
+	Groups       []uint32      `json:"groups,omitempty"`
+	Mounts       []specs.Mount `json:"mounts,omitempty"`
+	MaskedPaths  []string      `json:"maskedPaths,omitempty"`
+	// Links and Compat depend on the image, and are empty without its root.
+	Links  []hook.Link `json:"links,omitempty"`
+	Compat string      `json:"compat,omitempty"`
+}
+
+// Device is a GPU or a MIG device.
+type Device struct {
+	// Index is as in a request: "0", or "0:1" for a MIG device.
+	Index string `json:"index"`
+	UUID  string `json:"uuid"`
+}
+
+// Node is a character device.
+type Node struct {
+	Path  string `json:"path"`
+	Major uint32 `json:"major"`
+	Minor uint32 `json:"minor"`
+}
+
+// ExplainBundle explains the container in the bundle at the given absolute path.
+// It may probe, and changes nothing else.
+func ExplainBundle(ctx context.Context, dir string, settings Settings) (Explanation, error) {
+	b, err := readBundle(dir)
+	if err != nil {
+		return Explanation{}, err
+	}
+	image, edited := hook.PlanIn(b.spec.Hooks.Prestart) //nolint:staticcheck // Deprecated, but run by every runtime.
+	explanation, err := readRecord(dir)
+	if !edited || errors.Is(err, fs.ErrNotExist) {
+		return explainSpec(ctx, &b.spec, b.rootfs(), settings), nil
+	}
+	explanation.preview(image)
+	return explanation, err
+}
+
+// ExplainEnv explains an ordinary container with the given environment. rootfs
+// is the absolute path of its root, or "".
+func ExplainEnv(ctx context.Context, env []string, rootfs string, settings Settings) Explanation {
+	var spec request.Spec
+	spec.Process.Env = env
+	return explainSpec(ctx, &spec, rootfs, settings)
+}
+
+func explainSpec(ctx context.Context, spec *request.Spec, rootfs string, settings Settings) Explanation {
+	p, err := makePlan(ctx, spec, settings)
+	if err != nil {
+		explanation := plan{reading: p.reading}.explain()
+		explanation.Refusal = err.Error()
+		return explanation
+	}
+	explanation := p.explain()
+	if p.edits.Image.Rootfs = rootfs; rootfs != "" && p.reading.Request != nil {
+		explanation.preview(p.edits.Image)
+	}
+	return explanation
+}
+
+func (e *Explanation) preview(image hook.Plan) {
+	links, compat, err := image.Preview()
+	if err != nil {
+		e.Warnings = append(e.Warnings, "cannot look at the image: "+err.Error())
+	}
+	e.Links, e.Compat = links, compat.Reason
+}
+
+func (p plan) explain() Explanation {
+	e := Explanation{
+		Format:       recordFormat,
+		Request:      p.reading.Request,
+		Denials:      p.reading.Denials,
+		Warnings:     slices.Concat(p.grant.Warnings, p.edits.Warnings),
+		Driver:       p.edits.Image.DriverVersion,
+		Capabilities: p.grant.Capabilities.String(),
+		Groups:       p.edits.Groups,
+		Mounts:       p.edits.Mounts,
+		MaskedPaths:  p.edits.MaskedPaths,
+	}
+	for _, gpu := range p.grant.GPUs {
+		if len(gpu.MIG) == 0 {
+			e.Devices = append(e.Devices, Device{Index: fmt.Sprint(gpu.Index), UUID: gpu.UUID})
+		}
+		for _, mig := range gpu.MIG {
+			e.Devices = append(e.Devices, Device{Index: fmt.Sprint(gpu.Index, ":", mig.Index), UUID: mig.UUID})
+		}
+	}
+	for _, node := range slices.Concat(p.edits.Nodes, p.edits.MountedNodes) {
+		if node.Path != "" {
+			e.Nodes = append(e.Nodes, Node{Path: node.Path, Major: node.Major, Minor: node.Minor})
+		}
+	}
+	return e
+}
+
+func (e Explanation) save(bundle string) error {
+	e.Recorded = true
+	content, err := json.Marshal(e)
+	if err == nil {
+		err = atomicwriter.WriteFile(filepath.Join(bundle, recordFile), content, 0o600)
+	}
+	if err != nil {
+		return fmt.Errorf("cannot record the container's GPUs (%w): make room in its bundle", err)
+	}
+	return nil
+}
+
+func readRecord(bundle string) (Explanation, error) {
+	path := filepath.Join(bundle, recordFile)
+	content, err := os.ReadFile(path)
+	if err != nil {
+		return Explanation{}, err
+	}
+	var e Explanation
+	if err := json.Unmarshal(content, &e); err != nil || e.Format != recordFormat {
+		return Explanation{}, fmt.Errorf("%s is damaged or from a newer release: read config.json beside it", path)
+	}
+	return e, nil
+}

@@ -1,0 +1,145 @@
+package driver
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path"
+	"slices"
+
+	"nvshim/gpu/internal/platform"
+)
+
+const (
+	vulkanManifest     = "nvidia_icd.json"
+	vulkanArchManifest = "nvidia_icd." + platform.Arch + ".json"
+	vulkanLayers       = "nvidia_layers.json"
+	openCLManifest     = "nvidia.icd"
+	optixData          = "nvoptix.bin"
+	xorgConfig         = "10-nvidia.conf"
+
+	vulkanLibrary = "libGLX_nvidia.so.0"
+	eglPlatforms  = "/usr/share/egl/egl_external_platform.d"
+)
+
+// sharedFile is a file of kind Shared.
+type sharedFile struct {
+	name string
+	// folder is where its readers look for it.
+	folder string
+	// eglLibrary is set for the manifests of EGL, which say nothing else.
+	eglLibrary string
+}
+
+func sharedFiles() []sharedFile {
+	return []sharedFile{
+		{name: vulkanManifest, folder: "/etc/vulkan/icd.d"},
+		{name: vulkanLayers, folder: "/etc/vulkan/implicit_layer.d"},
+		{name: openCLManifest, folder: "/etc/OpenCL/vendors"},
+		{name: optixData, folder: "/usr/share/nvidia"},
+		{name: xorgConfig, folder: "/usr/share/X11/xorg.conf.d"},
+		{name: "10_nvidia.json", folder: "/usr/share/glvnd/egl_vendor.d", eglLibrary: "libEGL_nvidia.so.0"},
+		{name: "09_nvidia_wayland2.json", folder: eglPlatforms, eglLibrary: "libnvidia-egl-wayland2.so.1"},
+		{name: "10_nvidia_wayland.json", folder: eglPlatforms, eglLibrary: "libnvidia-egl-wayland.so.1"},
+		{name: "15_nvidia_gbm.json", folder: eglPlatforms, eglLibrary: "libnvidia-egl-gbm.so.1"},
+		{name: "20_nvidia_xcb.json", folder: eglPlatforms, eglLibrary: "libnvidia-egl-xcb.so.1"},
+		{name: "20_nvidia_xlib.json", folder: eglPlatforms, eglLibrary: "libnvidia-egl-xlib.so.1"},
+	}
+}
+
+// SharedFolders maps the name of each file of kind Shared to the folder in which
+// its readers look for it.
+func SharedFolders() map[string]string {
+	folders := map[string]string{}
+	for _, f := range sharedFiles() {
+		folders[f.name] = f.folder
+	}
+	return folders
+}
+
+// writeManifests replaces the host's manifests by ones that name only libraries
+// in the set, and by bare name: a path of the host's means nothing in an image.
+func (s fileSet) writeManifests() {
+	set := func(name, content string) {
+		file := File{Kind: Shared, Name: name, Content: content}
+		if delete(s, file.identity()); content != "" {
+			s[file.identity()] = file
+		}
+	}
+	onlyWith := func(library, content string) string {
+		if !s.hasLibrary(library) {
+			return ""
+		}
+		return content
+	}
+
+	icd := s.portableManifest(vulkanManifest)
+	if icd == "" {
+		// From version 1.1 on, the loader asks the library for its real one.
+		icd = onlyWith(vulkanLibrary, `{"ICD":{"api_version":"1.3.0","library_path":"`+vulkanLibrary+`"},"file_format_version":"1.0.0"}`+"\n")
+	}
+	set(vulkanManifest, icd)
+	set(vulkanLayers, s.portableManifest(vulkanLayers))
+	set(openCLManifest, onlyWith("libnvidia-opencl.so.1", "libnvidia-opencl.so.1\n"))
+	for _, f := range sharedFiles() {
+		if f.eglLibrary != "" {
+			set(f.name, onlyWith(f.eglLibrary, fmt.Sprintf(`{"file_format_version":"1.0.0","ICD":{"library_path":%q}}`+"\n", f.eglLibrary)))
+		}
+	}
+	if _, found := s[File{Kind: XorgModule, Name: "nvidia_drv.so"}.identity()]; found {
+		set(xorgConfig, fmt.Sprintf("Section \"OutputClass\"\n\tIdentifier \"nvidia\"\n\tMatchDriver \"nvidia-drm\"\n\tDriver \"nvidia\"\n\tModulePath %q\nEndSection\n", XorgModule.Folder()))
+	}
+}
+
+func (s fileSet) hasLibrary(name string) bool {
+	file, found := s[File{Kind: Library, Name: name}.identity()]
+	return found && slices.Contains(file.Names(), name)
+}
+
+type jsonObject map[string]json.RawMessage
+
+// portableManifest rewrites one of the host's Vulkan manifests. It returns "" if
+// there is none, or if it names no library of the set.
+func (s fileSet) portableManifest(name string) string {
+	text, _ := os.ReadFile(s[File{Kind: Shared, Name: name}.identity()].Source)
+	var manifest jsonObject
+	if json.Unmarshal(text, &manifest) != nil {
+		return ""
+	}
+	usable := false
+	// The values were just decoded, so they encode.
+	for _, key := range []string{"ICD", "layer"} {
+		var entry jsonObject
+		if json.Unmarshal(manifest[key], &entry) == nil && s.makePortable(entry) {
+			manifest[key], _ = json.Marshal(entry)
+			usable = true
+		}
+	}
+	var layers []jsonObject
+	if json.Unmarshal(manifest["layers"], &layers) == nil {
+		layers = slices.DeleteFunc(layers, func(layer jsonObject) bool { return !s.makePortable(layer) })
+		manifest["layers"], _ = json.Marshal(layers)
+		usable = len(layers) > 0
+	}
+	if !usable {
+		return ""
+	}
+	text, _ = json.Marshal(manifest)
+	return string(text) + "\n"
+}
+
+// makePortable reports whether the entry's library is in the set.
+func (s fileSet) makePortable(entry jsonObject) bool {
+	var library string
+	if json.Unmarshal(entry["library_path"], &library) != nil {
+		return false
+	}
+	file, found := s[File{Kind: Library, Name: path.Base(library)}.identity()]
+	if !found {
+		return false
+	}
+	entry["library_path"], _ = json.Marshal(file.LoadNames()[0])
+	// A bare name serves 32-bit programs too.
+	delete(entry, "library_arch")
+	return true
+}

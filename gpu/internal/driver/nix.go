@@ -1,0 +1,39 @@
+package driver
+
+import (
+	"bytes"
+	"os"
+	"slices"
+	"strings"
+)
+
+const nixStore = "/nix/store/"
+
+// storePaths returns the folders of the host's Nix store that the tools refer to.
+// On NixOS, their loader and libraries are there and nowhere else.
+func storePaths(files []File) []string {
+	if _, err := os.Stat(nixStore); err != nil {
+		return nil
+	}
+	var paths []string
+	for _, f := range files {
+		if f.Kind != Tool {
+			continue
+		}
+		content, _ := os.ReadFile(f.Source)
+		for _, rest := range bytes.Split(content, []byte(nixStore))[1:] {
+			end := bytes.IndexFunc(rest, func(r rune) bool { return r <= ' ' || strings.ContainsRune(`/:"'`, r) })
+			// A name begins with its hash, which rules out "..".
+			const hashLength = 32
+			if end <= hashLength {
+				continue
+			}
+			folder := nixStore + string(rest[:end])
+			if info, err := os.Lstat(folder); err == nil && info.IsDir() {
+				paths = append(paths, folder)
+			}
+		}
+	}
+	slices.Sort(paths)
+	return slices.Compact(paths)
+}

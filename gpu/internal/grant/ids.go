@@ -1,0 +1,116 @@
+package grant
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/request"
+)
+
+const noGPURemedy = `check "nvshim list" and the kernel log, or set NVIDIA_VISIBLE_DEVICES=void to run without a GPU`
+
+// device is a GPU, by its place in the inventory, or one of its MIG devices.
+type device struct {
+	gpu int
+	mig string // a UUID
+}
+
+func resolve(id, source string, gpus []inventory.GPU) (device, error) {
+	spelling := normalize(id)
+	var prefixed []device
+	var prefixedUUIDs []string
+	for i, gpu := range gpus {
+		if gpu.Fault != "" {
+			if index, mig, _ := strings.Cut(spelling, ":"); index == strconv.Itoa(gpu.Index) && !strings.Contains(mig, ":") {
+				return device{}, fmt.Errorf("GPU %d is not usable (%s): request another GPU, and look for its Xid error in the kernel log", gpu.Index, gpu.Fault)
+			}
+			continue
+		}
+		for _, c := range candidates(i, gpu) {
+			uuid := strings.ToLower(c.uuid)
+			if spelling == uuid || slices.Contains(c.spellings, spelling) {
+				return c.device, nil
+			}
+			if len(spelling) > len("gpu-") && strings.HasPrefix(uuid, spelling) {
+				prefixed, prefixedUUIDs = append(prefixed, c.device), append(prefixedUUIDs, c.uuid)
+			}
+		}
+	}
+	switch len(prefixed) {
+	case 0:
+		return device{}, fmt.Errorf("unknown GPU %.80q in %s: %s", id, source, remedyForUnknown(id, gpus))
+	case 1:
+		return prefixed[0], nil
+	default:
+		return device{}, fmt.Errorf("ambiguous GPU %.80q in %s: write more of %s", id, source, strings.Join(prefixedUUIDs, " or "))
+	}
+}
+
+// candidate is a device and the normalized ids that name it.
+type candidate struct {
+	device
+	uuid      string
+	spellings []string
+}
+
+func candidates(place int, gpu inventory.GPU) []candidate {
+	whole := candidate{device: device{gpu: place}, uuid: gpu.UUID, spellings: []string{strconv.Itoa(gpu.Index), fmt.Sprint("gpu", gpu.Index)}}
+	if gpu.BusID != "" {
+		whole.spellings = append(whole.spellings, normalize(gpu.BusID))
+	}
+	all := []candidate{whole}
+	for _, mig := range gpu.MIG {
+		pair := fmt.Sprintf("%d:%d", gpu.Index, mig.Index)
+		// Drivers before 470 gave MIG devices no UUID of their own.
+		old := fmt.Sprintf("mig-%s/%d/%d", strings.ToLower(gpu.UUID), mig.GPUInstance, mig.ComputeInstance)
+		all = append(all, candidate{device: device{gpu: place, mig: mig.UUID}, uuid: mig.UUID, spellings: []string{pair, "mig" + pair, old}})
+	}
+	return all
+}
+
+// normalize drops case, and the leading zeros of indices and of a PCI address's
+// fields.
+func normalize(id string) string {
+	id = strings.ToLower(id)
+	fields := strings.Split(id, ":")
+	base := 10
+	if len(fields) == 3 {
+		// A GPU is always function 0.
+		base, fields[2] = 16, strings.TrimSuffix(fields[2], ".0")
+	}
+	for i, field := range fields {
+		number, err := strconv.ParseUint(field, base, 32)
+		if err != nil {
+			return id
+		}
+		fields[i] = strconv.FormatUint(number, base)
+	}
+	return strings.Join(fields, ":")
+}
+
+func remedyForUnknown(id string, gpus []inventory.GPU) string {
+	if id == request.MountFolder {
+		return "the device plugin lists devices as mounts, so turn the accept_volume_mounts setting on"
+	}
+	var choices []string
+	for _, gpu := range gpus {
+		if gpu.Fault == "" {
+			choices = append(choices, fmt.Sprintf("%d (%s)", gpu.Index, gpu.UUID))
+		}
+		for _, mig := range gpu.MIG {
+			choices = append(choices, fmt.Sprintf("%d:%d (%s)", gpu.Index, mig.Index, mig.UUID))
+		}
+	}
+	if len(choices) == 0 {
+		return "this host has no usable GPU; " + noGPURemedy
+	}
+	// Seven MIG devices on each of eight GPUs would drown the message.
+	const shown = 16
+	if len(choices) > shown {
+		choices = append(choices[:shown], `and the others in "nvshim list"`)
+	}
+	return `use "all", "none", or an index or UUID from ` + strings.Join(choices, ", ")
+}

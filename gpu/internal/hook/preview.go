@@ -1,0 +1,46 @@
+package hook
+
+import (
+	"maps"
+	"path"
+	"slices"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/rootfs"
+)
+
+// Link is a link that the hook makes in the image.
+type Link struct {
+	Path   string `json:"path"`
+	Target string `json:"target"`
+}
+
+// PlanIn returns the plan among a spec's hooks.
+func PlanIn(hooks []specs.Hook) (Plan, bool) {
+	for _, h := range hooks {
+		if IsOurs(h) && h.Args[1] == Verb {
+			plan, err := parsePlan(h.Args[2:])
+			return plan, err == nil
+		}
+	}
+	return Plan{}, false
+}
+
+// Preview returns the choices that depend on the image at the plan's Rootfs. It
+// writes nothing.
+func (p Plan) Preview() ([]Link, Compat, error) {
+	root, err := rootfs.Open("/", p.Rootfs)
+	if err != nil {
+		return nil, Compat{}, err
+	}
+	defer root.Close()
+	var links []Link
+	for _, l := range (&image{root: root, plan: p}).links() {
+		for _, name := range slices.Sorted(maps.Keys(l.targets)) {
+			links = append(links, Link{Path: path.Join(l.folder, name), Target: path.Join(driver.Folder, l.targets[name])})
+		}
+	}
+	return links, chooseCompat(root, p), nil
+}

@@ -1,0 +1,83 @@
+package kernel
+
+import (
+	"errors"
+	"os"
+	"path"
+	"strconv"
+	"strings"
+)
+
+// CheckSupported fails on the platforms whose GPUs are reached in another way
+// than through /dev/nvidiaN.
+func (r Root) CheckSupported() error {
+	family, _ := r.read("sys/devices/soc0/family")
+	switch {
+	case r.exists("dev/dxg"):
+		return errors.New("WSL2 is not supported, because its GPUs are reached through /dev/dxg: use NVIDIA's container toolkit there")
+	case r.exists("etc/nv_tegra_release") || strings.HasPrefix(strings.ToLower(family), "tegra"):
+		return errors.New("a Tegra (Jetson) host is not supported, because its GPU has another driver: use NVIDIA's container toolkit there")
+	}
+	return nil
+}
+
+// SELinuxEnforcing reports whether SELinux denies what its policy forbids.
+func (r Root) SELinuxEnforcing() bool {
+	mode, _ := r.read("sys/fs/selinux/enforce")
+	return strings.TrimSpace(mode) == "1"
+}
+
+// HasCgroupV2 is false for v1 and for the hybrid layout.
+func (r Root) HasCgroupV2() bool {
+	return r.exists("sys/fs/cgroup/cgroup.controllers")
+}
+
+// CgroupV2 returns the folder of a process's cgroup.
+func (r Root) CgroupV2(pid int) (string, error) {
+	text, err := r.read("proc", strconv.Itoa(pid), "cgroup")
+	if err != nil {
+		return "", err
+	}
+	for line := range strings.Lines(text) {
+		if group, found := strings.CutPrefix(line, "0::"); found {
+			return r.path("sys/fs/cgroup", strings.TrimSuffix(group, "\n")), nil
+		}
+	}
+	return "", errors.New("the container has no cgroup v2")
+}
+
+// Release is the kernel's, as uname -r prints it.
+func (r Root) Release() string {
+	release, _ := r.read("proc/sys/kernel/osrelease")
+	return strings.TrimSpace(release)
+}
+
+// FirmwarePath is the folder that the kernel was told to search first, or "".
+func (r Root) FirmwarePath() string {
+	folder, _ := r.read("sys/module/firmware_class/parameters/path")
+	return strings.TrimSpace(folder)
+}
+
+const pciDir = "sys/bus/pci/devices"
+
+// DRMNames lists a GPU's nodes in /dev/dri. There are none until nvidia-drm loads.
+func (r Root) DRMNames(busID string) []string {
+	entries, _ := os.ReadDir(r.path(pciDir, busID, "drm"))
+	var names []string
+	for _, entry := range entries {
+		if name := entry.Name(); strings.HasPrefix(name, "card") || strings.HasPrefix(name, "renderD") {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// NUMANode returns the memory node nearest to a GPU, or nil if the firmware does
+// not tell.
+func (r Root) NUMANode(busID string) *int {
+	text, _ := r.read(path.Join(pciDir, busID, "numa_node"))
+	if node, err := strconv.Atoi(strings.TrimSpace(text)); err == nil && node >= 0 {
+		return &node
+	}
+	return nil
+}

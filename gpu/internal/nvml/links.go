@@ -1,0 +1,71 @@
+package nvml
+
+import (
+	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"nvshim/gpu/internal/inventory"
+)
+
+// viaSwitch stands for the far end of an NVLink that leads to an NVSwitch.
+const viaSwitch = "switch"
+
+// addLinks takes a nil handle for a GPU that does not answer.
+func (l library) addLinks(gpus []inventory.GPU, devices []gonvml.Device) {
+	ends := make([]map[string]int, len(gpus))
+	for i, device := range devices {
+		ends[i] = l.nvlinkEnds(device)
+	}
+	for i := range gpus {
+		for j, other := range gpus {
+			if i == j || devices[i] == nil || devices[j] == nil {
+				continue
+			}
+			gpus[i].Links = append(gpus[i].Links, inventory.Link{
+				To:      j,
+				NVLinks: ends[i][other.BusID] + min(ends[i][viaSwitch], ends[j][viaSwitch]),
+				PCIe:    l.pciePath(devices[i], devices[j]),
+			})
+		}
+	}
+}
+
+// nvlinkEnds counts a GPU's active NVLinks by the bus id at their far end.
+func (l library) nvlinkEnds(device gonvml.Device) map[string]int {
+	if device == nil || !l.has("nvmlDeviceGetNvLinkState", "nvmlDeviceGetNvLinkRemotePciInfo_v2") {
+		return nil
+	}
+	ends := map[string]int{}
+	for link := range gonvml.NVLINK_MAX_LINKS {
+		if state, ret := device.GetNvLinkState(link); ret != gonvml.SUCCESS || state != gonvml.FEATURE_ENABLED {
+			continue
+		}
+		if l.has("nvmlDeviceGetNvLinkRemoteDeviceType") {
+			if kind, ret := device.GetNvLinkRemoteDeviceType(link); ret == gonvml.SUCCESS && kind == gonvml.NVLINK_DEVICE_TYPE_SWITCH {
+				ends[viaSwitch]++
+				continue
+			}
+		}
+		if pci, ret := device.GetNvLinkRemotePciInfo(link); ret == gonvml.SUCCESS {
+			ends[busID(pci)]++
+		}
+	}
+	return ends
+}
+
+func (l library) pciePath(a, b gonvml.Device) inventory.PCIePath {
+	if !l.has("nvmlDeviceGetTopologyCommonAncestor") {
+		return ""
+	}
+	level, ret := a.GetTopologyCommonAncestor(b)
+	if ret != gonvml.SUCCESS {
+		return ""
+	}
+	return map[gonvml.GpuTopologyLevel]inventory.PCIePath{
+		gonvml.TOPOLOGY_INTERNAL:   inventory.SameBoard,
+		gonvml.TOPOLOGY_SINGLE:     inventory.OneSwitch,
+		gonvml.TOPOLOGY_MULTIPLE:   inventory.SeveralSwitches,
+		gonvml.TOPOLOGY_HOSTBRIDGE: inventory.HostBridge,
+		gonvml.TOPOLOGY_NODE:       inventory.SameNUMANode,
+		gonvml.TOPOLOGY_SYSTEM:     inventory.SameSystem,
+	}[level]
+}

@@ -1,0 +1,77 @@
+package gpu
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+
+	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/edits"
+	"nvshim/gpu/internal/grant"
+	"nvshim/gpu/internal/hook"
+	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/request"
+)
+
+// plan holds the result of each step for one container. If reading has no
+// request, the rest is empty.
+type plan struct {
+	reading request.Reading
+	grant   grant.Grant
+	edits   edits.Edits
+	nvml    string
+}
+
+// makePlan goes from a spec to its edits. It may probe, and changes nothing else.
+func makePlan(ctx context.Context, spec *request.Spec, settings Settings) (p plan, err error) {
+	if p.reading, err = request.Read(spec, settings.Request); err != nil || p.reading.Request == nil {
+		return p, err
+	}
+	req := *p.reading.Request
+	take := CurrentInventory
+	// A MIG device can be replaced by another under the same numbers, and no cheap
+	// fact shows that.
+	if req.NamesMIG() {
+		take = Probe
+	}
+	inv, err := take(ctx, settings)
+	if err != nil {
+		return p, err
+	}
+	if p.grant, err = grant.Decide(req, inv, settings.Grant); err != nil {
+		return p, err
+	}
+	if p.grant.Memory != nil && !kernel.Host.HasCgroupV2() {
+		return p, fmt.Errorf("cannot limit the GPU memory, because that needs cgroup v2: unset %s and %s", request.MemoryRequestVariable, request.MemoryLimitVariable)
+	}
+	p.nvml = inv.Driver.Library(driver.NVML)
+	p.edits, err = edits.For(p.grant, edits.Target{Spec: spec, Kernel: kernel.Host, Inventory: inv, Policy: settings.Edits})
+	return p, err
+}
+
+func (p plan) warnings() []string {
+	return slices.Concat(p.reading.Denials, p.grant.Warnings, p.edits.Warnings)
+}
+
+// addHooks completes the edits for the container with the given root and log.
+func (p *plan) addHooks(rootfs, log string) error {
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	p.edits.Image.Rootfs, p.edits.Image.Log = rootfs, log
+	p.edits.Prestart = append(p.edits.Prestart, p.edits.Image.Hook(self))
+	if limits := p.grant.Memory; limits != nil {
+		nvshim, err := findProbe()
+		if err != nil {
+			return err
+		}
+		var uuids []string
+		for _, gpu := range p.grant.GPUs {
+			uuids = append(uuids, gpu.UUID)
+		}
+		p.edits.Prestart = append(p.edits.Prestart, hook.LimitHook(nvshim, p.nvml, limits.Soft, limits.Hard, uuids))
+	}
+	return nil
+}

@@ -1,0 +1,127 @@
+package simgpu
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+
+	"nvshim/integration/internal/shell"
+)
+
+// Layout says where a packaging puts the driver. Its folders are under Root.
+type Layout struct {
+	Root                   string
+	Libraries, Libraries32 string
+	// GraphicsLibraries defaults to Libraries.
+	GraphicsLibraries string
+	Tools, Firmware   string
+	// Shared holds vulkan/ and nvidia/.
+	Shared, Xorg string
+	// VulkanLibrary is what the manifests name, in place of libGLX_nvidia.so.0.
+	VulkanLibrary string
+	// VulkanManifest is the name of one that is not nvidia_icd.json.
+	VulkanManifest string
+	// ToolFlags are added when nvidia-smi is linked.
+	ToolFlags []string
+}
+
+// Installer is the layout of NVIDIA's own installer on a Debian-style host.
+func Installer() Layout {
+	return Layout{
+		Libraries: LibraryDir(), Libraries32: "/usr/lib/i386-linux-gnu", Tools: "/usr/bin", Firmware: "/lib/firmware",
+		Shared: "/usr/share", Xorg: "/usr/lib/xorg/modules/drivers",
+	}
+}
+
+func (l Layout) path(elements ...string) string {
+	return filepath.Join("/", l.Root, filepath.Join(elements...))
+}
+
+// The libraries of a full driver besides NVML and libcuda, as "stem:SONAME's suffix".
+// V stands for the driver's version.
+const (
+	computeLibraries = `libcudadebugger:1 libnvidia-cfg:1 libnvidia-nscq:2 libnvidia-opencl:1 libnvidia-gpucomp:V libnvidia-ptxjitcompiler:1
+		libnvidia-allocator:1 libnvidia-pkcs11:V libnvidia-pkcs11-openssl3:V libnvidia-nvvm:4 libnvidia-tileiras:V libnvidia-sandboxutils:1
+		libvdpau_nvidia:1 libnvidia-encode:1 libnvidia-opticalflow:1 libnvcuvid:1 libnvidia-ngx:1`
+	graphicsLibraries = `libnvidia-eglcore:V libnvidia-glcore:V libnvidia-tls:V libnvidia-glsi:V libnvidia-fbc:1 libnvidia-rtcore:V libnvoptix:1
+		libGLX_nvidia:0 libEGL_nvidia:0 libGLESv2_nvidia:2 libGLESv1_CM_nvidia:1 libnvidia-glvkspirv:V libnvidia-present:V`
+)
+
+// Install lays out a driver of the usual size, over 50 files. All but its core are
+// stubs, which load and do nothing.
+func (l Layout) Install(version string) error {
+	graphics := cmp.Or(l.GraphicsLibraries, l.Libraries)
+	native, err := newStub()
+	errs := []error{err, l.installCore(version, nil), l.installManifests(version)}
+	for folder, list := range map[string]string{l.Libraries + "/": computeLibraries, graphics: graphicsLibraries} {
+		for entry := range strings.FieldsSeq(list) {
+			stem, suffix, _ := strings.Cut(entry, ":")
+			errs = append(errs, native.install(l.path(folder), stem+".so."+version, stem+".so."+strings.Replace(suffix, "V", version, 1)))
+		}
+	}
+	errs = append(errs,
+		native.install(l.path(l.Libraries), "libnvidia-nvvm70.so.4", "libnvidia-nvvm70.so.4"),
+		native.install(l.path(graphics), "libnvidia-vulkan-producer.so."+version, ""),
+		shell.WriteFile(l.path(l.Firmware, "nvidia", version, "gsp_tu10x.bin"), "simulated firmware\n", 0o644))
+	for _, platform := range []string{"gbm", "wayland", "xcb", "xlib"} {
+		errs = append(errs, native.install(l.path(graphics), "libnvidia-egl-"+platform+".so.1.1.3", "libnvidia-egl-"+platform+".so.1"))
+	}
+	for _, tool := range []string{"nvidia-debugdump", "nvidia-persistenced", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"} {
+		errs = append(errs, shell.WriteFile(l.path(l.Tools, tool), "#!/bin/sh\necho simulated "+tool+" "+version+"\n", 0o755))
+	}
+	if l.Xorg != "" {
+		errs = append(errs, native.install(l.path(l.Xorg), "nvidia_drv.so", ""), native.install(l.path(l.Xorg), "libglxserver_nvidia.so."+version, ""))
+	}
+	if l.Libraries32 != "" && runtime.GOARCH == "amd64" {
+		narrow, err := newStub("-m32")
+		errs = append(errs, err)
+		for _, stem := range []string{"libcuda", "libnvidia-ml", "libnvidia-encode"} {
+			errs = append(errs, narrow.install(l.path(l.Libraries32), stem+".so."+version, stem+".so.1"))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (l Layout) installManifests(version string) error {
+	if l.Shared == "" {
+		return nil
+	}
+	library := cmp.Or(l.VulkanLibrary, "libGLX_nvidia.so.0")
+	return errors.Join(
+		shell.WriteFile(l.path(l.Shared, "vulkan/icd.d", cmp.Or(l.VulkanManifest, "nvidia_icd.json")),
+			fmt.Sprintf(`{"file_format_version": "1.0.1", "ICD": {"library_path": %q, "api_version": "1.3.277"}}`, library), 0o644),
+		shell.WriteFile(l.path(l.Shared, "vulkan/implicit_layer.d/nvidia_layers.json"),
+			fmt.Sprintf(`{"file_format_version": "1.0.1", "layers": [{"name": "VK_LAYER_NV_optimus", "library_path": %q},
+			{"name": "VK_LAYER_NV_present", "library_path": "libnvidia-present.so.%s"}, {"name": "gone", "library_path": "libgone.so.1"}]}`, library, version), 0o644),
+		shell.WriteFile(l.path(cmp.Or(strings.TrimSuffix(l.Shared, "/"), "/usr/share"), "nvidia/nvoptix.bin"), "simulated weights\n", 0o644))
+}
+
+// stub is a library whose SONAME is a placeholder. Patching it is far quicker than
+// running gcc for each file.
+type stub string
+
+var sonamePlaceholder = strings.Repeat("#", 64)
+
+func newStub(flags ...string) (stub, error) {
+	const path = "/tmp/stub.so"
+	defer os.Remove(path)
+	err := shell.Compile(path, "int stub;", append(flags, "-shared", "-fPIC", "-nostdlib", "-Wl,-soname,"+sonamePlaceholder)...)
+	content, readErr := os.ReadFile(path)
+	return stub(content), cmp.Or(err, readErr)
+}
+
+func (s stub) install(folder, name, soname string) error {
+	if soname == "" {
+		return shell.Compile(filepath.Join(folder, name), "int stub;", "-shared", "-fPIC", "-nostdlib")
+	}
+	padded := soname + strings.Repeat("\x00", len(sonamePlaceholder)-len(soname))
+	err := shell.WriteFile(filepath.Join(folder, name), strings.Replace(string(s), sonamePlaceholder, padded, 1), 0o755)
+	if soname == name {
+		return err
+	}
+	return errors.Join(err, shell.Link(filepath.Join(folder, soname), name))
+}

@@ -1,0 +1,72 @@
+package simgpu
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"nvshim/integration/internal/shell"
+)
+
+// The minors of the two capabilities that are not an instance's.
+const (
+	ConfigMinor  = 1
+	MonitorMinor = 2
+
+	gpuInstances     = 15
+	computeInstances = 8
+)
+
+// Slice is a MIG device that fills its GPU instance.
+type Slice struct {
+	UUID        string
+	GPUInstance int
+	// Size is the N of the profile Ng.
+	Size int
+}
+
+// Minors returns those of the GPU instance's capability and of the compute instance's.
+func (s Slice) Minors(gpu GPU) (int, int) {
+	minor := 3 + (gpu.Minor*gpuInstances+s.GPUInstance)*(1+computeInstances)
+	return minor, minor + 1
+}
+
+// Partition turns MIG on for the GPU of the given index, and replaces its devices.
+func Partition(index int, slices ...Slice) error {
+	gpu := GPUs()[index]
+	tree := fmt.Sprintf("%s/capabilities/gpu%d", procDir, gpu.Minor)
+	var table strings.Builder
+	for _, s := range slices {
+		fmt.Fprintf(&table, "%s %d 0 %d %[3]dg.%dgb\n", s.UUID, s.GPUInstance, s.Size, 2*s.Size)
+	}
+	errs := []error{replaceControl(fmt.Sprint("mig", index), table.String()), os.RemoveAll(tree)}
+	for _, s := range slices {
+		outer, inner := s.Minors(gpu)
+		instance := fmt.Sprintf("%s/mig/gi%d", tree, s.GPUInstance)
+		errs = append(errs, writeCapability(instance+"/access", outer, 0o444), writeCapability(instance+"/ci0/access", inner, 0o444))
+	}
+	return errors.Join(errs...)
+}
+
+func writeCapability(path string, minor, mode int) error {
+	return shell.WriteFile(path, fmt.Sprintf("DeviceFileMinor: %d\nDeviceFileMode: %d\nDeviceFileModify: 1\n", minor, mode), 0o444)
+}
+
+func writeMIGFiles() error {
+	var table strings.Builder
+	fmt.Fprintf(&table, "config %d\nmonitor %d\n", ConfigMinor, MonitorMinor)
+	for gpu := range maxGPUs {
+		for instance := range gpuInstances {
+			minor, _ := Slice{GPUInstance: instance}.Minors(GPU{Minor: gpu})
+			fmt.Fprintf(&table, "gpu%d/gi%d/access %d\n", gpu, instance, minor)
+			for compute := range computeInstances {
+				fmt.Fprintf(&table, "gpu%d/gi%d/ci%d/access %d\n", gpu, instance, compute, minor+1+compute)
+			}
+		}
+	}
+	return errors.Join(
+		shell.WriteFile("/proc/driver/nvidia-caps/mig-minors", table.String(), 0o444),
+		writeCapability(procDir+"/capabilities/mig/config", ConfigMinor, 0o400),
+		writeCapability(procDir+"/capabilities/mig/monitor", MonitorMinor, 0o444))
+}
