@@ -3,6 +3,7 @@ package stdio
 import (
 	"errors"
 	"os"
+	"sync"
 	"time"
 
 	"github.com/containerd/log"
@@ -19,8 +20,12 @@ const (
 type output struct {
 	source      *os.File
 	destination *os.File // nil discards
-	failed      bool     // a write has failed, and that was logged
 	done        chan struct{}
+
+	// moving is held while bytes are in neither file. It guards the rest.
+	moving sync.Mutex
+	buffer []byte
+	failed bool // a write has failed, and that was logged
 }
 
 func newOutput(source, destination *os.File) *output {
@@ -31,17 +36,63 @@ func newOutput(source, destination *os.File) *output {
 func (o *output) copy() {
 	defer close(o.done)
 	defer closeFiles(o.source, o.destination)
-	buffer := make([]byte, bufferSize)
-	for {
-		n, err := o.source.Read(buffer)
-		o.write(buffer[:n])
-		if errors.Is(err, os.ErrDeadlineExceeded) {
-			o.copyBuffered(buffer)
-		}
-		if err != nil {
-			return
-		}
+	source, err := o.source.SyscallConn()
+	if err != nil {
+		return
 	}
+	for ended := false; !ended && err == nil; {
+		err = source.Read(func(fd uintptr) (ready bool) {
+			moved, err := o.move(int(fd))
+			ended = moved <= 0
+			return !errors.Is(err, unix.EAGAIN)
+		})
+	}
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		_ = source.Control(func(fd uintptr) { o.copyBuffered(int(fd)) })
+	}
+}
+
+// move passes on some of what the source holds, without waiting for more.
+func (o *output) move(source int) (int, error) {
+	o.moving.Lock()
+	defer o.moving.Unlock()
+	if o.buffer == nil {
+		o.buffer = make([]byte, bufferSize)
+	}
+	n, err := unix.Read(source, o.buffer)
+	if n > 0 {
+		o.write(o.buffer[:n])
+	}
+	return n, err
+}
+
+// ended reports whether copy has returned.
+func (o *output) ended() bool {
+	select {
+	case <-o.done:
+		return true
+	default:
+		return false
+	}
+}
+
+// caughtUp reports whether all that was written to a pipe has been passed on.
+func (o *output) caughtUp() bool {
+	if !o.moving.TryLock() {
+		return false
+	}
+	defer o.moving.Unlock()
+	return isEmpty(o.source)
+}
+
+// isEmpty is true of a closed file too.
+func isEmpty(pipe *os.File) bool {
+	var held int
+	_ = control(pipe, func(fd int) (err error) {
+		held, err = unix.IoctlGetInt(fd, unix.TIOCINQ)
+		return err
+	})
+	return held == 0
 }
 
 // finish makes copy end with what the source holds now.
@@ -49,25 +100,20 @@ func (o *output) finish() {
 	_ = o.source.SetReadDeadline(time.Now())
 }
 
-func (o *output) copyBuffered(buffer []byte) {
+func (o *output) copyBuffered(source int) {
 	for copied := 0; copied < maxBuffered; {
-		var n int
-		err := control(o.source, func(fd int) (err error) {
-			n, err = unix.Read(fd, buffer)
-			return err
-		})
-		if err != nil || n == 0 {
+		moved, _ := o.move(source)
+		if moved <= 0 {
 			return
 		}
-		o.write(buffer[:n])
-		copied += n
+		copied += moved
 	}
 }
 
 // write drops what the destination refuses. A full log disk should cost the
 // workload its output, not its life.
 func (o *output) write(data []byte) {
-	if len(data) == 0 || o.destination == nil {
+	if o.destination == nil {
 		return
 	}
 	if _, err := o.destination.Write(data); err != nil && !o.failed {

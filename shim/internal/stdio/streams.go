@@ -23,6 +23,8 @@ const (
 	eofGrace = 10 * time.Second
 	// readerGrace is how long Close then waits for the client to make room.
 	readerGrace = 2 * time.Second
+	// settleGrace is how long an exit is held back for a client that has yet to read.
+	settleGrace = 250 * time.Millisecond
 )
 
 // Config is what the client asked for.
@@ -189,6 +191,32 @@ func (s *Streams) ProcessExited() {
 	}
 }
 
+// Settle gives the client a moment to read what an exited process has written.
+// containerd's client closes its fifos as soon as it deletes the process, and
+// what they hold then is lost.
+func (s *Streams) Settle() {
+	s.ProcessExited()
+	deadline := time.Now().Add(settleGrace)
+	for delay := 50 * time.Microsecond; !s.settled() && time.Now().Before(deadline); delay = min(2*delay, 10*time.Millisecond) {
+		time.Sleep(delay)
+	}
+}
+
+func (s *Streams) settled() bool {
+	for _, output := range s.outputs {
+		// A terminal cannot tell how much is on its way through it.
+		if !output.ended() && (s.terminal != nil || !output.caughtUp()) {
+			return false
+		}
+	}
+	for _, fifo := range s.client.outputKeepers {
+		if !isEmpty(fifo) {
+			return false
+		}
+	}
+	return true
+}
+
 // CloseStdin lets the process see the end of its input when the client closes
 // the fifo.
 func (s *Streams) CloseStdin() {
@@ -216,8 +244,9 @@ func (s *Streams) Close() {
 	if s.started {
 		s.drain()
 	}
-	s.closeProcessSide()
+	// This comes first: it ends a write to the client, during which the source cannot close.
 	s.client.close()
+	s.closeProcessSide()
 }
 
 func (s *Streams) closeProcessSide() {

@@ -123,3 +123,22 @@ func TestAFailedOpenLeaksNothing(t *testing.T) {
 	_, err := Open(t.Context(), Config{Stdout: "tcp://host"})
 	require.ErrorIs(t, err, errdefs.ErrInvalidArgument)
 }
+
+func TestSettleWaitsForASlowReaderButNotForADescendant(t *testing.T) {
+	config := Config{Stdin: fifo(t), Stdout: fifo(t)}
+	reader := open(t, config.Stdout, os.O_RDONLY)
+	streams, cmd := spawn(t, config, "exec 3<&0; cat <&3 & echo last words")
+	require.NoError(t, cmd.Wait())
+	require.False(t, streams.settled())
+
+	begun := time.Now()
+	streams.Settle()
+	require.GreaterOrEqual(t, time.Since(begun), settleGrace)
+	text := make([]byte, len("last words\n"))
+	_, err := io.ReadFull(reader, text)
+	require.NoError(t, err)
+	require.Eventually(t, streams.settled, time.Minute, time.Millisecond)
+	require.False(t, streams.outputs[0].ended())
+	streams.CloseStdin()
+	streams.Close()
+}

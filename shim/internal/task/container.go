@@ -235,6 +235,13 @@ func exitOf(exit runc.Exit) bundle.Exit {
 
 func (c *container) announceExit(p *process, exit bundle.Exit) {
 	c.mu.Lock()
+	streams := p.streams
+	c.mu.Unlock()
+	if streams != nil {
+		streams.Settle()
+	}
+
+	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.config.Publish("/tasks/exit", &eventtypes.TaskExit{
 		ContainerID: c.id,
