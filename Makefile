@@ -13,6 +13,7 @@ OLDER_CONTAINERD_VERSIONS := 1.6.38 1.7.32 2.2.10
 OLDER_RUNC_VERSION := 1.1.15
 # The last runc that drops, under any systemd, a device that has no /dev/char link.
 FORGETFUL_RUNC_VERSION := 1.1.5
+KUBERNETES_VERSION := 1.34.3
 CRITEST_VERSION := 1.37.0
 GOLANGCI_LINT_VERSION := 2.15.0
 
@@ -20,6 +21,9 @@ TOOLS := $(CURDIR)/.tools
 CONTAINERD := $(TOOLS)/containerd-$(CONTAINERD_VERSION)
 RUNC := $(TOOLS)/runc-$(RUNC_VERSION)
 JUDGES := $(TOOLS)/judges-$(CONTAINERD_VERSION)-$(RUNC_VERSION)-$(CRITEST_VERSION)
+KUBERNETES_PROGRAMS := etcd kube-apiserver kube-controller-manager kube-scheduler kubelet kubectl helm
+# Empty if they are all on PATH, or if there is no micromamba to install them with.
+KUBERNETES := $(if $(shell for program in $(KUBERNETES_PROGRAMS); do command -v $$program >/dev/null || echo missing; done),$(if $(shell command -v micromamba)$(wildcard $(TOOLS)/kubernetes-$(KUBERNETES_VERSION)),$(TOOLS)/kubernetes-$(KUBERNETES_VERSION)/bin))
 GOLANGCI_LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 
 BIN := bin
@@ -30,14 +34,15 @@ BED = -product=$(PRODUCT) -containerd=$(CONTAINERD) -runc=$(RUNC)
 BED_TOOLS = $(CONTAINERD)/containerd $(RUNC)/runc
 BED_TEST = $(GO) test -count=1 -v -timeout=0 -exec '$(SUDO)' ./integration
 # The tests whose outcome depends most on the versions of containerd and runc.
-MATRIX_TESTS := ItsLife|ReachesItsGPU|Restart|IsAway|Killed|Pod|Handler|Options|ReachRunc|UserNamespace|OneByOne|Signals|SharedPID|Terminal
+MATRIX_TESTS := ItsLife|ReachesItsGPU|Restart|IsAway|Killed|Pod|Handler|Options|ReachRunc|UserNamespace|OneByOne|Signals|SharedPID|Terminal|CtrGpus|Wrapper
 
 # go-nvml binds the functions that NVIDIA has deprecated too.
 export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
-.PHONY: build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
+.PHONY: image manifests test-kubernetes test-docker build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
 
-build: $(PROGRAMS) ## Build the shim and nvshim into bin/
+build: $(PROGRAMS) ## Build the shim, nvshim and nvshim-runc into bin/
+	ln -sfn containerd-shim-nvidia-v2 $(BIN)/nvshim-runc
 
 build-arm64: ## Cross-compile both into bin/arm64/; needs aarch64-linux-gnu-gcc
 	GOARCH=arm64 CC=aarch64-linux-gnu-gcc $(MAKE) build BIN=bin/arm64
@@ -47,7 +52,7 @@ $(BIN)/containerd-shim-nvidia-v2: FORCE
 
 # NVML's symbols are bound when they are first called, whatever the toolchain's default.
 $(BIN)/nvshim: FORCE
-	CGO_ENABLED=1 $(GO) build -trimpath -ldflags '$(LDFLAGS) -extldflags=-Wl,-z,lazy' -o $@ ./cmd/nvshim
+	CGO_ENABLED=1 $(GO) build -trimpath -tags netgo,osusergo,grpcnotrace -ldflags '$(LDFLAGS) -extldflags=-Wl,-z,lazy' -o $@ ./cmd/nvshim
 
 # sudo's PATH seldom has Go, and then what is in bin/ is installed as it is. Each
 # program is renamed into place, because running shims execute it as their hook.
@@ -57,18 +62,33 @@ install: $(if $(shell command -v $(GO)),build,$(filter-out $(wildcard $(PROGRAMS
 		target='$(DESTDIR)$(PREFIX)/bin/'$$program; \
 		install -m 755 bin/$$program "$$target.new" && mv -f "$$target.new" "$$target" || exit; \
 	done
+	ln -sfn containerd-shim-nvidia-v2 '$(DESTDIR)$(PREFIX)/bin/nvshim-runc'
+
+IMAGE ?= localhost/nvshim-device-plugin:local
+image: build ## Pack the device plugin's OCI image, named IMAGE, as bin/device-plugin.tar
+	$(GO) run ./integration/pluginimage -nvshim $(BIN)/nvshim -name $(IMAGE) -output $(BIN)/device-plugin.tar
+
+manifests: $(KUBERNETES:=/kubelet) ## Render contrib/kubernetes/device-plugin.yaml from the Helm chart
+	$(KUBERNETES:=/)helm template nvshim contrib/helm/nvshim-device-plugin --namespace kube-system --set runtimeClass.create=false \
+		| sed '/^# Source/d' >contrib/kubernetes/device-plugin.yaml
 
 demo: build $(BED_TOOLS) ## Run a GPU container on a private containerd
 	$(GO) build -o $(TOOLS)/demo ./integration/demo
 	$(SUDO) $(TOOLS)/demo $(BED)
 
-test: test-unit test-integration ## Run the unit and integration tests
+test: test-unit test-integration test-kubernetes ## Run the unit, integration and Kubernetes tests
 
 test-unit: ## Run the unit tests under the race detector
 	$(GO) test -race ./...
 
 test-integration: build $(BED_TOOLS) ## Run the integration tests; RUN=regexp picks some
 	$(BED_TEST) -tags integration -run '$(RUN)' -args $(BED)
+
+test-kubernetes: image $(BED_TOOLS) $(KUBERNETES:=/kubelet) ## Run the tests on a one-node cluster; installs Kubernetes with micromamba
+	$(BED_TEST) -tags integration,kubernetes -run 'Cluster$(RUN)' -parallel=1 -args $(BED) -kubernetes=$(KUBERNETES) -limit=8m
+
+test-docker: build $(BED_TOOLS) $(TOOLS)/docker/usr/sbin/dockerd ## Run the tests on Debian's dockerd, which it downloads with apt
+	$(BED_TEST) -tags integration,docker -run Docker -args $(BED) -docker=$(TOOLS)/docker
 
 test-matrix: ## Run the lifecycle tests on containerd 1.6, 1.7 and 2.2, and on runc 1.1
 	for older in $(OLDER_CONTAINERD_VERSIONS:%=CONTAINERD_VERSION=%) RUNC_VERSION=$(OLDER_RUNC_VERSION); do \
@@ -116,7 +136,7 @@ soak: build $(BED_TOOLS) ## Run thousands of containers and execs, and look for 
 
 lint: $(GOLANGCI_LINT) ## Run gofmt, go vet and golangci-lint
 	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l cmd gpu integration shim) && test -z "$$unformatted" || { echo "not gofmt-ed: $$unformatted"; exit 1; }
-	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd ./...
+	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd,kubernetes,docker ./...
 	$(GOLANGCI_LINT) run
 
 clean: ## Remove bin/ and .tools/
@@ -125,7 +145,9 @@ clean: ## Remove bin/ and .tools/
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
+# The stock shim is built as containerd's Makefile does: static, stripped, without gRPC.
 $(TOOLS)/containerd-2.%/containerd:
+	CGO_ENABLED=0 GOBIN=$(@D) $(GO) install -tags no_grpc -ldflags '-s -w' github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2@v2.$*
 	CGO_ENABLED=0 GOBIN=$(@D) $(GO) install -tags no_btrfs $(foreach program,ctr containerd,github.com/containerd/containerd/v2/cmd/$(program)@v2.$*)
 
 # Puts a writable copy of a module in $(@D)/src. Built from there, a module keeps
@@ -138,7 +160,7 @@ endef
 
 $(TOOLS)/containerd-1.%/containerd:
 	$(call checkout,github.com/containerd/containerd@v1.$*)
-	cd $(@D)/src && CGO_ENABLED=0 $(GO) build -mod=mod -tags no_btrfs -o .. ./cmd/ctr ./cmd/containerd
+	cd $(@D)/src && CGO_ENABLED=0 $(GO) build -mod=mod -tags no_btrfs -o .. ./cmd/ctr ./cmd/containerd-shim-runc-v2 ./cmd/containerd
 	rm -rf $(@D)/src
 
 $(JUDGES)/critest:
@@ -147,22 +169,30 @@ $(JUDGES)/critest:
 	rm -rf $(@D)/src
 
 # The suite's image names are fixed at compile time, so they are pointed at the
-# test's own registry. The stock shim is built as its Makefile does.
+# test's own registry.
 $(JUDGES)/client.test:
 	$(call checkout,github.com/containerd/containerd/v2@v$(CONTAINERD_VERSION))
 	sed -i 's|"ghcr.io/|"localhost:5000/|' $(@D)/src/integration/images/image_list.go
-	cd $(@D)/src && CGO_ENABLED=0 $(GO) build -tags no_grpc -o .. ./cmd/containerd-shim-runc-v2 ./integration/failpoint/cmd/runc-fp
+	cd $(@D)/src && CGO_ENABLED=0 $(GO) build -tags no_grpc -o .. ./integration/failpoint/cmd/runc-fp
 	cd $(@D)/src && CGO_ENABLED=0 $(GO) test -c -tags no_btrfs -o $@ ./integration/client
 	rm -rf $(@D)/src
 
 $(JUDGES)/runc:
 	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install -tags seccomp github.com/opencontainers/runc@v$(RUNC_VERSION)
 
+$(TOOLS)/kubernetes-%/bin/kubelet:
+	micromamba create --yes --quiet --prefix $(TOOLS)/kubernetes-$* --override-channels --channel conda-forge \
+		kubernetes-server=$* kubernetes-client=$* kubernetes-helm=4.2.0 etcd=3.4.16 cni-plugins=1.3.0
+
+# It is unpacked and not installed, which would start it.
+$(TOOLS)/docker/usr/sbin/dockerd:
+	mkdir -p $(TOOLS)/docker && cd $(TOOLS)/docker && apt-get download docker.io && dpkg --extract docker.io*.deb . && rm docker.io*.deb
+
 $(TOOLS)/static-runc-%/runc:
 	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install -tags netgo,osusergo -ldflags '-linkmode external -extldflags -static' github.com/opencontainers/runc@v$*
 
 $(TOOLS)/runc-%/runc:
-	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install github.com/opencontainers/runc@v$*
+	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install -tags "$$(pkg-config --exists libseccomp 2>/dev/null && echo seccomp)" github.com/opencontainers/runc@v$*
 
 $(GOLANGCI_LINT):
 	GOBIN=$(@D) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)

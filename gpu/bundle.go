@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/containerd/log"
 	"github.com/moby/sys/atomicwriter"
@@ -40,6 +41,8 @@ type bundle struct {
 	dir    string
 	config []byte
 	spec   request.Spec
+	// reverted is set if config and spec have lost edits that the file still has.
+	reverted bool
 }
 
 func readBundle(dir string) (*bundle, error) {
@@ -94,14 +97,42 @@ func (e *Edited) Revise(ctx context.Context) bool {
 }
 
 // Edit gives the container in the bundle at the given absolute path what it asks
-// for. If it asks for nothing, the result is nil. Then, and if Edit fails,
-// config.json is left as it was.
+// for. If it gets nothing, the result is nil. Then, and if Edit fails, config.json
+// is left as it was, unless it has hooks of NVIDIA's toolkit or edits of ours to lose.
 func (e Editor) Edit(ctx context.Context, dir string) (*Edited, error) {
 	b, err := readBundle(dir)
-	if err != nil || !request.Mentions(&b.spec) {
+	if err != nil {
 		return nil, err
 	}
+	if err := b.revertEarlierEdits(); err != nil {
+		return nil, err
+	}
+	if !request.Mentions(&b.spec) && !b.reverted {
+		return nil, nil
+	}
 	return e.edit(ctx, b)
+}
+
+// revertEarlierEdits serves a bundle that is run a second time. Its request may
+// have changed since, and so may the host. Only b is changed, not the file.
+func (b *bundle) revertEarlierEdits() error {
+	if _, edited := b.imagePlan(); !edited {
+		return nil
+	}
+	record, err := readRecord(b.dir)
+	// In a pod, the nodes may have been there before, as its allocation.
+	if err != nil || b.spec.Pod() != nil {
+		return nil //nolint:nilerr // The new edits still replace the old where they meet.
+	}
+	if b.config, err = record.edits().Revert(b.config); err != nil {
+		return fmt.Errorf("edit %s: %w", b.configPath(), err)
+	}
+	b.spec, b.reverted = request.Spec{}, true
+	return json.Unmarshal(b.config, &b.spec)
+}
+
+func (b *bundle) imagePlan() (hook.Plan, bool) {
+	return hook.PlanIn(b.spec.Hooks.Prestart) //nolint:staticcheck // Deprecated, but run by every runtime.
 }
 
 func (e Editor) edit(ctx context.Context, b *bundle) (*Edited, error) {
@@ -113,32 +144,42 @@ func (e Editor) edit(ctx context.Context, b *bundle) (*Edited, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, warning := range p.warnings() {
+	for _, warning := range slices.Concat(p.reading.Denials, p.warnings()) {
 		log.G(ctx).Warn(warning)
 	}
 	if p.reading.Request == nil {
-		return nil, nil
+		if p.reading.HasToolkitHook || b.reverted {
+			err = b.write(edits.Edits{})
+		}
+		return nil, err
 	}
 	if err := p.addHooks(b.rootfs(), filepath.Join(b.dir, e.HookLog)); err != nil {
 		return nil, err
-	}
-	config, err := p.edits.Apply(b.config)
-	if err != nil {
-		return nil, fmt.Errorf("edit %s: %w", b.configPath(), err)
 	}
 	// runc makes the container's nodes itself, so most work without.
 	if err := p.edits.EnsureOnHost(); err != nil {
 		log.G(ctx).WithError(err).Warn("the host lacks a GPU node or its /dev/char link, which user namespaces and systemd reloads need")
 	}
-	info, err := os.Stat(b.configPath())
-	if err != nil {
-		return nil, err
-	}
 	if err := p.explain().save(b.dir); err != nil {
 		return nil, err
 	}
-	if err := atomicwriter.WriteFile(b.configPath(), config, info.Mode().Perm()); err != nil {
-		return nil, fmt.Errorf("write %s: %w", b.configPath(), err)
+	if err := b.write(p.edits); err != nil {
+		return nil, err
 	}
 	return &Edited{editor: e, bundle: b, edits: p.edits}, nil
+}
+
+func (b *bundle) write(changes edits.Edits) error {
+	config, err := changes.Apply(b.config)
+	if err != nil {
+		return fmt.Errorf("edit %s: %w", b.configPath(), err)
+	}
+	info, err := os.Stat(b.configPath())
+	if err != nil {
+		return err
+	}
+	if err := atomicwriter.WriteFile(b.configPath(), config, info.Mode().Perm()); err != nil {
+		return fmt.Errorf("write %s: %w", b.configPath(), err)
+	}
+	return nil
 }

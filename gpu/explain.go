@@ -13,7 +13,9 @@ import (
 	"github.com/moby/sys/atomicwriter"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"nvshim/gpu/internal/edits"
 	"nvshim/gpu/internal/hook"
+	"nvshim/gpu/internal/nodes"
 	"nvshim/gpu/internal/request"
 )
 
@@ -58,7 +60,8 @@ type Device struct {
 
 // Node is a character device.
 type Node struct {
-	Path  string `json:"path"`
+	// Path is empty for a MIG instance that does not exist yet.
+	Path  string `json:"path,omitempty"`
 	Major uint32 `json:"major"`
 	Minor uint32 `json:"minor"`
 }
@@ -70,7 +73,7 @@ func ExplainBundle(ctx context.Context, dir string, settings Settings) (Explanat
 	if err != nil {
 		return Explanation{}, err
 	}
-	image, edited := hook.PlanIn(b.spec.Hooks.Prestart) //nolint:staticcheck // Deprecated, but run by every runtime.
+	image, edited := b.imagePlan()
 	explanation, err := readRecord(dir)
 	if !edited || errors.Is(err, fs.ErrNotExist) {
 		return explainSpec(ctx, &b.spec, b.rootfs(), settings), nil
@@ -114,7 +117,7 @@ func (p plan) explain() Explanation {
 		Format:       recordFormat,
 		Request:      p.reading.Request,
 		Denials:      p.reading.Denials,
-		Warnings:     slices.Concat(p.grant.Warnings, p.edits.Warnings),
+		Warnings:     p.warnings(),
 		Driver:       p.edits.Image.DriverVersion,
 		Capabilities: p.grant.Capabilities.String(),
 		Groups:       p.edits.Groups,
@@ -130,11 +133,18 @@ func (p plan) explain() Explanation {
 		}
 	}
 	for _, node := range slices.Concat(p.edits.Nodes, p.edits.MountedNodes) {
-		if node.Path != "" {
-			e.Nodes = append(e.Nodes, Node{Path: node.Path, Major: node.Major, Minor: node.Minor})
-		}
+		e.Nodes = append(e.Nodes, Node{Path: node.Path, Major: node.Major, Minor: node.Minor})
 	}
 	return e
+}
+
+// edits returns as much of the edits as it takes to revert them.
+func (e Explanation) edits() edits.Edits {
+	earlier := edits.Edits{Mounts: e.Mounts, MaskedPaths: e.MaskedPaths, Groups: e.Groups}
+	for _, node := range e.Nodes {
+		earlier.Nodes = append(earlier.Nodes, nodes.Node{Major: node.Major, Minor: node.Minor})
+	}
+	return earlier
 }
 
 func (e Explanation) save(bundle string) error {

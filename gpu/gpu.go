@@ -25,6 +25,7 @@ import (
 const (
 	stateDir     = "/run/containerd-shim-nvidia"
 	probeProgram = "nvshim"
+	shimProgram  = "containerd-shim-nvidia-v2"
 
 	// Eight cold GPUs can take NVML tens of seconds, and kubelet gives up on a
 	// start after two minutes.
@@ -63,15 +64,30 @@ func (s Settings) store() inventory.Store {
 	return store
 }
 
-// findProbe prefers the nvshim that was installed with this executable.
 func findProbe() (string, error) {
-	if self, err := os.Executable(); err == nil {
-		if program, err := exec.LookPath(filepath.Join(filepath.Dir(self), probeProgram)); err == nil {
-			return program, nil
-		}
-	}
-	if program, err := exec.LookPath(probeProgram); err == nil {
+	if program := findProgram(probeProgram); program != "" {
 		return program, nil
 	}
 	return "", errors.New("cannot probe the GPUs because nvshim was not found: install it beside the shim or on containerd's PATH")
+}
+
+// FindShim returns the path of the shim, which is the hook too.
+func FindShim() (string, error) {
+	if program := findProgram(shimProgram); program != "" {
+		return program, nil
+	}
+	return "", errors.New(shimProgram + " was not found: install it beside nvshim or on PATH")
+}
+
+// findProgram prefers the one that was installed with this executable.
+func findProgram(name string) string {
+	if self, err := os.Executable(); err == nil {
+		if program, err := exec.LookPath(filepath.Join(filepath.Dir(self), name)); err == nil {
+			return program
+		}
+	}
+	if program, err := exec.LookPath(name); err == nil {
+		return program
+	}
+	return ""
 }

@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -11,6 +12,7 @@ import (
 	"nvshim/gpu/internal/grant"
 	"nvshim/gpu/internal/hook"
 	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/kubelet"
 	"nvshim/gpu/internal/request"
 )
 
@@ -21,13 +23,16 @@ type plan struct {
 	grant   grant.Grant
 	edits   edits.Edits
 	nvml    string
+	// settingsWarnings are Settings.Warnings.
+	settingsWarnings []string
 }
 
 // makePlan goes from a spec to its edits. It may probe, and changes nothing else.
 func makePlan(ctx context.Context, spec *request.Spec, settings Settings) (p plan, err error) {
-	if p.reading, err = request.Read(spec, settings.Request); err != nil || p.reading.Request == nil {
+	if p.reading, err = request.Read(spec, settings.Request, kubelet.Dir(cmp.Or(settings.KubeletDir, kubelet.DefaultDir))); err != nil || p.reading.Request == nil {
 		return p, err
 	}
+	p.settingsWarnings = settings.Warnings
 	req := *p.reading.Request
 	take := CurrentInventory
 	// A MIG device can be replaced by another under the same numbers, and no cheap
@@ -47,11 +52,15 @@ func makePlan(ctx context.Context, spec *request.Spec, settings Settings) (p pla
 	}
 	p.nvml = inv.Driver.Library(driver.NVML)
 	p.edits, err = edits.For(p.grant, edits.Target{Spec: spec, Kernel: kernel.Host, Inventory: inv, Policy: settings.Edits})
+	if p.reading.FromHook {
+		// With the hook gone, a second reading would find the image's "all".
+		p.edits.Env = []string{request.DevicesVariable + "=" + req.List()}
+	}
 	return p, err
 }
 
 func (p plan) warnings() []string {
-	return slices.Concat(p.reading.Denials, p.grant.Warnings, p.edits.Warnings)
+	return slices.Concat(p.settingsWarnings, p.grant.Warnings, p.edits.Warnings)
 }
 
 // addHooks completes the edits for the container with the given root and log.

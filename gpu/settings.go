@@ -6,6 +6,7 @@ import (
 	"nvshim/gpu/internal/capability"
 	"nvshim/gpu/internal/edits"
 	"nvshim/gpu/internal/grant"
+	"nvshim/gpu/internal/kubelet"
 	"nvshim/gpu/internal/request"
 )
 
@@ -20,10 +21,16 @@ type Settings struct {
 	SearchPaths     []string
 	NoModuleLoading bool
 
+	// KubeletDir is where kubelet meets device plugins. Empty means the usual place.
+	KubeletDir string
+
 	// Each step has a policy of its own.
 	Request request.Policy
 	Grant   grant.Policy
 	Edits   edits.Policy
+
+	// Warnings are about the settings themselves, and are logged with each request.
+	Warnings []string
 }
 
 // The values of Settings.Grant.Requirements.
@@ -39,6 +46,14 @@ const (
 	ExistingChannels = edits.ExistingChannels
 	IgnoreChannels   = edits.IgnoreChannels
 )
+
+// DefaultKubeletDir is what an empty Settings.KubeletDir stands for.
+const DefaultKubeletDir = kubelet.DefaultDir
+
+// DefaultTrustedNamespaces is what a nil Settings.Request.TrustedNamespaces stands for.
+func DefaultTrustedNamespaces() []string {
+	return request.DefaultTrustedNamespaces()
+}
 
 // Daemons lists the names that Settings.Edits.OmittedSockets takes.
 func Daemons() []string {

@@ -22,10 +22,7 @@ import (
 	"nvshim/integration/internal/simgpu"
 )
 
-const (
-	stockRuntime = "io.containerd.runc.v2"
-	stockShim    = "/usr/local/bin/containerd-shim-runc-v2"
-)
+const ()
 
 // verdicts map a suite's tests to PASS, FAIL or SKIP.
 type verdicts map[string]string
@@ -46,13 +43,13 @@ func (h *host) sideBySide(atLeast int, suite func(runtime string) (verdicts, str
 	h.Helper()
 	h.serveStandIns()
 	run := func(runtime, shim string) (verdicts, string) {
-		h.NoError(shell.Link(stockShim, shim))
+		h.NoError(shell.Link(node.StockShim, shim))
 		results, output := suite(runtime)
 		h.Logf("%s: %d pass, %d fail, %d are skipped; failing: %q",
 			runtime, len(results.with("PASS")), len(results.with("FAIL")), len(results.with("SKIP")), results.with("FAIL"))
 		return results, output
 	}
-	stock, stockOutput := run(stockRuntime, judge(filepath.Base(stockShim)))
+	stock, stockOutput := run(node.StockRuntime, filepath.Join(programs.Containerd, filepath.Base(node.StockShim)))
 	h.GreaterOrEqual(len(stock.with("PASS")), atLeast, "too few pass on the stock shim for a comparison:\n%s", stockOutput)
 	ours, output := run(node.Runtime, node.Shim)
 	regressions := slices.DeleteFunc(stock.with("PASS"), func(name string) bool { return ours[name] == "PASS" })
@@ -145,8 +142,8 @@ func TestConformanceWithContainerdsClientTests(t *testing.T) {
 
 func TestConformanceBesideTheStockShim(t *testing.T) {
 	onGPUHost(t, func(h *host) {
-		h.NoError(shell.Copy(stockShim, judge(filepath.Base(stockShim))))
-		pause := h.start(task{id: "pause", runtime: stockRuntime, spec: []oci.SpecOpts{inPod()}})
+		h.NoError(shell.Copy(node.StockShim, filepath.Join(programs.Containerd, filepath.Base(node.StockShim))))
+		pause := h.start(task{id: "pause", runtime: node.StockRuntime, spec: []oci.SpecOpts{inPod()}})
 		member := h.start(task{id: "member", spec: append(withGPUs("0"), inPod())})
 		h.NotEqual(shimOf(pause), shimOf(member))
 		h.Contains(h.exec(member, "nvidia-smi"), simgpu.GPUs()[0].UUID)
@@ -154,7 +151,7 @@ func TestConformanceBesideTheStockShim(t *testing.T) {
 		// With our binary in its place, the stock shim's `delete` is ours.
 		var bootstrap struct{ Address string }
 		h.NoError(json.Unmarshal([]byte(h.read(bundles+"/pause/bootstrap.json")), &bootstrap))
-		h.NoError(shell.Copy(stockShim, node.Shim))
+		h.NoError(shell.Copy(node.StockShim, node.Shim))
 		events := h.recordEvents()
 		h.NoError(unix.Kill(shimOf(pause), unix.SIGKILL))
 		events.through("delete pause")

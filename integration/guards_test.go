@@ -56,8 +56,8 @@ func TestLinksThatPointOutOfTheImageLeadNowhereOutside(t *testing.T) {
 	onGPUHost(t, func(h *host) {
 		h.installFullDriver()
 		h.listen("/run/nvidia-persistenced/socket")
-		outside := h.newScratch()
-		for _, target := range []string{outside.dir, outside.dir + "/secret", strings.Repeat("../", 12) + outside.dir, "/proc/1/root" + outside.dir} {
+		outside, started := h.newScratch(), 0
+		for _, target := range []string{outside.dir, strings.Repeat("../", 12) + outside.dir + "/secret", "/proc/1/root" + outside.dir} {
 			for _, place := range writtenPlaces() {
 				root := h.copyOfDebian()
 				h.NoError(shell.Link(root+place, target))
@@ -66,11 +66,14 @@ func TestLinksThatPointOutOfTheImageLeadNowhereOutside(t *testing.T) {
 				h.NotContains(output, "hosts/secret")
 				if err != nil {
 					h.Contains(output, "OCI runtime create failed", place)
+				} else {
+					started++
 				}
 				outside.untouched()
 				h.NoError(os.RemoveAll(root))
 			}
 		}
+		h.Greater(started, len(writtenPlaces()))
 	})
 }
 

@@ -56,7 +56,8 @@ func TestAContainerGetsAllOfTheDriver(t *testing.T) {
 		h.Contains(text, "VK_LAYER_NV_present")
 		h.NotContains(text, "libgone")
 		h.exec(running, "check load libnvcuvid.so.1 libnvidia-encode.so libnvidia-ngx.so.1 libnvidia-nvvm70.so.4 libGLX_indirect.so.0 "+
-			"libnvidia-vulkan-producer.so libnvidia-glcore.so."+simgpu.Version+" "+simgpu.LibraryDir()+"/gbm/nvidia-drm_gbm.so")
+			"libnvidia-vulkan-producer.so libnvidia-glcore.so."+simgpu.Version+" "+simgpu.LibraryDir()+"/gbm/nvidia-drm_gbm.so "+
+			simgpu.LibraryDir()+"/vdpau/libvdpau_nvidia.so.1 libvdpau_nvidia.so libnvidia-ngx.so")
 		h.Equal("simulated weights\n", h.exec(running, "cat /usr/share/nvidia/nvoptix.bin"))
 		h.Contains(h.exec(running, "nvidia-cuda-mps-control"), "simulated")
 		h.Contains(h.exec(running, "cat /usr/share/X11/xorg.conf.d/10-nvidia.conf; ls /usr/lib/nvidia-host/xorg"), "libglxserver_nvidia.so\n")
@@ -70,6 +71,10 @@ by-path/pci-0000:86:00.0-render: allowed
 by-path card1 card3 renderD128 renderD130
 `, h.exec(running, "cd /dev/dri; check open /dev/nvidia-modeset by-path/*; echo *"))
 		h.Equal("505:129: denied (EPERM)\n", h.sh("check mknod 505:129", gpus("0")))
+
+		volume := h.TempDir()
+		h.Equal("505:128: allowed\n", h.sh("check mknod 505:128", gpus("0"), "--mount=type=bind,dst=/dev/dri,options=rbind:rw,src="+volume))
+		h.Empty(h.must("ls", "-A", volume))
 	})
 }
 
@@ -204,7 +209,7 @@ func TestEachDaemonsSocketCanBeLeftOut(t *testing.T) {
 			h.listen(socket)
 		}
 		dial := "check dial " + strings.Join(sockets, " ") + "; true"
-		h.Equal(3, strings.Count(h.sh(dial, gpus("0")), "connected"))
+		h.Equal(3, strings.Count(h.sh(dial, gpus("0"), "--mount=type=bind,dst=/tmp,options=rbind:rw,src="+h.TempDir()), "connected"))
 
 		bundle := h.TempDir()
 		h.write(bundle+"/config.json", `{"root": {"path": "."}, "process": {"env": ["NVIDIA_VISIBLE_DEVICES=0"],

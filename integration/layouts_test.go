@@ -130,6 +130,15 @@ func TestAFullDriverSurvivesAnUpgradeUnderItsModule(t *testing.T) {
 	})
 }
 
+func TestWithoutAnEarlierViewTheToolsOfAnUpgradeAreLeftOut(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.installFullDriver()
+		h.NoError(simgpu.Installer().Install(newVersion))
+		h.NotContains(h.sh("ls /usr/lib/nvidia-host/*; "+loadDriver, gpus("0")), "nvidia-smi")
+		h.eventuallyLogged("nvidia-smi: they belong to a driver upgrade")
+	})
+}
+
 func TestWSL2AndTegraAreRefusedByName(t *testing.T) {
 	onGPUHost(t, func(h *host) {
 		h.write("/etc/nv_tegra_release", "# R36\n")

@@ -85,10 +85,10 @@ func TestRequirementsAreWarnedOfOrEnforced(t *testing.T) {
 		h.eventuallyLogged("found cuda=12.4 driver=550.990.07 arch=8.0 brand=tesla")
 
 		h.configure(`requirements = "enforce"`)
-		h.Contains(h.refusal(gpus("0"), tooNew), `unsatisfied condition: "cuda>=12.10", found cuda=12.4`)
+		h.Contains(h.refusal(gpus("0"), tooNew), `unsatisfied condition: cuda>=12.10, found cuda=12.4`)
 		h.Contains(h.refusal(gpus("none"), tooNew), "unsatisfied condition")
 		h.Contains(h.refusal(gpus("0"), malformed), `malformed term "cuda>=" (the value is not a version)`)
-		h.Contains(h.refusal(env("CUDA_VERSION=13.0.1")), `"CUDA_VERSION" is not met (unsatisfied condition: "cuda>=13.0"`)
+		h.Contains(h.refusal(env("CUDA_VERSION=13.0.1")), `"CUDA_VERSION" is not met (unsatisfied condition: cuda>=13.0`)
 		h.sh("true", gpus("0"), env("NVIDIA_REQUIRE_CUDA=cuda>=99.0 brand=tesla,driver>=550,driver<551"))
 		h.sh("true", gpus("0"), tooNew, env("NVIDIA_DISABLE_REQUIRE=1"))
 	})
@@ -140,6 +140,7 @@ func TestManagingMIGNeedsPrivilegeAndCoversOnlyTheGrantedGPUs(t *testing.T) {
 		h.Contains(h.refusal(gpus("0"), config), "NVIDIA_MIG_CONFIG_DEVICES needs CAP_SYS_ADMIN")
 		h.Contains(h.refusal(gpus("0:0"), config, sysAdmin), "names MIG devices")
 
+		h.Equal("/dev/nvidia-caps/nvidia-cap282: allowed\n", h.sh("check open /dev/nvidia-caps/nvidia-cap282", gpus("0"), config, sysAdmin))
 		future, allowed := tryCapabilities(slice2g, 0, "allowed")
 		foreign, denied := tryCapabilities(slice2g, 1, "denied (EPERM)")
 		h.Equal("/dev/nvidia-caps/nvidia-cap1: allowed\n507:2: denied (EPERM)\n"+allowed+denied,

@@ -1,5 +1,6 @@
 // Command containerd-shim-nvidia-v2 is the io.containerd.nvidia.v2 runtime, and
-// the prestart hook of the containers that it gives GPUs.
+// the hook of the containers that it gives GPUs. Through a link named nvshim-runc
+// it is an OCI runtime.
 package main
 
 import (
@@ -7,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 
 	"nvshim/cmd/internal/config"
 	"nvshim/cmd/internal/version"
@@ -15,15 +17,21 @@ import (
 )
 
 func main() {
-	if err := run(os.Args[1:]); err != nil {
+	if err := run(filepath.Base(os.Args[0]), os.Args[1:]); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
 }
 
-func run(args []string) error {
+func run(name string, args []string) error {
 	if len(args) > 0 && args[0] == gpu.HookVerb {
 		return gpu.RunHook(args[1:], os.Stdin)
+	}
+	switch name {
+	case "nvshim-runc", "nvidia-container-runtime":
+		return shim.Wrapper{Runtimes: config.Runtimes(), EditBundle: editBundle}.Exec(args)
+	case "nvidia-container-cli", "nvidia-container-runtime-hook":
+		return fmt.Errorf("this %s is only a placeholder: select the runtime io.containerd.nvidia.v2 (ctr run --runtime), or nvshim-runc (docker run --runtime)", name)
 	}
 	return shim.Runtime{
 		Name:       "io.containerd.nvidia.v2",

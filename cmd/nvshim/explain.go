@@ -91,9 +91,9 @@ func tabulateExplanation(t *table, e gpu.Explanation) {
 		section("Result:", "a container created now would get this")
 	}
 	if r := e.Request; r != nil {
-		devices := cmp.Or(strings.Join(r.IDs, ","), "none")
-		if r.All {
-			devices = "all"
+		devices := r.List()
+		if len(r.Minors) > 0 {
+			devices = "the nodes in the spec"
 		}
 		section("Request:", devices+", from "+r.Source)
 	}
@@ -111,7 +111,9 @@ func tabulateExplanation(t *table, e gpu.Explanation) {
 		devices = append(devices, device.Index+" "+device.UUID)
 	}
 	for _, node := range e.Nodes {
-		nodes = append(nodes, fmt.Sprintf("%s (%d:%d)", node.Path, node.Major, node.Minor))
+		if node.Path != "" {
+			nodes = append(nodes, fmt.Sprintf("%s (%d:%d)", node.Path, node.Major, node.Minor))
+		}
 	}
 	for _, mount := range e.Mounts {
 		mounts = append(mounts, mount.Destination+" from "+mount.Source)

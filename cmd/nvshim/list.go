@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"slices"
 	"strconv"
@@ -66,7 +65,7 @@ type listing struct {
 	GPUs []gpu.GPU `json:"gpus"`
 }
 
-func list(cmd *cobra.Command, take func(context.Context, gpu.Settings) (*gpu.Inventory, error)) error {
+func list(cmd *cobra.Command, take inventorySource) error {
 	settings, err := config.Load()
 	if err != nil {
 		return err

@@ -59,7 +59,7 @@ found a problem.`,
 			}
 		},
 	}
-	root.AddCommand(listCommand(), probeCommand(), explainCommand(), limitCommand())
+	root.AddCommand(listCommand(), probeCommand(), explainCommand(), cdiCommand(), devicePluginCommand(), limitCommand(), watchCommand())
 	cmd, err := root.ExecuteC()
 	stop()
 

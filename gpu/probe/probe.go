@@ -76,12 +76,8 @@ func take(job inventory.Job) (*inventory.Inventory, error) {
 	if err := views.Prune(version); err != nil {
 		log.L.WithError(err).Warn("cannot remove the views of earlier drivers")
 	}
-	for i, gpu := range report.GPUs {
-		// Some GPUs do not tell NVML their address.
-		if at := slices.IndexFunc(kernelFacts.Cards, func(c kernel.Card) bool { return c.Minor == gpu.Minor }); at >= 0 && gpu.Fault == "" {
-			report.GPUs[i].BusID = kernelFacts.Cards[at].BusID
-			report.GPUs[i].NUMANode = kernel.Host.NUMANode(kernelFacts.Cards[at].BusID)
-		}
+	for i := range report.GPUs {
+		addKernelsKnowledge(&report.GPUs[i], kernelFacts.Cards)
 	}
 	return &inventory.Inventory{
 		Begun:        begun,
@@ -92,4 +88,18 @@ func take(job inventory.Job) (*inventory.Inventory, error) {
 		CUDAVersion:  report.CUDAVersion,
 		GPUs:         report.GPUs,
 	}, nil
+}
+
+func addKernelsKnowledge(gpu *inventory.GPU, cards []kernel.Card) {
+	// Some GPUs do not tell NVML their address.
+	if i := slices.IndexFunc(cards, func(c kernel.Card) bool { return c.Minor == gpu.Minor }); i >= 0 && gpu.Fault == "" {
+		gpu.BusID, gpu.NUMANode = cards[i].BusID, kernel.Host.NUMANode(cards[i].BusID)
+	}
+	for i, mig := range gpu.MIG {
+		for _, name := range kernel.InstanceCapabilities(gpu.Minor, mig.GPUInstance, mig.ComputeInstance) {
+			if minor, _, err := kernel.Host.Capability(name); err == nil {
+				gpu.MIG[i].CapabilityMinors = append(gpu.MIG[i].CapabilityMinors, minor)
+			}
+		}
+	}
 }

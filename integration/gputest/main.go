@@ -54,8 +54,8 @@ func enterSandbox(folder string) error {
 		return err
 	}
 	shared := []string{folder}
-	// The sandbox has a /run of its own.
-	for _, driver := range []string{"/run/nvidia/driver", "/run/opengl-driver", "/run/current-system", "/home/kubernetes/bin/nvidia"} {
+	// The sandbox shows only the root filesystem, and has a /run of its own.
+	for _, driver := range []string{"/run/nvidia/driver", "/run/opengl-driver", "/run/current-system", "/nix/store", "/home/kubernetes/bin/nvidia"} {
 		if _, err := os.Stat(driver); err == nil {
 			shared = append(shared, driver)
 		}

@@ -31,6 +31,10 @@ type file struct {
 	AcceptVolumeMounts        bool     `toml:"accept_volume_mounts"`
 	SwarmVariables            []string `toml:"swarm_variables"`
 
+	TrustPodEnv       bool     `toml:"trust_pod_env"`
+	TrustedNamespaces []string `toml:"trusted_namespaces"`
+	KubeletDir        string   `toml:"kubelet_dir"`
+
 	StrictCapabilities  bool     `toml:"strict_capabilities"`
 	AllowedCapabilities []string `toml:"allowed_capabilities"`
 	Requirements        string   `toml:"requirements"`
@@ -39,12 +43,14 @@ type file struct {
 	DeviceGroups bool     `toml:"device_groups"`
 	Sockets      []string `toml:"sockets"`
 	IMEXChannels string   `toml:"imex_channels"`
+
+	Runtimes []string `toml:"runtimes"`
 }
 
 func defaults() file {
 	return file{
 		Version: format, ProbeTimeout: "1m", LoadModules: true, AcceptEnvWhenUnprivileged: true,
-		Requirements: "warn", CUDACompat: true, DeviceGroups: true, IMEXChannels: "create",
+		Requirements: "warn", CUDACompat: true, DeviceGroups: true, IMEXChannels: "create", KubeletDir: gpu.DefaultKubeletDir,
 	}
 }
 
@@ -60,6 +66,10 @@ func expected() map[string]string {
 		"accept_env_when_unprivileged": boolean,
 		"accept_volume_mounts":         boolean,
 		"swarm_variables":              `a list of variables, such as ["DOCKER_RESOURCE_GPU"]`,
+		"trust_pod_env":                boolean,
+		"trusted_namespaces":           `a list of namespaces, such as ["kube-system"]`,
+		"kubelet_dir":                  `an absolute folder, such as "` + gpu.DefaultKubeletDir + `"`,
+		"runtimes":                     `a list of programs, such as ["runc", "/usr/bin/crun"]`,
 		"strict_capabilities":          boolean,
 		"allowed_capabilities":         `a list of some of "compute", "utility", "video", "graphics", "display", "ngx" and "compat32"`,
 		"requirements":                 `"warn", "enforce" or "ignore"`,
@@ -73,15 +83,20 @@ func expected() map[string]string {
 // Load reads the settings at Path, or else those of NVIDIA's toolkit. Neither
 // file means the defaults.
 func Load() (gpu.Settings, error) {
-	return load(Path, ToolkitPath)
+	settings, err := load(Path, ToolkitPath)
+	if lapsed := lapsedRestriction(Path, ToolkitPath); lapsed != "" {
+		settings.Warnings = []string{lapsed}
+	}
+	return settings, err
 }
 
 func load(path, toolkitPath string) (gpu.Settings, error) {
 	read := parse
 	content, err := readIfPresent(path)
 	if content == nil && err == nil {
-		path, read = toolkitPath, parseToolkit
-		content, err = readIfPresent(path)
+		if content, err = readIfPresent(toolkitPath); content != nil {
+			path, read = toolkitPath, parseToolkit
+		}
 	}
 	if err != nil {
 		return gpu.Settings{}, fmt.Errorf("cannot read the settings (%w): make it a readable file, or remove it", err)
@@ -139,6 +154,13 @@ func (f file) settings() (s gpu.Settings, badKey string) {
 	s.Request.AcceptVolumeMounts = f.AcceptVolumeMounts
 	s.Request.SwarmVariables = f.SwarmVariables
 	check("swarm_variables", all(f.SwarmVariables, func(name string) bool { return name != "" && !strings.ContainsAny(name, "=, ") }))
+
+	s.Request.TrustPodEnv, s.Request.TrustedNamespaces, s.KubeletDir = f.TrustPodEnv, f.TrustedNamespaces, f.KubeletDir
+	if f.TrustedNamespaces == nil {
+		s.Request.TrustedNamespaces = gpu.DefaultTrustedNamespaces()
+	}
+	check("kubelet_dir", filepath.IsAbs(f.KubeletDir))
+	check("runtimes", f.Runtimes == nil || (len(f.Runtimes) > 0 && !slices.Contains(f.Runtimes, "")))
 
 	s.Grant.StrictCapabilities = f.StrictCapabilities
 	if f.AllowedCapabilities != nil {

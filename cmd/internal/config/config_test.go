@@ -24,11 +24,17 @@ func loadText(t *testing.T, text string) (gpu.Settings, error) {
 	return load("config.toml", "absent.toml")
 }
 
+func defaultSettings() gpu.Settings {
+	settings := gpu.Settings{ProbeTimeout: time.Minute, KubeletDir: gpu.DefaultKubeletDir}
+	settings.Request.TrustedNamespaces = gpu.DefaultTrustedNamespaces()
+	return settings
+}
+
 func TestNoFileMeansTheDefaults(t *testing.T) {
 	absent := t.TempDir() + "/absent.toml"
 	settings, err := load(absent, absent)
 	require.NoError(t, err)
-	require.Equal(t, gpu.Settings{ProbeTimeout: time.Minute}, settings)
+	require.Equal(t, defaultSettings(), settings)
 
 	_, err = load(t.TempDir(), absent)
 	require.ErrorContains(t, err, "is a directory")
@@ -42,7 +48,9 @@ func TestSettingsReadTheSameAsWindowsSavesThem(t *testing.T) {
 	for _, variant := range []string{text, "\ufeff" + strings.ReplaceAll(text, "\n", "\r\n")} {
 		settings, err := loadText(t, variant)
 		require.NoError(t, err)
-		require.Equal(t, gpu.Settings{ProbeTimeout: 90 * time.Second, SearchPaths: []string{"/opt/a"}}, settings)
+		expected := defaultSettings()
+		expected.ProbeTimeout, expected.SearchPaths = 90*time.Second, []string{"/opt/a"}
+		require.Equal(t, expected, settings)
 	}
 }
 
@@ -95,6 +103,10 @@ func TestTheToolkitsFileIsHonouredOnlyInPlaceOfOurs(t *testing.T) {
 		"features.disable-cuda-compat-lib-hook = true":                    "cuda_compat = false",
 		"features.no-additional-gids-for-device-nodes = true":             "device_groups = false",
 	} {
+		// Only the legacy mode creates channels.
+		if !strings.Contains(ours, "imex") && !strings.Contains(theirs, "legacy") {
+			ours += "\nimex_channels = \"existing\""
+		}
 		expected, err := loadText(t, ours)
 		require.NoError(t, err)
 		require.NoError(t, os.WriteFile("toolkit.toml", []byte(theirs), 0o600))
@@ -105,7 +117,7 @@ func TestTheToolkitsFileIsHonouredOnlyInPlaceOfOurs(t *testing.T) {
 		require.NoError(t, os.WriteFile("config.toml", nil, 0o600))
 		settings, err = load("config.toml", "toolkit.toml")
 		require.NoError(t, err)
-		require.Equal(t, gpu.Settings{ProbeTimeout: time.Minute}, settings)
+		require.Equal(t, defaultSettings(), settings)
 	}
 }
 
@@ -139,4 +151,23 @@ func TestTheManualHasEveryKeyWithItsDefault(t *testing.T) {
 	actual, err := parse(nil)
 	require.NoError(t, err)
 	require.Empty(t, cmp.Diff(actual, documented, cmpopts.EquateEmpty()))
+}
+
+func TestARestrictionThatOurFileEndsIsPointedOut(t *testing.T) {
+	t.Chdir(t.TempDir())
+	require.NoError(t, os.WriteFile("theirs", []byte("accept-nvidia-visible-devices-envvar-when-unprivileged = false"), 0o600))
+	require.Empty(t, lapsedRestriction("ours", "theirs"))
+	require.NoError(t, os.WriteFile("ours", nil, 0o600))
+	require.Contains(t, lapsedRestriction("ours", "theirs"), "set accept_env_when_unprivileged there")
+	require.NoError(t, os.WriteFile("ours", []byte("accept_env_when_unprivileged = true"), 0o600))
+	require.Empty(t, lapsedRestriction("ours", "theirs"))
+}
+
+func TestTheRuntimesSurviveAMistakeInAnotherKey(t *testing.T) {
+	t.Chdir(t.TempDir())
+	require.Equal(t, []string{"runc", "crun"}, runtimes("ours", "theirs"))
+	require.NoError(t, os.WriteFile("theirs", []byte("[nvidia-container-runtime]\nruntimes = [\"youki\"]"), 0o600))
+	require.Equal(t, []string{"youki"}, runtimes("ours", "theirs"))
+	require.NoError(t, os.WriteFile("ours", []byte("probe_timout = 1\nruntimes = [\"crun\"]\nnot TOML"), 0o600))
+	require.Equal(t, []string{"crun"}, runtimes("ours", "theirs"))
 }

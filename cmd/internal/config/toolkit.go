@@ -1,6 +1,7 @@
 package config
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"strings"
@@ -79,10 +80,26 @@ func (t toolkitFile) translate() file {
 	switch {
 	case t.Features.IgnoreChannels:
 		f.IMEXChannels = "ignore"
-	case t.Features.NoChannelCreation:
+	case t.Features.NoChannelCreation || t.Runtime.Mode != "legacy":
 		f.IMEXChannels = "existing"
 	}
 	return f
+}
+
+// lapsedRestriction describes a restriction in NVIDIA's file that has ended because
+// ours exists and is silent on it. It returns "" if there is none.
+func lapsedRestriction(path, toolkitPath string) string {
+	theirs, _ := readIfPresent(toolkitPath)
+	if theirs == nil {
+		return ""
+	}
+	ours, _ := readIfPresent(path)
+	text, _ := utf8Text(theirs)
+	settings, _ := parseToolkit(text)
+	if ours == nil || !settings.Request.IgnoreUnprivilegedEnv || bytes.Contains(ours, []byte("accept_env_when_unprivileged")) {
+		return ""
+	}
+	return fmt.Sprintf("%s keeps unprivileged containers from naming GPUs, but %s replaces it: set accept_env_when_unprivileged there", toolkitPath, path)
 }
 
 // commaList returns nil for an empty list, which leaves the default in place.

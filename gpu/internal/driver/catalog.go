@@ -99,7 +99,7 @@ func hasOwnVersion(stem string) bool {
 // otherNames returns what programs load a library by, besides its SONAME.
 func otherNames(stem string) []string {
 	switch stem {
-	case "libcuda", "libnvidia-ml", "libnvidia-opticalflow", "libnvidia-encode", "libnvcuvid", "libnvidia-vulkan-producer", glxServer:
+	case "libcuda", "libnvidia-ml", "libnvidia-opticalflow", "libnvidia-encode", "libnvcuvid", "libnvidia-vulkan-producer", "libvdpau_nvidia", glxServer:
 		return []string{stem + ".so"}
 	case "libGLX_nvidia":
 		return []string{"libGLX_indirect.so.0"}

@@ -70,10 +70,10 @@ func (f File) Names() []string {
 
 // LoadNames returns the names that a library has in a linker cache, SONAME first.
 func (f File) LoadNames() []string {
-	if sonameIsName := slices.Equal(f.Aliases, otherNames(f.stem())); sonameIsName || len(f.Aliases) == 0 {
-		return f.Names()
+	if len(f.Aliases) > 0 && strings.HasPrefix(f.Aliases[0], f.stem()+".so.") {
+		return f.Aliases
 	}
-	return f.Aliases
+	return f.Names()
 }
 
 // stem is a library's name without ".so" and its version.
@@ -91,6 +91,8 @@ type Driver struct {
 	Files []File `json:"files"`
 	// StorePaths are the folders of a Nix store that the tools need in order to run.
 	StorePaths []string `json:"storePaths,omitempty"`
+	// Foreign names the files that were left out because they are another version's.
+	Foreign []string `json:"foreign,omitempty"`
 	// View is a host folder that holds all the files, laid out like Folder.
 	// Without one, each file has to be mounted from its Source.
 	View string `json:"view,omitempty"`

@@ -93,6 +93,9 @@ func (s Search) find(version string) fileSet {
 				}
 				file, usable := describe(kind, name, place.resolve(name), version)
 				if _, seen := files[file.identity()]; usable && !seen {
+					if bare := file.stem() + ".so"; kind != XorgModule && !slices.Contains(file.Names(), bare) && place.resolve(bare) == file.Source {
+						file.Aliases = append(file.Aliases, bare)
+					}
 					files[file.identity()] = file
 				}
 			}

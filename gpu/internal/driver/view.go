@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -45,14 +46,22 @@ func (v Views) Assemble(version string, search Search) (Driver, error) {
 		files = viewSearch(latest).find(version)
 	}
 	_, other := search.otherVersion(version)
+	var foreign []string
 	for identity, found := range search.find(version) {
-		if _, kept := files[identity]; !kept || other == "" || found.belongsTo(version) {
+		switch _, kept := files[identity]; {
+		case other == "" || found.belongsTo(version):
+			files[identity] = found
+		case kept:
+		case found.belongsTo(other):
+			foreign = append(foreign, found.Name)
+		default:
 			files[identity] = found
 		}
 	}
+	slices.Sort(foreign)
 	files.writeManifests()
 
-	driver := Driver{Version: version, Root: search.Root, Files: files.sorted()}
+	driver := Driver{Version: version, Root: search.Root, Files: files.sorted(), Foreign: foreign}
 	driver.StorePaths = storePaths(driver.Files)
 	if driver.Library(NVML) == "" {
 		return Driver{}, search.missingNVML(version)
@@ -120,6 +129,10 @@ func latestGeneration(versionDir string) int {
 func (f File) belongsTo(version string) bool {
 	if f.Kind == Firmware || f.hasVersion(version) {
 		return true
+	}
+	// A manifest may name another version's library, but is rewritten anyway.
+	if f.Kind == Shared && f.Name != optixData {
+		return false
 	}
 	content, err := os.ReadFile(f.Source)
 	return err == nil && bytes.Contains(content, []byte(version))

@@ -11,6 +11,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"nvshim/gpu/internal/capability"
+	"nvshim/gpu/internal/hook"
 	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/kernel"
 	"nvshim/gpu/internal/nodes"
@@ -36,6 +37,12 @@ func (b *builder) addGPUs() error {
 			return err
 		}
 	}
+	// NVML numbers only the GPUs that it can open, and a faulty one may recover.
+	for _, card := range b.Inventory.Facts.Kernel.Cards {
+		if node := b.host.GPU(card.Minor); b.grant.Management && card.Minor >= 0 && !slices.Contains(b.Nodes, node) {
+			b.Nodes = append(b.Nodes, node)
+		}
+	}
 	return nil
 }
 
@@ -52,9 +59,14 @@ func (b *builder) addDRM(busID string) {
 			b.warn("leaving out %s: the container's user namespace does not map its group %d", node.Path, node.GID)
 			continue
 		}
+		// runc would leave the node in the volume, which is usually the host's /dev/dri.
+		if slices.ContainsFunc(b.Spec.Mounts, func(m specs.Mount) bool { return isVolumeOver(m, node.Path) }) {
+			b.MountedNodes = append(b.MountedNodes, node)
+			continue
+		}
 		b.Nodes = append(b.Nodes, node)
 		b.transient = append(b.transient, node.Path)
-		if b.hasOwn("/dev", "tmpfs") {
+		if hook.OwnsMount(b.Spec.Mounts, "/dev", "tmpfs") {
 			name := path.Base(node.Path)
 			b.Image.DRMLinks = append(b.Image.DRMLinks, fmt.Sprintf("pci-%s-%s/%s", busID, strings.TrimRight(name, "D0123456789"), name))
 		}
@@ -84,23 +96,27 @@ func (b *builder) addMIGManagement() error {
 	if b.grant.MIGConfig {
 		wanted = append(wanted, kernel.MIGConfig)
 	}
-	if b.grant.MIGMonitor {
+	if b.grant.MIGMonitor || b.grant.Management {
 		wanted = append(wanted, kernel.MIGMonitor)
 	}
+	var capabilities []nodes.Node
 	for _, name := range wanted {
 		node, err := b.host.Capability(name)
 		if errors.Is(err, fs.ErrNotExist) {
-			b.warn("leaving out the capability %s: the driver has no MIG", name)
+			if !b.grant.Management {
+				b.warn("leaving out the capability %s: the driver has no MIG", name)
+			}
 			continue
 		}
 		if err != nil {
 			return err
 		}
-		b.MountedNodes = append(b.MountedNodes, node)
+		capabilities = append(capabilities, node)
 	}
-	if len(b.MountedNodes) == 0 {
+	if len(capabilities) == 0 {
 		return nil
 	}
+	b.MountedNodes = append(b.MountedNodes, capabilities...)
 
 	b.Nodes = slices.DeleteFunc(b.Nodes, func(node nodes.Node) bool {
 		inFolder := path.Dir(node.Path) == nodes.CapsFolder
@@ -113,9 +129,9 @@ func (b *builder) addMIGManagement() error {
 	if err != nil {
 		return err
 	}
-	for _, gpu := range b.grant.GPUs {
-		for _, minor := range minors[gpu.Minor] {
-			if !slices.ContainsFunc(b.MountedNodes, func(node nodes.Node) bool { return node.Minor == minor }) {
+	for _, gpu := range b.Nodes {
+		for _, minor := range minors[int(gpu.Minor)] {
+			if gpu.Major == b.host.Majors.GPU && !slices.ContainsFunc(b.MountedNodes, func(node nodes.Node) bool { return node.Major == b.host.Majors.Caps && node.Minor == minor }) {
 				b.MountedNodes = append(b.MountedNodes, nodes.Node{Major: b.host.Majors.Caps, Minor: minor})
 			}
 		}
@@ -168,9 +184,9 @@ const worldAccess, groupAccess = 0o006, 0o060
 
 // giveAccess adds the groups of the nodes that not everyone may open.
 func (b *builder) giveAccess() error {
-	for _, node := range b.Nodes {
+	for _, node := range slices.Concat(b.Nodes, b.MountedNodes) {
 		// Reading is all that a capability's node is for.
-		if node.Mode&worldAccess == worldAccess || path.Dir(node.Path) == nodes.CapsFolder {
+		if node.Mode&worldAccess == worldAccess || node.Major == b.host.Majors.Caps {
 			continue
 		}
 		group := node.GID

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -32,6 +33,8 @@ type Edits struct {
 	// Groups are added to the container's user.
 	Groups   []uint32
 	Prestart []specs.Hook
+	// Env holds entries of the form KEY=value, each replacing those of its key.
+	Env []string
 
 	// Image is what the first Prestart hook will do.
 	Image hook.Plan
@@ -91,6 +94,9 @@ func For(granted grant.Grant, target Target) (Edits, error) {
 	if granted.Capabilities.Any(capability.Compute) && !b.driver.HasCUDA() {
 		b.warn("CUDA will not work in the container: the host lacks libcuda.so.%s", b.driver.Version)
 	}
+	if len(b.driver.Foreign) > 0 {
+		b.warn("leaving out %s: they belong to a driver upgrade, which a reboot will finish", strings.Join(b.driver.Foreign, ", "))
+	}
 	b.addDriver()
 	b.addSockets()
 	b.addExtras()
@@ -110,7 +116,7 @@ func (b *builder) warn(format string, args ...any) {
 
 // maskOtherGPUs hides what /proc says of GPUs that the container cannot open.
 func (b *builder) maskOtherGPUs() {
-	if b.Spec.AllowsAllDevices() {
+	if b.Spec.AllowsAllDevices() || b.grant.Management {
 		return
 	}
 	for _, card := range b.Inventory.Facts.Kernel.Cards {

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"nvshim/gpu/internal/capability"
+	"nvshim/gpu/internal/hook"
 )
 
 // planHook fills in what the hook needs to know of the host and the grant.
@@ -12,15 +13,15 @@ func (b *builder) planHook() {
 	plan := &b.Image
 	plan.DriverVersion, plan.Files, plan.FillFolder = b.driver.Version, b.driver.Files, b.driver.View == ""
 	plan.CompatVeto = b.compatVeto()
-	if plan.CoverParams = b.hasOwn("/proc", "proc"); plan.CoverParams {
+	if plan.CoverParams = hook.OwnsMount(b.Spec.Mounts, "/proc", "proc"); plan.CoverParams {
 		plan.MountLabel = b.Spec.Linux.MountLabel
 	}
 	if b.driver.HasGraphics() {
-		var mask uint64
+		var minors []int
 		for _, gpu := range b.grant.GPUs {
-			mask |= 1 << gpu.Minor
+			minors = append(minors, gpu.Minor)
 		}
-		plan.EGLMask = fmt.Sprintf("%#x", mask)
+		plan.EGLMask = hook.EGLMask(minors)
 	}
 }
 

@@ -79,7 +79,9 @@ func (b *builder) addOptional(mount specs.Mount) (added bool) {
 	twin := strings.TrimPrefix(mount.Destination, "/var")
 	for _, m := range b.Spec.Mounts {
 		ours := m.Source == mount.Source && slices.Equal(m.Options, mount.Options)
-		if !ours && (isVolumeOver(m, mount.Destination) || isVolumeOver(m, twin)) {
+		// A volume at /tmp is routine, and a mount point does no harm there.
+		scratch := path.Clean(m.Destination) == "/tmp" && hindrance(m) == ""
+		if !ours && !scratch && (isVolumeOver(m, mount.Destination) || isVolumeOver(m, twin)) {
 			b.warn("leaving out %s: it would land in the volume at %.200q", mount.Destination, m.Destination)
 			return false
 		}
@@ -146,22 +148,27 @@ func (b *builder) warnOfFileLimit() {
 	}
 }
 
-// checkDriverFolder fails if a volume keeps the driver from being mounted: runc
-// cannot make a mount point in a read-only one, and a shared one would pass the
-// mount on to the host, where it would outlast the container.
+// checkDriverFolder fails if a volume keeps the driver from being mounted.
 func checkDriverFolder(present []specs.Mount) error {
 	for _, m := range present {
-		if !isVolumeOver(m, driver.Folder) || path.Clean(m.Destination) == driver.Folder {
-			continue
-		}
-		for _, option := range []string{"ro", "rro", "shared", "rshared"} {
-			if slices.Contains(m.Options, option) {
-				return fmt.Errorf("the NVIDIA driver has to be mounted at %s, which is inside the %q volume at %s: mount that volume elsewhere, or without that option",
-					driver.Folder, option, m.Destination)
-			}
+		if isVolumeOver(m, driver.Folder) && path.Clean(m.Destination) != driver.Folder && hindrance(m) != "" {
+			return fmt.Errorf("the NVIDIA driver has to be mounted at %s, which is inside the %q volume at %s: mount that volume elsewhere, or without that option",
+				driver.Folder, hindrance(m), m.Destination)
 		}
 	}
 	return nil
+}
+
+// hindrance returns the option that rules out a mount inside a volume, or "". runc
+// cannot make a mount point in a read-only one, and a shared one would pass the
+// mount on to the host, where it would outlast the container.
+func hindrance(volume specs.Mount) string {
+	for _, option := range []string{"ro", "rro", "shared", "rshared"} {
+		if slices.Contains(volume.Options, option) {
+			return option
+		}
+	}
+	return ""
 }
 
 // isVolumeOver reports whether m brings a host folder to file or above it. A tmpfs
@@ -172,15 +179,4 @@ func isVolumeOver(m specs.Mount, file string) bool {
 
 func isBind(m specs.Mount) bool {
 	return m.Type == "bind" || slices.Contains(m.Options, "bind") || slices.Contains(m.Options, "rbind")
-}
-
-// hasOwn reports whether the last mount at folder is a new filesystem of the given
-// type, and so not the host's.
-func (b *builder) hasOwn(folder, filesystem string) bool {
-	for _, m := range slices.Backward(b.Spec.Mounts) {
-		if path.Clean("/"+m.Destination) == folder {
-			return m.Type == filesystem && !isBind(m)
-		}
-	}
-	return false
 }

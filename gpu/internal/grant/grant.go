@@ -38,6 +38,8 @@ type Grant struct {
 	GPUs         []inventory.GPU
 	Capabilities capability.Set
 	Memory       *request.MemoryLimits
+	// Management is as in a request.
+	Management bool
 	request.Extras
 	// Warnings tell of what the container may miss.
 	Warnings []string
@@ -46,7 +48,7 @@ type Grant struct {
 // Decide resolves a request against the host. One id that cannot be served
 // fails the whole request.
 func Decide(req request.Request, inv *inventory.Inventory, policy Policy) (Grant, error) {
-	grant := Grant{Extras: req.Extras}
+	grant := Grant{Extras: req.Extras, Management: req.Management}
 	if err := grant.choose(req, inv.GPUs); err != nil {
 		return Grant{}, err
 	}
@@ -67,7 +69,10 @@ func Decide(req request.Request, inv *inventory.Inventory, policy Policy) (Grant
 }
 
 func (g *Grant) choose(req request.Request, gpus []inventory.GPU) error {
-	var named []device
+	named, err := resolveNodes(req, gpus)
+	if err != nil {
+		return err
+	}
 	for _, id := range req.IDs {
 		found, err := resolve(id, req.Source, gpus)
 		if err != nil {
@@ -77,13 +82,14 @@ func (g *Grant) choose(req request.Request, gpus []inventory.GPU) error {
 	}
 	for i, gpu := range gpus {
 		switch {
+		case req.Management && gpu.Fault != "":
 		case req.All && gpu.Fault != "":
 			g.Warnings = append(g.Warnings, fmt.Sprintf(`leaving GPU %d out of "all": %s`, gpu.Index, gpu.Fault))
 		case req.All:
 			g.GPUs = append(g.GPUs, gpu)
 		case slices.ContainsFunc(named, func(d device) bool { return d.gpu == i }):
 			gpu.MIG = slices.DeleteFunc(slices.Clone(gpu.MIG), func(mig inventory.MIGDevice) bool {
-				return !slices.Contains(named, device{gpu: i, mig: mig.UUID})
+				return !req.MIGConfig && !req.MIGMonitor && !slices.Contains(named, device{gpu: i, mig: mig.UUID})
 			})
 			if gpu.MIGEnabled && len(gpu.MIG) == 0 && !req.MIGConfig && !req.MIGMonitor {
 				g.Warnings = append(g.Warnings, fmt.Sprintf("GPU %d is in MIG mode, so CUDA needs one of its MIG devices, such as %[1]d:0", gpu.Index))
@@ -91,7 +97,7 @@ func (g *Grant) choose(req request.Request, gpus []inventory.GPU) error {
 			g.GPUs = append(g.GPUs, gpu)
 		}
 	}
-	if req.All && len(g.GPUs) == 0 {
+	if req.All && !req.Management && len(g.GPUs) == 0 {
 		return fmt.Errorf("%s asks for all GPUs, but this host has no usable one: %s", req.Source, noGPURemedy)
 	}
 	return nil

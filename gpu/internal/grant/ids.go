@@ -1,6 +1,7 @@
 package grant
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strconv"
@@ -47,6 +48,34 @@ func resolve(id, source string, gpus []inventory.GPU) (device, error) {
 	default:
 		return device{}, fmt.Errorf("ambiguous GPU %.80q in %s: write more of %s", id, source, strings.Join(prefixedUUIDs, " or "))
 	}
+}
+
+// resolveNodes returns the devices whose nodes the container has already.
+func resolveNodes(req request.Request, gpus []inventory.GPU) ([]device, error) {
+	var named []device
+	for _, minor := range req.Minors {
+		i := slices.IndexFunc(gpus, func(gpu inventory.GPU) bool { return gpu.Fault == "" && gpu.Minor == int(minor) })
+		if i < 0 {
+			return nil, fmt.Errorf(`/dev/nvidia%d of %s is not a usable GPU: delete the pod, and check "nvshim list" and the kernel log`, minor, req.Source)
+		}
+		named = append(named, device{gpu: i})
+		for _, mig := range gpus[i].MIG {
+			missing := func(minor uint32) bool { return !slices.Contains(req.CapabilityMinors, minor) }
+			if len(mig.CapabilityMinors) == 2 && !slices.ContainsFunc(mig.CapabilityMinors, missing) {
+				named = append(named, device{gpu: i, mig: mig.UUID})
+			}
+		}
+	}
+	return named, nil
+}
+
+// Find returns the UUID of the GPU or MIG device that an id names.
+func Find(id, source string, gpus []inventory.GPU) (string, error) {
+	found, err := resolve(id, source, gpus)
+	if err != nil {
+		return "", err
+	}
+	return cmp.Or(found.mig, gpus[found.gpu].UUID), nil
 }
 
 // candidate is a device and the normalized ids that name it.
@@ -112,5 +141,10 @@ func remedyForUnknown(id string, gpus []inventory.GPU) string {
 	if len(choices) > shown {
 		choices = append(choices[:shown], `and the others in "nvshim list"`)
 	}
-	return `use "all", "none", or an index or UUID from ` + strings.Join(choices, ", ")
+	remedy := `use "all", "none", or an index or UUID from ` + strings.Join(choices, ", ")
+	// A GPU that does not answer tells neither its UUID nor its address.
+	if i := slices.IndexFunc(gpus, func(gpu inventory.GPU) bool { return gpu.Fault != "" }); i >= 0 {
+		remedy += fmt.Sprintf("; it may be GPU %d, which is not usable (%s)", gpus[i].Index, gpus[i].Fault)
+	}
+	return remedy
 }

@@ -33,7 +33,7 @@ func (m *image) links() []folderLinks {
 	xorg := m.firstExisting("/usr/lib/xorg/modules", "/usr/lib64/xorg/modules")
 
 	byFolder := map[string]map[string]string{}
-	for _, folder := range slices.Concat(slices.Collect(maps.Values(kindFolders)), slices.Collect(maps.Values(sharedFolders)), []string{libraries + "/gbm"}) {
+	for _, folder := range slices.Concat(slices.Collect(maps.Values(kindFolders)), slices.Collect(maps.Values(sharedFolders)), []string{libraries + "/gbm", libraries + "/vdpau"}) {
 		byFolder[folder] = map[string]string{}
 	}
 	for _, f := range m.plan.Files {
@@ -49,6 +49,9 @@ func (m *image) links() []folderLinks {
 		case f.Kind == driver.Library && m.plan.EGLMask != "" && strings.HasPrefix(f.Name, "libnvidia-allocator.so"):
 			// Mesa's libgbm loads this backend by path.
 			byFolder[libraries+"/gbm"]["nvidia-drm_gbm.so"] = f.Path()
+		case f.Kind == driver.Library && strings.HasPrefix(f.Name, "libvdpau_nvidia.so"):
+			// So does libvdpau.
+			byFolder[libraries+"/vdpau"]["libvdpau_nvidia.so.1"] = f.Path()
 		}
 		if byFolder[folder] == nil {
 			byFolder[folder] = map[string]string{}

@@ -35,6 +35,10 @@ const (
 type Plan struct {
 	// Rootfs is the absolute path of the container's root on the host.
 	Rootfs string
+	// Inside is set for a createContainer hook, which a CDI file holds for any
+	// container. It finds out Rootfs, Log, CoverParams and MountLabel by itself, and
+	// narrows EGLMask and DRMLinks to the nodes that the container has.
+	Inside bool
 	// Log is a file or fifo for warnings. runc drops the output of a hook that
 	// succeeds.
 	Log           string
@@ -66,7 +70,7 @@ func (p *Plan) texts() map[string]*string {
 }
 
 func (p *Plan) switches() map[string]*bool {
-	return map[string]*bool{"fill-folder": &p.FillFolder, "cover-params": &p.CoverParams}
+	return map[string]*bool{"fill-folder": &p.FillFolder, "cover-params": &p.CoverParams, "inside": &p.Inside}
 }
 
 // Hook returns the spec entry that has program carry out the plan.
@@ -149,7 +153,7 @@ func parsePlan(args []string) (Plan, error) {
 	if err := flags.Parse(args); err != nil {
 		return Plan{}, err
 	}
-	if p.Rootfs == "" || p.DriverVersion == "" || flags.NArg() > 0 {
+	if (p.Rootfs == "" && !p.Inside) || p.DriverVersion == "" || flags.NArg() > 0 {
 		return Plan{}, errors.New("expected -rootfs, -driver-version and the driver's files")
 	}
 	return p, nil

@@ -27,10 +27,16 @@ func Run(args []string, stdin io.Reader) error {
 	if err := json.NewDecoder(stdin).Decode(&state); err != nil {
 		return fmt.Errorf("read the container's state from stdin: %w", err)
 	}
-	process := "/proc/" + strconv.Itoa(state.Pid)
 
 	// Only the container's mount namespace has the driver folder and the volumes.
-	root, err := rootfs.Open(process+"/root", plan.Rootfs)
+	var root *rootfs.Root
+	process := "/proc/" + strconv.Itoa(state.Pid)
+	if plan.Inside {
+		process = "/proc/self"
+		root, err = plan.openFromInside(state.Bundle)
+	} else {
+		root, err = rootfs.Open(process+"/root", plan.Rootfs)
+	}
 	if err != nil {
 		return err
 	}

@@ -55,6 +55,8 @@ type GPU struct {
 	MIG []MIGDevice `json:"mig,omitempty"`
 	// Links lead to the other GPUs.
 	Links []Link `json:"links,omitempty"`
+	// Trouble says why a GPU that does answer should take no new work.
+	Trouble string `json:"trouble,omitempty"`
 	// Fault says why NVML could not identify the GPU. If it is set, only Index
 	// is meaningful.
 	Fault string `json:"fault,omitempty"`
@@ -67,6 +69,8 @@ type MIGDevice struct {
 	UUID            string `json:"uuid"`
 	GPUInstance     int    `json:"gpuInstance"`
 	ComputeInstance int    `json:"computeInstance"`
+	// CapabilityMinors are those of the two nodes that give access to it.
+	CapabilityMinors []uint32 `json:"capabilityMinors,omitempty"`
 	// Profile is a name like "1g.5gb", "1c.2g.10gb" or "1g.5gb+me". It and the
 	// figures are zero where the driver does not tell.
 	Profile         string `json:"profile,omitempty"`

@@ -88,17 +88,28 @@ func (s Store) stored(ctx context.Context, begun int64) (*Inventory, error) {
 	if usable := json.Unmarshal(content, &inv) == nil && inv.Format == Format && inv.Begun >= begun; !usable {
 		return nil, nil
 	}
+	if holds, err := s.holds(ctx, &inv); !holds {
+		return nil, err
+	}
+	return &inv, nil
+}
+
+// Holds reports whether the cheap facts behind an inventory are still true.
+func (s Store) Holds(ctx context.Context, inv *Inventory) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
+	defer cancel()
+	return s.holds(ctx, inv)
+}
+
+func (s Store) holds(ctx context.Context, inv *Inventory) (bool, error) {
 	// A stuck driver blocks even the reading of its files in /proc.
 	holds := make(chan bool, 1)
 	go func() { holds <- inv.Facts.hold(s.Kernel, s.Locations) }()
 	select {
 	case <-ctx.Done():
-		return nil, context.Cause(ctx)
+		return false, context.Cause(ctx)
 	case stillTrue := <-holds:
-		if !stillTrue {
-			return nil, nil
-		}
-		return &inv, nil
+		return stillTrue, nil
 	}
 }
 

@@ -15,20 +15,27 @@ import (
 // binds the host's node, and systemd forgets on reload any device rule that has
 // no /dev/char link.
 func (n Node) EnsureOnHost() error {
+	return n.EnsureUnder("/")
+}
+
+// EnsureUnder is EnsureOnHost for the dev folder under another root.
+func (n Node) EnsureUnder(root string) error {
+	name := strings.TrimPrefix(n.Path, "/dev/")
+	n.Path = filepath.Join(root, n.Path)
 	// A node outlives its module, and nvidia-uvm may return with another major.
 	if stat, ok := statDevice(n.Path); !n.Optional && (!ok || stat.Rdev != unix.Mkdev(n.Major, n.Minor)) {
 		if err := n.create(); err != nil {
 			return fmt.Errorf("create %s: %w", n.Path, err)
 		}
 	}
-	link := fmt.Sprintf("/dev/char/%d:%d", n.Major, n.Minor)
+	link := filepath.Join(root, fmt.Sprintf("/dev/char/%d:%d", n.Major, n.Minor))
 	if _, err := os.Lstat(link); err == nil {
 		return nil
 	}
 	if err := makeFolder(filepath.Dir(link)); err != nil {
 		return err
 	}
-	if err := os.Symlink(filepath.Join("..", strings.TrimPrefix(n.Path, "/dev/")), link); !errors.Is(err, fs.ErrExist) {
+	if err := os.Symlink(filepath.Join("..", name), link); !errors.Is(err, fs.ErrExist) {
 		return err
 	}
 	return nil

@@ -27,6 +27,7 @@ func (l library) describe(index int) (inventory.GPU, gonvml.Device) {
 		return inventory.GPU{Index: index, Fault: ret.Error()}, nil
 	}
 
+	gpu.Trouble = l.trouble(device)
 	gpu.Model, _ = optional(l, "nvmlDeviceGetName", device.GetName)
 	memory, _ := optional(l, "nvmlDeviceGetMemoryInfo", device.GetMemoryInfo)
 	gpu.MemoryBytes = memory.Total

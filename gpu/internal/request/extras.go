@@ -8,7 +8,10 @@ import (
 )
 
 const (
-	imexVariable = "NVIDIA_IMEX_CHANNELS"
+	imexVariable       = "NVIDIA_IMEX_CHANNELS"
+	migConfigVariable  = "NVIDIA_MIG_CONFIG_DEVICES"
+	migMonitorVariable = "NVIDIA_MIG_MONITOR_DEVICES"
+
 	// A channel's number is its node's minor, which has 20 bits.
 	channelBits = 20
 )
@@ -28,6 +31,25 @@ type Extras struct {
 
 func (e *Extras) switches() map[string]*bool {
 	return map[string]*bool{"NVIDIA_GDS": &e.GDS, "NVIDIA_MOFED": &e.MOFED, "NVIDIA_NVSWITCH": &e.NVSwitch, "NVIDIA_GDRCOPY": &e.GDRCopy}
+}
+
+// splitOtherKinds takes out of a device list the CDI names that stand for a variable,
+// such as nvidia.com/mofed=all, and those of IMEX channels.
+func splitOtherKinds(ids []string) (gpus, variables, channels []string) {
+	for _, id := range ids {
+		kind, name, _ := strings.Cut(id, "=")
+		vendor, class, _ := strings.Cut(kind, "/")
+		variable := "NVIDIA_" + strings.ToUpper(class)
+		switch isNVIDIAs := strings.HasSuffix("."+vendor, ".nvidia.com"); {
+		case isNVIDIAs && class == "imex-channel":
+			channels = append(channels, name)
+		case isNVIDIAs && name == "all" && new(Extras).switches()[variable] != nil:
+			variables = append(variables, variable+"=enabled")
+		default:
+			gpus = append(gpus, id)
+		}
+	}
+	return gpus, variables, channels
 }
 
 func (e *Extras) readExtras(env environment, channels []string) error {
@@ -55,10 +77,10 @@ func (e *Extras) readExtras(env environment, channels []string) error {
 }
 
 func (r *Request) readMIGManagement(env environment, allowed bool) (err error) {
-	if r.MIGConfig, err = r.managesMIG(env, "NVIDIA_MIG_CONFIG_DEVICES", allowed); err != nil {
+	if r.MIGConfig, err = r.managesMIG(env, migConfigVariable, allowed); err != nil {
 		return err
 	}
-	r.MIGMonitor, err = r.managesMIG(env, "NVIDIA_MIG_MONITOR_DEVICES", allowed)
+	r.MIGMonitor, err = r.managesMIG(env, migMonitorVariable, allowed)
 	return err
 }
 
@@ -76,9 +98,9 @@ func (r *Request) managesMIG(env environment, variable string, allowed bool) (bo
 	return true, nil
 }
 
-// NamesMIG reports whether an id has the form of a MIG device's.
+// NamesMIG reports whether the request singles out a MIG device.
 func (r *Request) NamesMIG() bool {
-	return slices.ContainsFunc(r.IDs, func(id string) bool {
+	return len(r.CapabilityMinors) > 0 || slices.ContainsFunc(r.IDs, func(id string) bool {
 		return strings.HasPrefix(strings.ToUpper(id), "MIG-") || strings.Count(id, ":") == 1
 	})
 }

@@ -1,9 +1,10 @@
-// Package request reads what a container asks for. It looks at the spec only,
-// so a container that asks for nothing costs no access to the host.
+// Package request reads what a container asks for, and may ask for. A container
+// that mentions no GPU costs no access to the host.
 package request
 
 import (
 	"fmt"
+	"maps"
 	"path"
 	"slices"
 	"strings"
@@ -17,6 +18,11 @@ const (
 	// MountFolder holds the mounts of /dev/null whose destinations name GPUs.
 	MountFolder = "/var/run/nvidia-container-devices"
 
+	// ManagementDevice is the value of DevicesVariable for those who watch the host's
+	// GPUs. It adds to "all" the faulty GPUs and the MIG devices of the future.
+	ManagementDevice = "management.nvidia.com/gpu=all"
+
+	annotationPrefix = "cdi.k8s.io/"
 	// swarmPrefix begins the variables in which Docker Swarm assigns resources.
 	swarmPrefix = "DOCKER_RESOURCE_"
 
@@ -33,6 +39,12 @@ type Request struct {
 	// IDs are as the container spelled them, less a CDI kind. They are empty if All
 	// is set.
 	IDs []string `json:"ids,omitempty"`
+	// Management is set for ManagementDevice.
+	Management bool `json:"management,omitempty"`
+	// Minors and CapabilityMinors name GPUs and MIG devices by the nodes that the
+	// spec has already.
+	Minors           []uint32 `json:"minors,omitempty"`
+	CapabilityMinors []uint32 `json:"capabilityMinors,omitempty"`
 	// Capabilities is left unparsed, because only strict hosts refuse a bad one.
 	Capabilities string        `json:"capabilities,omitempty"`
 	Requirements []Requirement `json:"requirements,omitempty"`
@@ -49,6 +61,11 @@ type Policy struct {
 	AcceptVolumeMounts    bool
 	// SwarmVariables replace DevicesVariable if one of them is set.
 	SwarmVariables []string
+	// TrustPodEnv lets every pod name devices, as a container outside Kubernetes can.
+	TrustPodEnv bool
+	// TrustedNamespaces hold the pods that can do so anyway. Nil means
+	// DefaultTrustedNamespaces.
+	TrustedNamespaces []string
 }
 
 // Reading is what a spec comes to.
@@ -57,26 +74,69 @@ type Reading struct {
 	Request *Request
 	// Denials say what the spec asked for in vain, and name the setting.
 	Denials []string
+	// HasToolkitHook is set if the spec has a hook to remove, request or not.
+	HasToolkitHook bool
+	// FromHook is set if the request would be lost with that hook.
+	FromHook bool
 }
 
 // Mentions reports whether the spec could make a request under some policy.
 func Mentions(spec *Spec) bool {
-	if editedThroughCDI(spec.Hooks) {
+	return len(spec.toolkitHooks()) > 0 || namesDevices(spec)
+}
+
+func namesDevices(spec *Spec) bool {
+	if pod := spec.Pod(); editedThroughCDI(spec.Hooks) || (pod != nil && pod.pause) {
 		return false
 	}
 	env := environment(spec.Process.Env)
 	ids, _ := envDevices(env, nil)
 	mounted, _ := mountedLists(spec.Mounts)
-	return asks(ids) || asks(mounted) || len(env.withPrefix(swarmPrefix)) > 0
+	return asks(ids) || asks(mounted) || asks(annotatedDevices(spec.Annotations)) || len(env.withPrefix(swarmPrefix)) > 0
 }
 
 // Read returns the container's request. Of the places that can name devices, the
 // first that does counts alone.
-func Read(spec *Spec, policy Policy) (Reading, error) {
-	var reading Reading
-	if !Mentions(spec) {
+func Read(spec *Spec, policy Policy, kubelet Kubelet) (reading Reading, err error) {
+	reading.HasToolkitHook = len(spec.toolkitHooks()) > 0
+	if reading.HasToolkitHook && !editedThroughCDI(spec.Hooks) {
+		if reading.Request, err = spec.cliRequest(); err != nil || reading.Request != nil {
+			reading.FromHook = true
+			return reading, err
+		}
+	}
+	if !namesDevices(spec) {
 		return reading, nil
 	}
+
+	pod := spec.Pod()
+	if pod != nil && !spec.inKubeletsCgroup() && !kubelet.Present() {
+		pod = nil
+	}
+	if pod == nil || policy.trustsPod(spec, pod) {
+		own := reading
+		if err := own.readOwnWord(spec, policy); err != nil {
+			return Reading{}, err
+		}
+		// A pod whose word does not count after all still has its allocation.
+		refused := len(own.Denials) > 0 && (own.Request == nil || slices.Equal(own.Request.IDs, []string{MountFolder}))
+		if pod == nil || !refused {
+			return own, nil
+		}
+		if err := reading.readAllocation(spec, pod, kubelet); err != nil || reading.Request != nil {
+			return reading, err
+		}
+		own.Request = nil
+		return own, nil
+	}
+	if err := reading.readAllocation(spec, pod, kubelet); err != nil {
+		return Reading{}, err
+	}
+	return reading, nil
+}
+
+// readOwnWord takes the devices from the container's mounts or environment.
+func (r *Reading) readOwnWord(spec *Spec, policy Policy) error {
 	env := environment(spec.Process.Env)
 	envTrusted := !policy.IgnoreUnprivilegedEnv || spec.hasSysAdmin()
 	const envRefused = "ignoring %s because the container lacks CAP_SYS_ADMIN and the accept_env_when_unprivileged setting is false"
@@ -84,40 +144,47 @@ func Read(spec *Spec, policy Policy) (Reading, error) {
 	ids, channels := mountedLists(spec.Mounts)
 	source := "the mounts under " + MountFolder
 	if !policy.AcceptVolumeMounts && len(ids)+len(channels) > 0 {
-		reading.deny("ignoring %s because the accept_volume_mounts setting is false", source)
+		r.deny("ignoring %s because the accept_volume_mounts setting is false", source)
 		ids, channels = nil, nil
 	}
-	if len(ids) == 0 {
+	// Podman takes annotations from the image, so they count for no more than variables.
+	annotated := annotatedDevices(spec.Annotations)
+	switch {
+	case len(annotated) > 0 && envTrusted:
+		ids, source = annotated, "the annotations "+annotationPrefix+"*"
+	case len(ids) == 0:
 		if ids, source = envDevices(env, policy.SwarmVariables); asks(ids) && !envTrusted {
-			reading.deny(envRefused, source)
-			return reading, nil
+			r.deny(envRefused, source)
+			return nil
 		}
 	}
 	if !asks(ids) {
-		return reading, nil
+		return nil
 	}
 	if len(channels) == 0 {
 		if channels = items(env.get(imexVariable)); len(channels) > 0 && !envTrusted {
-			reading.deny(envRefused, imexVariable)
+			r.deny(envRefused, imexVariable)
 			channels = nil
 		}
 	}
 
+	ids, variables, namedChannels := splitOtherKinds(ids)
+	env, channels = append(slices.Clip(env), variables...), append(channels, namedChannels...)
 	req, err := devicesRequest(source, ids)
 	if err != nil {
-		return Reading{}, err
+		return err
 	}
 	if err := req.readExtras(env, channels); err != nil {
-		return Reading{}, err
+		return err
 	}
 	if err := req.readMIGManagement(env, spec.hasSysAdmin()); err != nil {
-		return Reading{}, err
+		return err
 	}
 	if err := req.readNeeds(env); err != nil {
-		return Reading{}, err
+		return err
 	}
-	reading.Request = req
-	return reading, nil
+	r.Request = req
+	return nil
 }
 
 func (r *Reading) deny(format, subject string) {
@@ -135,9 +202,10 @@ func devicesRequest(source string, ids []string) (*Request, error) {
 	}
 	req := &Request{Source: source}
 	for _, id := range ids {
+		management := id == ManagementDevice
 		id = withoutKind(id)
 		if all := strings.EqualFold(id, "all"); all || strings.EqualFold(id, "none") {
-			return &Request{Source: source, All: all}, nil
+			return &Request{Source: source, All: all, Management: management}, nil
 		}
 		req.IDs = append(req.IDs, id)
 	}
@@ -172,6 +240,18 @@ func envDevices(env environment, swarmVariables []string) (ids []string, source 
 	return items(value), DevicesVariable
 }
 
+// annotatedDevices returns NVIDIA's CDI names among the annotations, where the
+// engine has not applied them.
+func annotatedDevices(annotations map[string]string) []string {
+	var ids []string
+	for _, key := range slices.Sorted(maps.Keys(annotations)) {
+		if strings.HasPrefix(key, annotationPrefix) {
+			ids = append(ids, items(annotations[key])...)
+		}
+	}
+	return slices.DeleteFunc(ids, func(id string) bool { return !strings.Contains(id, "nvidia.com/") })
+}
+
 // mountedLists returns the devices and IMEX channels that mounts name.
 func mountedLists(mounts []specs.Mount) (ids, channels []string) {
 	for _, mount := range mounts {
@@ -194,14 +274,4 @@ func mountedLists(mounts []specs.Mount) (ids, channels []string) {
 		ids = append(ids, name)
 	}
 	return ids, channels
-}
-
-// editedThroughCDI recognises NVIDIA's CDI edits by their hooks. Recent ones
-// also set the variable to "void", but older ones leave an image's "all" in
-// place, and honouring that would widen what the engine granted.
-func editedThroughCDI(hooks specs.Hooks) bool {
-	return slices.ContainsFunc(hooks.CreateContainer, func(hook specs.Hook) bool {
-		name := path.Base(hook.Path)
-		return name == "nvidia-cdi-hook" || name == "nvidia-ctk"
-	})
 }

@@ -31,7 +31,7 @@ func (s *Spec) withSysAdmin() *Spec {
 
 func read(t *testing.T, spec *Spec, policy Policy) *Request {
 	t.Helper()
-	reading, err := Read(spec, policy)
+	reading, err := Read(spec, policy, nil)
 	require.NoError(t, err)
 	return reading.Request
 }
@@ -89,7 +89,7 @@ func TestTheFirstSourceThatNamesDevicesCountsAlone(t *testing.T) {
 
 func TestAnUnprivilegedEnvironmentCanBeIgnored(t *testing.T) {
 	policy := Policy{AcceptVolumeMounts: true, IgnoreUnprivilegedEnv: true}
-	reading, err := Read(specWith(devices+"0"), policy)
+	reading, err := Read(specWith(devices+"0"), policy, nil)
 	require.NoError(t, err)
 	require.Nil(t, reading.Request)
 	require.Contains(t, reading.Denials[0], "accept_env_when_unprivileged")
@@ -111,7 +111,7 @@ func TestBadValuesAreRefusedByVariable(t *testing.T) {
 		"NVIDIA_MIG_CONFIG_DEVICES=0", "NVIDIA_MIG_MONITOR_DEVICES=all",
 		MemoryLimitVariable + "=1.5", MemoryRequestVariable + "=-1", MemoryLimitVariable + "=17592186044416",
 	} {
-		_, err := Read(specWith(devices+"0", entry), Policy{})
+		_, err := Read(specWith(devices+"0", entry), Policy{}, nil)
 		variable, _, _ := strings.Cut(entry, "=")
 		require.ErrorContains(t, err, variable)
 	}
@@ -129,7 +129,7 @@ func FuzzRead(f *testing.F) {
 	f.Add("0, GPU-a,nvidia.com/gpu=all", "NVIDIA_IMEX_CHANNELS=1,2", "cdi/nvidia.com/gpu/0")
 	f.Add("none", "NVIDIA_GPU_MEMORY_LIMIT=10", "imex/1")
 	f.Fuzz(func(t *testing.T, list, entry, mount string) {
-		reading, err := Read(specWith(entry, devices+list).mounting("/dev/null", mount), Policy{AcceptVolumeMounts: true})
+		reading, err := Read(specWith(entry, devices+list).mounting("/dev/null", mount), Policy{AcceptVolumeMounts: true}, nil)
 		req := reading.Request
 		if err != nil || req == nil {
 			require.Nil(t, req)
@@ -144,4 +144,28 @@ func FuzzRead(f *testing.F) {
 		require.True(t, slices.IsSorted(req.IMEXChannels))
 		require.True(t, req.Memory == nil || req.Memory.Soft <= req.Memory.Hard)
 	})
+}
+
+func TestCDIAnnotationsComeBeforeTheEnvironment(t *testing.T) {
+	spec := specWith(devices + "all")
+	spec.Annotations = map[string]string{"cdi.k8s.io/a": "example.com/fpga=0"}
+	require.True(t, read(t, spec, Policy{}).All)
+	spec.Annotations["cdi.k8s.io/b"] = "nvidia.com/gpu=1,nvidia.com/mofed=all,nvidia.com/imex-channel=3"
+	req := read(t, spec, Policy{})
+	require.Equal(t, "1", req.List())
+	require.Equal(t, Extras{MOFED: true, IMEXChannels: []uint32{3}}, req.Extras)
+	require.Nil(t, read(t, spec, Policy{IgnoreUnprivilegedEnv: true}))
+}
+
+func TestTheHookOfCtrIsTheRequest(t *testing.T) {
+	withHook := func(flags string) *Spec {
+		spec := specWith(devices + "all")
+		spec.Hooks.CreateRuntime = []specs.Hook{{Path: "/bin/containerd", Args: strings.Fields("containerd oci-hook -- /usr/bin/nvidia-container-cli --load-kmods configure " + flags + " --pid={{pid}} {{rootfs}}")}}
+		return spec
+	}
+	require.Equal(t, &Request{Source: "--gpus", IDs: []string{"0", "1"}, Capabilities: "compute,utility"},
+		read(t, withHook("--device=0,1 --compute --utility"), Policy{IgnoreUnprivilegedEnv: true}))
+	require.Equal(t, "none", read(t, withHook("--compute"), Policy{}).List())
+	_, err := Read(withHook("--device 0"), Policy{}, nil)
+	require.ErrorContains(t, err, `unknown argument "0"`)
 }

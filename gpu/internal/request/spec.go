@@ -27,6 +27,7 @@ type Spec struct {
 		Namespaces  []specs.LinuxNamespace `json:"namespaces"`
 		UIDMappings []specs.LinuxIDMapping `json:"uidMappings"`
 		GIDMappings []specs.LinuxIDMapping `json:"gidMappings"`
+		CgroupsPath string                 `json:"cgroupsPath"`
 		MountLabel  string                 `json:"mountLabel"`
 		Resources   struct {
 			Devices []specs.LinuxDeviceCgroup `json:"devices"`

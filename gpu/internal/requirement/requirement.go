@@ -52,7 +52,7 @@ type subject struct {
 }
 
 func (s subject) check(expression string) error {
-	alternatives := strings.Fields(expression)
+	alternatives := slices.DeleteFunc(strings.Fields(expression), func(terms string) bool { return strings.Trim(terms, ",") == "" })
 	if len(alternatives) == 0 {
 		return nil
 	}
@@ -61,8 +61,8 @@ func (s subject) check(expression string) error {
 			return err
 		}
 	}
-	// Scripts and people search for these first two words.
-	return fmt.Errorf("unsatisfied condition: %.200q, found %s", alternatives[0], s)
+	// Scripts and people search for the first two words and the term after them.
+	return fmt.Errorf("unsatisfied condition: %s, found %s", strings.Trim(fmt.Sprintf("%.200q", alternatives[0]), `"`), s)
 }
 
 func (s subject) String() string {

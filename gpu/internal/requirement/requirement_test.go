@@ -20,7 +20,7 @@ func TestExpressions(t *testing.T) {
 		"arch>=7.5": "", "arch>=8.6": unmet,
 		"brand=TESLA": "", "brand!=geforce": "", "brand=geforce": unmet, "brand!=tesla": unmet,
 		"cuda>=99 brand=tesla,driver>=535": "", "cuda>=99 brand=tesla,driver>=536": unmet,
-		"cuda>=1 nonsense": "", "cuda>=99,nonsense": unmet, "cuda>=99 nonsense": malformed,
+		"cuda>=1 nonsense": "", "cuda>=99,nonsense": unmet, "cuda>=99 ,": unmet, "cuda>=99 nonsense": malformed,
 		"cuda>=": malformed, "cuda>=12.": malformed, "cuda=>1": malformed, "cuda==12.4": malformed, "os=1": malformed, "brand>a": malformed, "cuda>=-1": malformed,
 		strings.Repeat("cuda>=99 ", 10000): "over the limit",
 	} {
@@ -35,7 +35,7 @@ func TestExpressions(t *testing.T) {
 func TestEveryGPUMustPassAndNoGPUPassesTermsAboutGPUs(t *testing.T) {
 	mixed := tesla
 	mixed.GPUs = append([]GPU{{Arch: "6.1"}}, tesla.GPUs...)
-	require.EqualError(t, Check("arch>=7 brand=grid", mixed), `unsatisfied condition: "arch>=7", found cuda=12.4 driver=535.104.05 arch=6.1 brand=unknown`)
+	require.EqualError(t, Check("arch>=7 brand=grid", mixed), `unsatisfied condition: arch>=7, found cuda=12.4 driver=535.104.05 arch=6.1 brand=unknown`)
 	require.NoError(t, Check("brand=tesla brand=unknown", mixed))
 
 	none := Host{Driver: "535.1"}
@@ -51,7 +51,7 @@ func TestTheRequirementOfACUDA13Image(t *testing.T) {
 		}
 	}
 	require.NoError(t, Check(strings.Join(expression, " "), tesla))
-	require.ErrorContains(t, Check(strings.Join(expression, " "), Host{CUDA: "12.4", Driver: "550.1", GPUs: []GPU{{Brand: "geforce"}}}), `"cuda>=13.0"`)
+	require.ErrorContains(t, Check(strings.Join(expression, " "), Host{CUDA: "12.4", Driver: "550.1", GPUs: []GPU{{Brand: "geforce"}}}), "condition: cuda>=13.0,")
 }
 
 func FuzzCheck(f *testing.F) {

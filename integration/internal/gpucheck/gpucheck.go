@@ -127,7 +127,8 @@ func (r *report) record(claim string, holds bool, output string) {
 }
 
 func inContainer(device string, command ...string) (output string, succeeded bool) {
-	args := []string{"run", "--rm", "--runtime", node.Runtime, "--cpu-shares", "0", "--env", "NVIDIA_VISIBLE_DEVICES=" + device, imageName, "gpucheck"}
+	// The host's settings may heed the variable only with this capability.
+	args := []string{"run", "--rm", "--runtime", node.Runtime, "--cpu-shares", "0", "--cap-add", "CAP_SYS_ADMIN", "--env", "NVIDIA_VISIBLE_DEVICES=" + device, imageName, "gpucheck"}
 	output, err := shell.Run("ctr", append(args, command...)...)
 	return output, err == nil
 }

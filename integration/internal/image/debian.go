@@ -42,16 +42,41 @@ func Debian(root string) error {
 	for _, name := range []string{"sh", "cat", "env", "head", "ls", "seq", "sleep", "stat", "stty", "true"} {
 		errs = append(errs, AddProgram(root, name))
 	}
-	// NVIDIA's libraries need these, although newer glibcs leave them empty.
-	for _, name := range []string{"libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1"} {
-		path, err := shell.Run("gcc", "-print-file-name="+name)
-		errs = append(errs, err, addLibrary(root, strings.TrimSpace(path)))
-	}
+	errs = append(errs, addDriversNeeds(root))
 	ldconfig, err := findLdconfig()
 	if err != nil {
 		return err
 	}
 	return errors.Join(append(errs, shell.Copy(root+"/usr/sbin/ldconfig", ldconfig), Ldconfig(root))...)
+}
+
+// addDriversNeeds adds what NVIDIA's libraries link with, although newer glibcs
+// leave some of it empty.
+func addDriversNeeds(root string) error {
+	var errs []error
+	for _, name := range []string{"libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1"} {
+		path, err := shell.Run("gcc", "-print-file-name="+name)
+		errs = append(errs, err, addLibrary(root, strings.TrimSpace(path)))
+	}
+	return errors.Join(errs...)
+}
+
+// ForDriverClient fills root with one program, in /usr/bin, and with as much of
+// glibc as it and the driver's libraries need.
+func ForDriverClient(root, program string) error {
+	errs := []error{
+		shell.Copy(root+"/usr/bin/"+filepath.Base(program), program),
+		AddLibrariesOf(root, program),
+		addDriversNeeds(root),
+		shell.Link(root+"/lib", "usr/lib"),
+		shell.Link(root+"/lib64", "usr/lib64"),
+		shell.WriteFile(root+"/etc/ld.so.conf", "include /etc/ld.so.conf.d/*.conf\n/usr/lib/"+shell.Triplet()+"\n", 0o644),
+	}
+	const notice = "/usr/share/doc/libc6/copyright"
+	if text, err := os.ReadFile(notice); err == nil {
+		errs = append(errs, shell.WriteFile(root+notice, string(text), 0o644))
+	}
+	return errors.Join(errs...)
 }
 
 // AddProgram copies a program on the machine's PATH to /usr/bin, with its

@@ -23,12 +23,15 @@ import (
 
 // Names and places inside the sandbox.
 const (
-	Runtime = "io.containerd.nvidia.v2"
-	Shim    = "/usr/local/bin/containerd-shim-nvidia-v2"
-	Nvshim  = "/usr/local/bin/nvshim"
-	Runc    = "/usr/local/bin/runc"
-	Address = "/run/containerd/containerd.sock"
-	LogFile = "/tmp/containerd.log"
+	Runtime      = "io.containerd.nvidia.v2"
+	Shim         = "/usr/local/bin/containerd-shim-nvidia-v2"
+	Nvshim       = "/usr/local/bin/nvshim"
+	Wrapper      = "/usr/local/bin/nvshim-runc"
+	Runc         = "/usr/local/bin/runc"
+	StockRuntime = "io.containerd.runc.v2"
+	StockShim    = "/usr/local/bin/containerd-shim-runc-v2"
+	Address      = "/run/containerd/containerd.sock"
+	LogFile      = "/tmp/containerd.log"
 
 	configFile = "/etc/containerd/config.toml"
 )
@@ -69,8 +72,10 @@ func (p Programs) Install() error {
 		os.RemoveAll("/usr/bin/nvshim"),
 		shell.Copy(Shim, filepath.Join(p.Product, filepath.Base(Shim))),
 		shell.Copy(Nvshim, filepath.Join(p.Product, filepath.Base(Nvshim))),
+		shell.Link(Wrapper, filepath.Base(Shim)),
 		shell.Link(Runc, filepath.Join(p.Runc, "runc")),
 		shell.Link("/usr/local/bin/containerd", filepath.Join(p.Containerd, "containerd")),
+		shell.Link(StockShim, filepath.Join(p.Containerd, filepath.Base(StockShim))),
 		shell.Link("/usr/local/bin/ctr", filepath.Join(p.Containerd, "ctr")),
 	)
 }

@@ -98,6 +98,8 @@ func HideDriver() error {
 		removeMachinesDriver(),
 		os.RemoveAll("/etc/containerd-shim-nvidia"),
 		os.RemoveAll("/etc/nvidia-container-runtime"),
+		os.RemoveAll("/etc/cdi"),
+		os.RemoveAll("/var/lib/kubelet"),
 		os.MkdirAll(controlDir, 0o755),
 		setControl("count", 4),
 		writeDevices(""),

@@ -16,9 +16,9 @@ import (
 type Layout struct {
 	Root                   string
 	Libraries, Libraries32 string
-	// GraphicsLibraries defaults to Libraries.
-	GraphicsLibraries string
-	Tools, Firmware   string
+	// GraphicsLibraries and VDPAU default to Libraries.
+	GraphicsLibraries, VDPAU string
+	Tools, Firmware          string
 	// Shared holds vulkan/ and nvidia/.
 	Shared, Xorg string
 	// VulkanLibrary is what the manifests name, in place of libGLX_nvidia.so.0.
@@ -33,7 +33,7 @@ type Layout struct {
 func Installer() Layout {
 	return Layout{
 		Libraries: LibraryDir(), Libraries32: "/usr/lib/i386-linux-gnu", Tools: "/usr/bin", Firmware: "/lib/firmware",
-		Shared: "/usr/share", Xorg: "/usr/lib/xorg/modules/drivers",
+		VDPAU: LibraryDir() + "/vdpau", Shared: "/usr/share", Xorg: "/usr/lib/xorg/modules/drivers",
 	}
 }
 
@@ -46,7 +46,7 @@ func (l Layout) path(elements ...string) string {
 const (
 	computeLibraries = `libcudadebugger:1 libnvidia-cfg:1 libnvidia-nscq:2 libnvidia-opencl:1 libnvidia-gpucomp:V libnvidia-ptxjitcompiler:1
 		libnvidia-allocator:1 libnvidia-pkcs11:V libnvidia-pkcs11-openssl3:V libnvidia-nvvm:4 libnvidia-tileiras:V libnvidia-sandboxutils:1
-		libvdpau_nvidia:1 libnvidia-encode:1 libnvidia-opticalflow:1 libnvcuvid:1 libnvidia-ngx:1`
+		libnvidia-encode:1 libnvidia-opticalflow:1 libnvcuvid:1 libnvidia-ngx:1`
 	graphicsLibraries = `libnvidia-eglcore:V libnvidia-glcore:V libnvidia-tls:V libnvidia-glsi:V libnvidia-fbc:1 libnvidia-rtcore:V libnvoptix:1
 		libGLX_nvidia:0 libEGL_nvidia:0 libGLESv2_nvidia:2 libGLESv1_CM_nvidia:1 libnvidia-glvkspirv:V libnvidia-present:V`
 )
@@ -65,6 +65,8 @@ func (l Layout) Install(version string) error {
 	}
 	errs = append(errs,
 		native.install(l.path(l.Libraries), "libnvidia-nvvm70.so.4", "libnvidia-nvvm70.so.4"),
+		native.install(l.path(cmp.Or(l.VDPAU, l.Libraries)), "libvdpau_nvidia.so."+version, "libvdpau_nvidia.so.1"),
+		shell.Link(l.path(l.Libraries, "libnvidia-ngx.so"), "libnvidia-ngx.so."+version),
 		native.install(l.path(graphics), "libnvidia-vulkan-producer.so."+version, ""),
 		shell.WriteFile(l.path(l.Firmware, "nvidia", version, "gsp_tu10x.bin"), "simulated firmware\n", 0o644))
 	for _, platform := range []string{"gbm", "wayland", "xcb", "xlib"} {

@@ -1,0 +1,75 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"nvshim/cmd/internal/config"
+	"nvshim/cmd/internal/pluginconfig"
+	"nvshim/gpu/deviceplugin"
+	"nvshim/gpu/probe"
+)
+
+func devicePluginCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "device-plugin",
+		Short: "Offer the GPUs to kubelet",
+		Long: `Offer the GPUs to kubelet as nvidia.com/gpu, until SIGTERM. It waits for the driver
+and for kubelet. Each flag can also be set as a variable: MIG_STRATEGY for
+--mig-strategy. A flag beats a variable, which beats the config file.`,
+		Example: "  sudo nvshim device-plugin --mig-strategy mixed --exclude-devices 0",
+		Args:    cobra.NoArgs,
+	}
+	flags := pluginconfig.Define(cmd.Flags())
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		pluginConfig, err := flags.Config(os.Getenv)
+		if err != nil {
+			return err
+		}
+		pluginConfig.LoadSettings = config.Load
+		return deviceplugin.Run(cmd.Context(), pluginConfig)
+	}
+	cmd.AddCommand(readyCommand())
+	return cmd
+}
+
+func readyCommand() *cobra.Command {
+	var address string
+	cmd := &cobra.Command{
+		Use:   "ready",
+		Short: "Ask a running plugin's /healthz, which kubelet cannot reach on loopback",
+		Args:  cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			// The zero Transport uses no proxy.
+			client := http.Client{Timeout: 5 * time.Second, Transport: &http.Transport{}}
+			response, err := client.Get("http://" + address + "/healthz")
+			if err != nil {
+				return fmt.Errorf("no plugin answers: %w", err)
+			}
+			defer response.Body.Close()
+			if reason, _ := io.ReadAll(io.LimitReader(response.Body, 4096)); response.StatusCode != http.StatusOK {
+				return errors.New(strings.TrimSpace(string(reason)))
+			}
+			return nil
+		},
+	}
+	cmd.Flags().StringVar(&address, "listen", pluginconfig.DefaultListen, "the plugin's address")
+	return cmd
+}
+
+func watchCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:    probe.WatchVerb + " NVML UUID...",
+		Short:  "Watch GPUs for the device plugin",
+		Hidden: true,
+		Args:   cobra.MinimumNArgs(2),
+		RunE:   func(_ *cobra.Command, args []string) error { return probe.Watch(args[0], args[1:]) },
+	}
+}

@@ -1,0 +1,80 @@
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: nvshim-device-plugin
+  namespace: kube-system
+data:
+  config.yaml: |
+    version: v1
+
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: nvshim-device-plugin
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: nvshim-device-plugin
+      app.kubernetes.io/instance: nvshim
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: nvshim-device-plugin
+        app.kubernetes.io/instance: nvshim
+    spec:
+      runtimeClassName: nvidia
+      priorityClassName: system-node-critical
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      tolerations:
+        - effect: NoSchedule
+          key: nvidia.com/gpu
+          operator: Exists
+      containers:
+        - name: plugin
+          image: localhost/nvshim-device-plugin:local
+          imagePullPolicy: IfNotPresent
+          args:
+            - --config-file=/etc/device-plugin/config.yaml
+          env:
+            # The shim heeds this only in one of its trusted_namespaces.
+            - name: NVIDIA_VISIBLE_DEVICES
+              value: management.nvidia.com/gpu=all
+          readinessProbe:
+            exec:
+              command: [nvshim, device-plugin, ready]
+            timeoutSeconds: 6
+          resources:
+            requests:
+              cpu: 10m
+              memory: 64Mi
+          # It is root only because root owns kubelet's folders.
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: config, mountPath: /etc/device-plugin, readOnly: true}
+            - {name: inventory, mountPath: /run/containerd-shim-nvidia}
+            - {name: health, mountPath: /var/lib/containerd-shim-nvidia/plugin}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: labels, mountPath: /etc/kubernetes/node-feature-discovery/features.d}
+      volumes:
+        - name: config
+          configMap:
+            name: nvshim-device-plugin
+        - name: inventory
+          emptyDir: {}
+        - name: health
+          hostPath: {path: /var/lib/containerd-shim-nvidia/plugin, type: DirectoryOrCreate}
+        - name: device-plugins
+          hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
+        - name: pod-resources
+          hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}
+        - name: labels
+          hostPath: {path: /etc/kubernetes/node-feature-discovery/features.d, type: DirectoryOrCreate}

@@ -1,0 +1,88 @@
+package deviceplugin
+
+import (
+	"time"
+
+	"nvshim/gpu"
+)
+
+// The values of Config.MIGStrategy.
+const (
+	// MIGNone offers whole GPUs, split or not.
+	MIGNone = "none"
+	// MIGSingle offers MIG devices under the name of their GPU.
+	MIGSingle = "single"
+	// MIGMixed offers MIG devices under a name for each profile.
+	MIGMixed = "mixed"
+)
+
+// The values of Config.ListStrategies.
+const (
+	ListInEnv            = "envvar"
+	ListAsMounts         = "volume-mounts"
+	ListAsCDIAnnotations = "cdi-annotations"
+	ListAsCDIDevices     = "cdi-cri"
+)
+
+// Config must be complete: it has no defaults.
+type Config struct {
+	// LoadSettings returns the host's settings, which the probe needs.
+	LoadSettings func() (gpu.Settings, error)
+
+	MIGStrategy string
+	// Exclude lists GPUs and MIG devices, by any id, that are not offered.
+	Exclude []string
+	// GPUNames and MIGNames name resources by model and by profile. The first match wins.
+	GPUNames, MIGNames []Naming
+	Sharing            []Sharing
+	// OnePerContainer refuses a request for several replicas.
+	OnePerContainer bool
+	// Pack prefers the fullest GPU for a replica or MIG device, and not the emptiest.
+	Pack bool
+
+	ListStrategies      []string
+	IDsByIndex          bool
+	PassDeviceSpecs     bool
+	CDIAnnotationPrefix string
+	// CDIFile is where a plugin that runs on the host describes its devices.
+	CDIFile             string
+	GDS, MOFED, GDRCopy bool
+	IMEXChannels        []int
+	// IMEXRequired holds the resources back on a driver without IMEX channels.
+	IMEXRequired bool
+
+	// IgnoredXids cost no capacity, and CriticalXids do even if they are ignored.
+	IgnoredXids, CriticalXids []uint64
+	IgnoreAllXids             bool
+	// ProbeInterval is also the least time that a faulty GPU stays out.
+	ProbeInterval time.Duration
+	HealthFile    string
+
+	KubeletSocket, PodResourcesSocket string
+	// LabelsFile and Listen turn their features off if they are empty.
+	LabelsFile, Listen string
+	MachineTypeFile    string
+	NoTimestamp        bool
+}
+
+// DefaultIgnoredXids are errors of an application, after which the GPU works on.
+func DefaultIgnoredXids() []uint64 {
+	return []uint64{13, 31, 43, 45, 68, 94}
+}
+
+// Naming gives a resource name to the devices that match a pattern, in which *
+// stands for any text.
+type Naming struct {
+	Pattern, Name string
+}
+
+// Sharing offers the devices of a resource several times over.
+type Sharing struct {
+	Name string
+	// Rename is the name of the shared devices. It may equal Name.
+	Rename   string
+	Replicas int
+	// IDs or Count pick some of the devices. With neither, all are shared.
+	IDs   []string
+	Count int
+}

@@ -1,0 +1,144 @@
+package deviceplugin
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"nvshim/gpu/internal/inventory"
+)
+
+// labelWriter keeps the file that node-feature-discovery turns into node labels.
+type labelWriter struct {
+	config  Config
+	written labels
+}
+
+func (w *labelWriter) write(o *offer) error {
+	machine, _ := os.ReadFile(w.config.MachineTypeFile)
+	l := labelsOf(o, w.config.MIGStrategy, string(machine))
+	if w.config.LabelsFile == "" || maps.Equal(l, w.written) {
+		return nil
+	}
+	var text strings.Builder
+	for _, key := range slices.Sorted(maps.Keys(l)) {
+		fmt.Fprintf(&text, "%s%s=%s\n", resourcePrefix, key, l[key])
+	}
+	if !w.config.NoTimestamp {
+		fmt.Fprintf(&text, "%sgfd.timestamp=%d\n", resourcePrefix, time.Now().Unix())
+	}
+	if err := writeFile(w.config.LabelsFile, []byte(text.String())); err != nil {
+		return fmt.Errorf("cannot write the node's labels: %w", err)
+	}
+	w.written = l
+	return nil
+}
+
+func (w *labelWriter) remove() {
+	if w.written != nil {
+		_ = os.Remove(w.config.LabelsFile)
+	}
+}
+
+// labels are keyed without their prefix.
+type labels map[string]string
+
+var notInLabels = regexp.MustCompile(`[^A-Za-z0-9._-]+`)
+
+// set leaves out what is unknown, and makes the rest a valid label value.
+func (l labels) set(key, value string) {
+	const maxLength = 63
+	value = notInLabels.ReplaceAllString(strings.Join(strings.Fields(value), "-"), "")
+	if value = strings.Trim(value[:min(len(value), maxLength)], "._-"); value != "" {
+		l[key] = value
+	}
+}
+
+func (l labels) setNumber(key string, value int) {
+	l[key] = strconv.Itoa(value)
+}
+
+// setFields spreads the fields of a dotted version over keys.
+func (l labels) setFields(version, prefix string, names ...string) {
+	for i, field := range strings.SplitN(version, ".", len(names)) {
+		l.set(prefix+names[i], field)
+	}
+}
+
+func labelsOf(o *offer, strategy, machine string) labels {
+	l, inv := labels{}, o.inventory
+	l.setFields(inv.Driver.Version, "cuda.driver-version.", "major", "minor", "revision")
+	l.setFields(inv.Driver.Version, "cuda.driver.", "major", "minor", "rev")
+	l.set("cuda.driver-version.full", inv.Driver.Version)
+	l.setFields(inv.CUDAVersion, "cuda.runtime-version.", "major", "minor")
+	l.setFields(inv.CUDAVersion, "cuda.runtime.", "major", "minor")
+	l.set("cuda.runtime-version.full", inv.CUDAVersion)
+	l.set("gpu.machine", cmp.Or(strings.TrimSpace(machine), "unknown"))
+	l.set("mig.strategy", strategy)
+	l.set("mig.capable", strconv.FormatBool(slices.ContainsFunc(o.gpus, func(g inventory.GPU) bool { return g.MIGCapable })))
+	l.set("mps.capable", "false")
+	if len(o.gpus) > 0 {
+		first := o.gpus[0]
+		l.set("gpu.product", first.Model)
+		l.setNumber("gpu.count", len(o.gpus))
+		l.setFields(first.Arch, "gpu.compute.", "major", "minor")
+		l.set("gpu.family", family(first.Arch))
+	}
+	// In this order, a resource's shared part has the last word.
+	for _, resource := range slices.Sorted(maps.Keys(o.resources)) {
+		name, renamed := strings.CutSuffix(strings.TrimPrefix(resource, resourcePrefix), ".shared")
+		l.describe(name+".", o.resources[resource], renamed)
+	}
+	return l
+}
+
+func (l labels) describe(prefix string, devices []device, renamed bool) {
+	first := devices[0]
+	product, memory := first.gpu.Model, first.gpu.MemoryBytes
+	if mig := first.mig; isMixed(devices) {
+		product += "-MIG-INVALID"
+	} else if mig != nil {
+		product, memory = product+"-MIG-"+profileLabel(mig.Profile), mig.MemoryBytes
+		if mig.Multiprocessors > 0 {
+			l.setNumber(prefix+"multiprocessors", mig.Multiprocessors)
+			l.setNumber(prefix+"slices.gi", mig.GPUSlices)
+			l.setNumber(prefix+"slices.ci", mig.ComputeSlices)
+		}
+		for engine, count := range mig.Engines {
+			l.setNumber(prefix+"engines."+engine, count)
+		}
+	}
+	l.set(prefix+"sharing-strategy", "none")
+	if first.replicas > 0 {
+		l.set(prefix+"sharing-strategy", "time-slicing")
+		if !renamed {
+			product += "-SHARED"
+		}
+	}
+	distinct := map[string]bool{}
+	for _, d := range devices {
+		distinct[d.uuid()] = true
+	}
+	l.setNumber(prefix+"count", len(distinct))
+	l.setNumber(prefix+"replicas", max(1, first.replicas))
+	if first.gpu.Model != "" {
+		l.set(prefix+"product", product)
+	}
+	if memory > 0 {
+		l.setNumber(prefix+"memory", int(memory>>20))
+	}
+}
+
+// family names the architecture of a compute capability.
+func family(arch string) string {
+	major, _, _ := strings.Cut(arch, ".")
+	exceptions := map[string]string{"7.5": "turing", "8.9": "ada-lovelace"}
+	byMajor := map[string]string{"3": "kepler", "5": "maxwell", "6": "pascal", "7": "volta", "8": "ampere", "9": "hopper", "10": "blackwell", "11": "blackwell", "12": "blackwell"}
+	return cmp.Or(exceptions[arch], byMajor[major])
+}

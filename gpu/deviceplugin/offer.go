@@ -1,0 +1,184 @@
+package deviceplugin
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"nvshim/gpu/internal/grant"
+	"nvshim/gpu/internal/inventory"
+)
+
+const (
+	resourcePrefix = "nvidia.com/"
+	// GPUResource is the name of whole GPUs, unless the Config gives them another.
+	GPUResource = resourcePrefix + "gpu"
+
+	replicaSeparator = "::"
+)
+
+// device is what kubelet counts as one: a GPU, a MIG device, or a replica of either.
+type device struct {
+	id  string
+	gpu *inventory.GPU
+	mig *inventory.MIGDevice // nil for a whole GPU
+	// replicas is 0 unless the device is shared.
+	replicas int
+	healthy  bool
+}
+
+func (d device) uuid() string {
+	if d.mig != nil {
+		return d.mig.UUID
+	}
+	return d.gpu.UUID
+}
+
+func (d device) index() string {
+	if d.mig != nil {
+		return fmt.Sprint(d.gpu.Index, ":", d.mig.Index)
+	}
+	return strconv.Itoa(d.gpu.Index)
+}
+
+// offer is all that the plugin has to give at one moment. It is never changed.
+type offer struct {
+	inventory *inventory.Inventory
+	// gpus include those that no longer answer, as they were last seen.
+	gpus      []inventory.GPU
+	faults    map[string]string // by UUID
+	resources map[string][]device
+	// warnings tell where the Config does not fit the host.
+	warnings []string
+}
+
+func makeOffer(config Config, inv *inventory.Inventory, gpus []inventory.GPU, faults map[string]string) *offer {
+	o := &offer{inventory: inv, gpus: gpus, faults: faults, resources: map[string][]device{}}
+	excluded := o.uuidsOf(config.Exclude, "the exclusions")
+	for i := range gpus {
+		if !slices.Contains(excluded, gpus[i].UUID) {
+			o.addGPU(config, &gpus[i], excluded)
+		}
+	}
+	if config.MIGStrategy == MIGSingle {
+		for name, devices := range o.resources {
+			if isMixed(devices) {
+				o.warn("the MIG strategy is single, but the devices of %s differ, so a pod may get any of them: use the strategy mixed", name)
+			}
+		}
+	}
+	for _, sharing := range config.Sharing {
+		o.share(sharing)
+	}
+	return o
+}
+
+func (o *offer) warn(format string, args ...any) {
+	o.warnings = append(o.warnings, fmt.Sprintf(format, args...))
+}
+
+// uuidsOf passes over unknown ids, because one file may serve many nodes.
+func (o *offer) uuidsOf(ids []string, source string) []string {
+	var uuids []string
+	for _, id := range ids {
+		uuid, err := grant.Find(id, source, o.gpus)
+		if err != nil {
+			o.warn("passing over an id: %v", err)
+			continue
+		}
+		uuids = append(uuids, uuid)
+	}
+	return uuids
+}
+
+func (o *offer) addGPU(config Config, gpu *inventory.GPU, excluded []string) {
+	name := nameFor(config.GPUNames, gpu.Model, GPUResource, false)
+	healthy := o.faults[gpu.UUID] == ""
+	if !gpu.MIGEnabled || config.MIGStrategy == MIGNone {
+		if gpu.MIGEnabled {
+			o.warn("GPU %d is in MIG mode, so CUDA cannot use it whole: set the MIG strategy to single or mixed", gpu.Index)
+		}
+		o.resources[name] = append(o.resources[name], device{id: gpu.UUID, gpu: gpu, healthy: healthy})
+		return
+	}
+	for i, mig := range gpu.MIG {
+		if slices.Contains(excluded, mig.UUID) {
+			continue
+		}
+		if config.MIGStrategy == MIGMixed {
+			// A compute instance that shares its memory with others isolates nothing.
+			if mig.Profile == "" || strings.Contains(mig.Profile, "c.") {
+				o.warn("not offering %s: its profile %q does not fill a GPU instance", mig.UUID, mig.Profile)
+				continue
+			}
+			name = resourcePrefix + "mig-" + profileLabel(mig.Profile)
+		}
+		migName := nameFor(config.MIGNames, mig.Profile, name, true)
+		o.resources[migName] = append(o.resources[migName], device{id: mig.UUID, gpu: gpu, mig: &gpu.MIG[i], healthy: healthy})
+	}
+}
+
+func profileLabel(profile string) string {
+	return strings.NewReplacer("+", ".", ",", ".").Replace(profile)
+}
+
+// nameFor matches a pattern against any part of text, unless whole is set: the
+// profile 1g.5gb is part of 1g.5gb+me.
+func nameFor(namings []Naming, text, fallback string, whole bool) string {
+	for _, naming := range namings {
+		expression := strings.ReplaceAll(regexp.QuoteMeta(naming.Pattern), `\*`, ".*")
+		if whole {
+			expression = "^" + expression + "$"
+		}
+		if matched, _ := regexp.MatchString(expression, text); matched {
+			return naming.Name
+		}
+	}
+	return fallback
+}
+
+func isMixed(devices []device) bool {
+	return slices.ContainsFunc(devices, func(d device) bool { return d.profile() != devices[0].profile() })
+}
+
+func (d device) profile() string {
+	if d.mig == nil {
+		return ""
+	}
+	return d.mig.Profile
+}
+
+func (o *offer) share(sharing Sharing) {
+	picked := o.uuidsOf(sharing.IDs, "the devices to share")
+	var kept, replicas []device
+	for i, d := range o.resources[sharing.Name] {
+		if d.replicas > 0 || (sharing.Count > 0 && i >= sharing.Count) || (sharing.IDs != nil && !slices.Contains(picked, d.uuid())) {
+			kept = append(kept, d)
+			continue
+		}
+		d.replicas = sharing.Replicas
+		for n := range sharing.Replicas {
+			d.id = d.uuid() + replicaSeparator + strconv.Itoa(n)
+			replicas = append(replicas, d)
+		}
+	}
+	if len(replicas) == 0 {
+		o.warn("time-slicing names %s, but this node has no such device", sharing.Name)
+		return
+	}
+	if o.resources[sharing.Name] = kept; kept == nil {
+		delete(o.resources, sharing.Name)
+	}
+	o.resources[sharing.Rename] = append(o.resources[sharing.Rename], replicas...)
+}
+
+// byID returns the devices of a resource.
+func (o *offer) byID(resource string) map[string]device {
+	devices := make(map[string]device, len(o.resources[resource]))
+	for _, d := range o.resources[resource] {
+		devices[d.id] = d
+	}
+	return devices
+}

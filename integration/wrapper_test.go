@@ -1,0 +1,133 @@
+//go:build integration
+
+package integration
+
+import (
+	"encoding/json"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"nvshim/integration/internal/node"
+	"nvshim/integration/internal/shell"
+)
+
+// onStockShim returns the flags of `ctr run` for containerd's own shim.
+func onStockShim(flags ...string) []string {
+	return append([]string{"--runtime=" + node.StockRuntime}, flags...)
+}
+
+func (h *host) linkOldNames() {
+	h.Helper()
+	for _, name := range []string{"nvidia-container-cli", "nvidia-container-runtime-hook", "nvidia-container-runtime"} {
+		h.NoError(shell.Link("/usr/local/bin/"+name, node.Shim))
+	}
+}
+
+func TestCtrGpusGivesThoseGPUsWhateverTheImageSays(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		if h.containerdAtLeast(2, 3) {
+			h.must("nvshim", "cdi", "generate", "--output=/var/run/cdi/nvshim.yaml")
+		} else {
+			h.linkOldNames()
+			h.Contains(h.refusal(onStockShim("--gpus=0")...), "select the runtime io.containerd.nvidia.v2")
+			h.Contains(h.refusal("--gpus=9"), `unknown GPU "9" in --gpus`)
+		}
+		h.Equal("nvidia0 nvidia2\n195:3: denied (EPERM)\n"+driverLoaded, h.sh(listGPUNodes+"; check mknod 195:3; "+loadDriver, "--gpus=0", "--gpus=2", gpus("all")))
+	})
+}
+
+func TestTheWrapperServesTheStockShim(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.linkOldNames()
+		for _, name := range []string{"nvshim-runc", "nvidia-container-runtime"} {
+			binary := "--runc-binary=" + name
+			h.Equal("nvidia3\n"+driverLoaded, h.sh(listGPUNodes+";"+loadDriver, onStockShim(binary, gpus("1"), env("NVIDIA_REQUIRE_CUDA=cuda>=99"))...))
+			h.Contains(h.refusal(onStockShim(binary, gpus("9"))...), `OCI runtime create failed: unknown GPU "9" in NVIDIA_VISIBLE_DEVICES`)
+		}
+		h.eventuallyLogged("unsatisfied condition: cuda>=99")
+
+		h.configure("probe_timout = 1")
+		h.Equal("plain\n", h.sh("echo plain", onStockShim("--runc-binary=nvshim-runc")...))
+		other := h.wrapRunc("/opt/other-runc")
+		h.configure(`runtimes = ["absent", "nvshim-runc", "/opt/other-runc"]`)
+		h.Equal("nvidia3\n", h.sh(listGPUNodes, onStockShim("--runc-binary=nvshim-runc", gpus("1"))...))
+		h.Len(other.calls("create"), 1)
+	})
+}
+
+func TestTheWrapperKeepsToTheKubernetesPolicy(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.NoError(os.MkdirAll("/var/lib/kubelet/device-plugins", 0o755))
+		kubelet := h.restartWithCRI(criBase + "[plugins.\"io.containerd.grpc.v1.cri\".containerd.runtimes.runc.options]\nBinaryName = \"nvshim-runc\"\n")
+		log, err := kubelet.runPod("runc", "all", "sh", "-c", listGPUNodes)
+		h.NoError(err)
+		h.Contains(log, "nvidia[0-9]*")
+		h.eventuallyLogged("has no allocation")
+
+		h.configure(`trusted_namespaces = ["test"]`)
+		log, err = kubelet.runPod("runc", "0", "sh", "-c", listGPUNodes)
+		h.NoError(err)
+		h.Contains(log, "nvidia2")
+	})
+}
+
+// bundleFor returns a bundle as Podman or a person would make one.
+func (h *host) bundleFor(script string) (dir string, setRequest func(devices string)) {
+	h.Helper()
+	root := h.copyOfDebian()
+	dir = filepath.Dir(root)
+	h.must("runc", "spec", "--bundle", dir)
+	return dir, func(devices string) {
+		var spec specs.Spec
+		h.NoError(json.Unmarshal([]byte(h.read(dir+"/config.json")), &spec))
+		spec.Root.Path, spec.Process.Terminal, spec.Process.Rlimits = "root", false, nil
+		spec.Process.Args, spec.Process.Env = []string{"sh", "-c", script}, []string{"PATH=/usr/bin", "NVIDIA_VISIBLE_DEVICES=" + devices}
+		config, err := json.Marshal(spec)
+		h.NoError(err)
+		h.write(dir+"/config.json", string(config))
+	}
+}
+
+func TestTheWrapperRunsABundleAgainWithOnlyItsNewRequest(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		dir, setRequest := h.bundleFor(listGPUNodes)
+		for _, c := range [][2]string{{"0", "nvidia2\n"}, {"0", "nvidia2\n"}, {"1", "nvidia3\n"}, {"void", "nvidia[0-9]*\n"}} {
+			setRequest(c[0])
+			// Podman passes no environment.
+			h.Equal(c[1], h.must("env", "-i", "-C", dir, node.Wrapper, "--root", "/run/test", "run", "by-hand"))
+		}
+		h.NotContains(h.read(dir+"/config.json"), "/nvidia")
+	})
+}
+
+func TestTheWrapperLeavesTheBundleAloneOnAMistake(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		dir, setRequest := h.bundleFor("true")
+		setRequest("0")
+		before := h.read(dir + "/config.json")
+		h.write("/tmp/broken/config.json", `{"process": `)
+		for args, complaint := range map[string]string{
+			"create --bundle " + dir + " --frobnicate c": `unknown flag "--frobnicate"`,
+			"--frobnicate create -b " + dir + " c":       `unknown flag "--frobnicate"`,
+			"create -b " + dir:                           "create takes one container id",
+			"restore -b " + dir + "/root c":              "is not a bundle",
+			"run --bundle=/tmp/broken c":                 "parse /tmp/broken/config.json",
+		} {
+			log := h.TempDir() + "/log.json"
+			output, err := exec.Command(node.Wrapper, append([]string{"--log", log, "--log-format=json"}, strings.Fields(args)...)...).CombinedOutput()
+			h.Error(err)
+			h.Contains(string(output), complaint)
+			var entry struct{ Level, Msg string }
+			h.NoError(json.Unmarshal([]byte(h.read(log)), &entry))
+			h.Equal("error "+strings.TrimSpace(string(output)), entry.Level+" "+entry.Msg)
+		}
+		h.Contains(h.must(node.Wrapper, "create", "--bundle", dir, "--help"), "runc create")
+		h.Equal(before, h.read(dir+"/config.json"))
+		h.Equal(h.must("runc", "features"), h.must(node.Wrapper, "features"))
+	})
+}
