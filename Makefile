@@ -3,7 +3,7 @@ DESTDIR ?=
 GO ?= go
 SUDO ?= $(if $(filter 0,$(shell id -u)),,sudo)
 
-VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
+VERSION ?= $(shell contrib/packaging/version.sh)
 REVISION ?= $(shell git rev-parse --verify --quiet HEAD 2>/dev/null || echo unknown)
 
 # What the demo and the tests run on. Each is built once, into .tools.
@@ -15,6 +15,10 @@ OLDER_RUNC_VERSION := 1.1.15
 FORGETFUL_RUNC_VERSION := 1.1.5
 KUBERNETES_VERSION := 1.34.3
 CRITEST_VERSION := 1.37.0
+TOOLKIT_VERSION := 1.20.2
+NFPM_VERSION := 2.48.0
+# That of RHEL 8.
+GLIBC_VERSION := 2.28
 GOLANGCI_LINT_VERSION := 2.15.0
 
 TOOLS := $(CURDIR)/.tools
@@ -26,7 +30,11 @@ KUBERNETES_PROGRAMS := etcd kube-apiserver kube-controller-manager kube-schedule
 KUBERNETES := $(if $(shell for program in $(KUBERNETES_PROGRAMS); do command -v $$program >/dev/null || echo missing; done),$(if $(shell command -v micromamba)$(wildcard $(TOOLS)/kubernetes-$(KUBERNETES_VERSION)),$(TOOLS)/kubernetes-$(KUBERNETES_VERSION)/bin))
 GOLANGCI_LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 
+TOOLKIT := $(TOOLS)/toolkit-$(TOOLKIT_VERSION)
+NFPM := $(TOOLS)/nfpm-$(NFPM_VERSION)/nfpm
+
 BIN := bin
+PACKAGES := bin/packages
 PROGRAMS := $(BIN)/containerd-shim-nvidia-v2 $(BIN)/nvshim
 LDFLAGS := -s -w -X nvshim/cmd/internal/version.Version=$(VERSION) -X nvshim/cmd/internal/version.Revision=$(REVISION)
 PRODUCT := $(CURDIR)/bin
@@ -34,12 +42,12 @@ BED = -product=$(PRODUCT) -containerd=$(CONTAINERD) -runc=$(RUNC)
 BED_TOOLS = $(CONTAINERD)/containerd $(RUNC)/runc
 BED_TEST = $(GO) test -count=1 -v -timeout=0 -exec '$(SUDO)' ./integration
 # The tests whose outcome depends most on the versions of containerd and runc.
-MATRIX_TESTS := ItsLife|ReachesItsGPU|Restart|IsAway|Killed|Pod|Handler|Options|ReachRunc|UserNamespace|OneByOne|Signals|SharedPID|Terminal|CtrGpus|Wrapper
+MATRIX_TESTS := ItsLife|ReachesItsGPU|Restart|IsAway|Killed|Pod|Handler|Options|ReachRunc|UserNamespace|OneByOne|Signals|SharedPID|Terminal|CtrGpus|Wrapper|Install
 
 # go-nvml binds the functions that NVIDIA has deprecated too.
 export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
-.PHONY: image manifests test-kubernetes test-docker build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
+.PHONY: bench package test-package image manifests test-kubernetes test-docker build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
 
 build: $(PROGRAMS) ## Build the shim, nvshim and nvshim-runc into bin/
 	ln -sfn containerd-shim-nvidia-v2 $(BIN)/nvshim-runc
@@ -56,13 +64,27 @@ $(BIN)/nvshim: FORCE
 
 # sudo's PATH seldom has Go, and then what is in bin/ is installed as it is. Each
 # program is renamed into place, because running shims execute it as their hook.
-install: $(if $(shell command -v $(GO)),build,$(filter-out $(wildcard $(PROGRAMS)),$(PROGRAMS))) ## Install bin/ under DESTDIR and PREFIX (/usr/local)
+install: $(if $(shell command -v $(GO)),build,$(filter-out $(wildcard $(PROGRAMS)),$(PROGRAMS))) ## Install the programs, units, manual and completions under DESTDIR and PREFIX (/usr/local)
 	install -d '$(DESTDIR)$(PREFIX)/bin'
 	for program in $(notdir $(PROGRAMS)); do \
 		target='$(DESTDIR)$(PREFIX)/bin/'$$program; \
-		install -m 755 bin/$$program "$$target.new" && mv -f "$$target.new" "$$target" || exit; \
+		install -m 755 $(BIN)/$$program "$$target.new" && mv -f "$$target.new" "$$target" || exit; \
 	done
 	ln -sfn containerd-shim-nvidia-v2 '$(DESTDIR)$(PREFIX)/bin/nvshim-runc'
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/systemd/system' contrib/systemd/*.service
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/doc/containerd-shim-nvidia/docs' docs/*
+	install -m 644 README.md '$(DESTDIR)$(PREFIX)/share/doc/containerd-shim-nvidia/'
+	for script in bash:bash-completion/completions/nvshim zsh:zsh/site-functions/_nvshim fish:fish/vendor_completions.d/nvshim.fish; do \
+		$(BIN)/nvshim completion $${script%%:*} | install -D -m 644 /dev/stdin '$(DESTDIR)$(PREFIX)/share/'$${script#*:} || exit; \
+	done
+
+# Linked against this glibc's stubs, nvshim also runs where glibc is older than this machine's.
+SYSROOT := $(if $(shell command -v micromamba)$(wildcard $(TOOLS)/sysroot-$(GLIBC_VERSION)),$(TOOLS)/sysroot-$(GLIBC_VERSION)/$(shell uname -m)-conda-linux-gnu/sysroot)
+package: $(NFPM) $(SYSROOT) ## Build a .deb, an .rpm, a tarball and their checksums into bin/packages/
+	rm -rf bin/staging
+	$(if $(SYSROOT),CC='gcc --sysroot=$(SYSROOT) -B$(SYSROOT)/usr/lib64 -L$(SYSROOT)/usr/lib64 -L$(SYSROOT)/lib64') \
+		$(MAKE) install BIN=bin/portable DESTDIR=bin/staging PREFIX=/usr
+	NFPM=$(NFPM) contrib/packaging/pack.sh bin/staging $(PACKAGES) $(VERSION) $(GLIBC_VERSION)
 
 IMAGE ?= localhost/nvshim-device-plugin:local
 image: build ## Pack the device plugin's OCI image, named IMAGE, as bin/device-plugin.tar
@@ -89,6 +111,11 @@ test-kubernetes: image $(BED_TOOLS) $(KUBERNETES:=/kubelet) ## Run the tests on 
 
 test-docker: build $(BED_TOOLS) $(TOOLS)/docker/usr/sbin/dockerd ## Run the tests on Debian's dockerd, which it downloads with apt
 	$(BED_TEST) -tags integration,docker -run Docker -args $(BED) -docker=$(TOOLS)/docker
+
+test-package: build $(BED_TOOLS) ## Install, upgrade and remove the .deb in the test bed; needs dpkg
+	$(MAKE) package PACKAGES=bin/packages-next VERSION=999.0.0
+	$(MAKE) package
+	$(BED_TEST) -tags integration,package -run Package -args $(BED) -sysroot=$(SYSROOT)
 
 test-matrix: ## Run the lifecycle tests on containerd 1.6, 1.7 and 2.2, and on runc 1.1
 	for older in $(OLDER_CONTAINERD_VERSIONS:%=CONTAINERD_VERSION=%) RUNC_VERSION=$(OLDER_RUNC_VERSION); do \
@@ -134,9 +161,13 @@ conformance: build $(CONTAINERD)/containerd $(JUDGES)/runc $(JUDGES)/critest $(J
 soak: build $(BED_TOOLS) ## Run thousands of containers and execs, and look for leaks
 	$(BED_TEST) -tags integration,soak -run 'Soak$(RUN)' -parallel=1 -args $(BED) -limit=30m
 
+bench: build $(BED_TOOLS) $(TOOLKIT)/nvidia-ctk ## Measure beside the stock shim and NVIDIA's toolkit, and draw docs/start.svg; BENCH takes flags
+	$(GO) build -o $(TOOLS)/bench ./integration/bench
+	$(SUDO) $(TOOLS)/bench $(BED) -toolkit=$(TOOLKIT) -chart=docs/start.svg $(BENCH)
+
 lint: $(GOLANGCI_LINT) ## Run gofmt, go vet and golangci-lint
 	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l cmd gpu integration shim) && test -z "$$unformatted" || { echo "not gofmt-ed: $$unformatted"; exit 1; }
-	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd,kubernetes,docker ./...
+	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd,kubernetes,docker,package ./...
 	$(GOLANGCI_LINT) run
 
 clean: ## Remove bin/ and .tools/
@@ -193,6 +224,16 @@ $(TOOLS)/static-runc-%/runc:
 
 $(TOOLS)/runc-%/runc:
 	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install -tags "$$(pkg-config --exists libseccomp 2>/dev/null && echo seccomp)" github.com/opencontainers/runc@v$*
+
+$(TOOLS)/sysroot-%/$(shell uname -m)-conda-linux-gnu/sysroot:
+	micromamba create --yes --quiet --prefix $(TOOLS)/sysroot-$* --override-channels --channel conda-forge sysroot_linux-$(subst x86_,,$(shell uname -m))=$*
+
+$(TOOLKIT)/nvidia-ctk:
+	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install -ldflags '-s -w -extldflags=-Wl,-z,lazy' \
+		$(foreach program,container-runtime cdi-hook ctk,github.com/NVIDIA/nvidia-container-toolkit/cmd/nvidia-$(program)@v$(TOOLKIT_VERSION))
+
+$(NFPM):
+	GOBIN=$(@D) $(GO) install github.com/goreleaser/nfpm/v2/cmd/nfpm@v$(NFPM_VERSION)
 
 $(GOLANGCI_LINT):
 	GOBIN=$(@D) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)

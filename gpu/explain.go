@@ -14,6 +14,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"nvshim/gpu/internal/edits"
+	"nvshim/gpu/internal/grant"
 	"nvshim/gpu/internal/hook"
 	"nvshim/gpu/internal/nodes"
 	"nvshim/gpu/internal/request"
@@ -76,7 +77,11 @@ func ExplainBundle(ctx context.Context, dir string, settings Settings) (Explanat
 	image, edited := b.imagePlan()
 	explanation, err := readRecord(dir)
 	if !edited || errors.Is(err, fs.ErrNotExist) {
-		return explainSpec(ctx, &b.spec, b.rootfs(), settings), nil
+		explanation = explainSpec(ctx, &b.spec, b.rootfs(), settings)
+		if minors, _ := b.spec.AllowedNodes(); explanation.Request == nil && len(minors) > 0 {
+			explanation.Warnings = append(explanation.Warnings, `its spec has GPUs already, from CDI or the like: see "nvshim ps"`)
+		}
+		return explanation, nil
 	}
 	explanation.preview(image)
 	return explanation, err
@@ -120,22 +125,28 @@ func (p plan) explain() Explanation {
 		Warnings:     p.warnings(),
 		Driver:       p.edits.Image.DriverVersion,
 		Capabilities: p.grant.Capabilities.String(),
+		Devices:      devicesOf(p.grant),
 		Groups:       p.edits.Groups,
 		Mounts:       p.edits.Mounts,
 		MaskedPaths:  p.edits.MaskedPaths,
-	}
-	for _, gpu := range p.grant.GPUs {
-		if len(gpu.MIG) == 0 {
-			e.Devices = append(e.Devices, Device{Index: fmt.Sprint(gpu.Index), UUID: gpu.UUID})
-		}
-		for _, mig := range gpu.MIG {
-			e.Devices = append(e.Devices, Device{Index: fmt.Sprint(gpu.Index, ":", mig.Index), UUID: mig.UUID})
-		}
 	}
 	for _, node := range slices.Concat(p.edits.Nodes, p.edits.MountedNodes) {
 		e.Nodes = append(e.Nodes, Node{Path: node.Path, Major: node.Major, Minor: node.Minor})
 	}
 	return e
+}
+
+func devicesOf(granted grant.Grant) []Device {
+	var devices []Device
+	for _, gpu := range granted.GPUs {
+		if len(gpu.MIG) == 0 {
+			devices = append(devices, Device{Index: fmt.Sprint(gpu.Index), UUID: gpu.UUID})
+		}
+		for _, mig := range gpu.MIG {
+			devices = append(devices, Device{Index: fmt.Sprint(gpu.Index, ":", mig.Index), UUID: mig.UUID})
+		}
+	}
+	return devices
 }
 
 // edits returns as much of the edits as it takes to revert them.

@@ -229,7 +229,8 @@ func (k kube) checkEnforcement() {
 	k.NoError(k.cluster.StartKubelet())
 	k.create(pod{name: "after-restart-bare"})
 	k.Empty(k.reportOf("after-restart-bare"))
-	k.kubectl("exec", "restarted", "--", "sh", "-c", "kill 1")
+	// The exec may die with its container.
+	_, _ = cluster.Kubectl("", "exec", "restarted", "--", "sh", "-c", "kill 1")
 	k.await("^1true$", "get", "pod", "restarted", "--output=jsonpath={.status.containerStatuses[0].restartCount}{.status.containerStatuses[0].started}")
 	k.Equal(held[len(held)-1], k.reportOf("restarted"))
 	k.awaitAllocatable("gpu", 8)
@@ -273,6 +274,8 @@ func TestClusterWithTheDaemonSet(t *testing.T) {
 		k.awaitAllocatable("gpu", 6)
 		k.awaitAllocatable("gpu.shared", 3)
 		const capabilities = "echo /dev/nvidia-caps/*"
+		k.create(pod{name: "old", limits: "nvidia.com/mig-2g.4gb: 1", script: "trap exit TERM; sleep 1000 & wait"})
+		k.Equal("2 driver", k.reportOf("old"))
 		k.create(pod{name: "big", limits: "nvidia.com/mig-4g.8gb: 1"}, pod{name: "share1", limits: "nvidia.com/gpu.shared: 1"}, pod{name: "share2", limits: "nvidia.com/gpu.shared: 1"})
 		k.Equal([]string{"2 driver", "5 driver", "5 driver"}, []string{k.reportOf("big"), k.reportOf("share1"), k.reportOf("share2")})
 		k.NoError(simgpu.Partition(0, slice4g, slice1g, other1g))
@@ -282,6 +285,9 @@ func TestClusterWithTheDaemonSet(t *testing.T) {
 		k.Equal("2 driver", k.reportOf("small"))
 		k.Equal(4, strings.Count(k.kubectl("exec", "small", "--", "sh", "-c", capabilities), "/nvidia-cap")/2)
 		k.Equal("/dev/nvidia-caps/nvidia-cap282 /dev/nvidia-caps/nvidia-cap283\n", k.kubectl("exec", "big", "--", "sh", "-c", capabilities))
+		// Its nodes are now those of a slice of the pod named small.
+		_, _ = cluster.Kubectl("", "exec", "old", "--", "sh", "-c", "kill 1")
+		k.await(slice2g.UUID+".* is no longer a usable device", "get", "pod", "old", "--output=jsonpath={.status}")
 
 		plugin := k.kubectl("get", "pods", "--namespace=kube-system", "--selector=app.kubernetes.io/name=nvshim-device-plugin", "--output=jsonpath={.items[0].status.podIP}")
 		_, metrics := httpGet("http://" + plugin + ":9435/metrics")
@@ -308,7 +314,7 @@ func TestClusterWithAPluginOnTheHost(t *testing.T) {
 
 		for i, flags := range [][]string{
 			{"--device-list-strategy=volume-mounts", "--pass-device-specs=false", "--device-id-strategy=index", "--gdrcopy-enabled"},
-			{"--device-list-strategy=cdi-cri"},
+			{"--device-list-strategy=envvar,cdi-cri", "--gdrcopy-enabled"},
 			{"--device-list-strategy=cdi-annotations"},
 		} {
 			plugin.stop()
@@ -319,7 +325,11 @@ func TestClusterWithAPluginOnTheHost(t *testing.T) {
 			k.create(pod{name: name, limits: "nvidia.com/gpu: 2", container: setsAll})
 			k.Contains([]string{"0 2 driver", "1 3 driver", "4 5 driver", "6 7 driver"}, k.reportOf(name), flags)
 		}
-		k.Equal("/dev/gdrdrv: allowed\n", k.kubectl("exec", "strategy0", "--", "check", "open", "/dev/gdrdrv"))
+		for _, name := range []string{"strategy0", "strategy1"} {
+			k.Equal("/dev/gdrdrv: allowed\n", k.kubectl("exec", name, "--", "check", "open", "/dev/gdrdrv"), name)
+		}
+		k.Contains(k.must("nvshim", "ps"), "default/strategy2/main")
+		k.Regexp(`ok +device plugin +8 nvidia.com/gpu\nok +pod policy`, k.must("nvshim", "doctor"))
 		plugin.stop()
 
 		k.configure("trust_pod_env = true")

@@ -16,6 +16,7 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -195,9 +196,24 @@ func TestThePluginWaitsForTheDriverAndForKubelet(t *testing.T) {
 			p.awaitReady()
 			kubelet.server.Stop()
 		}
+		// When NVIDIA's plugin leaves, kubelet forgets ours with it.
+		h.startKubelet().awaitHealth(gpuResource, "HHHH")
+		h.write(api.DevicePluginPath+"nvidia-gpu.sock", "")
+		registrations := strings.Count(p.log.String(), "registered nvidia.com/gpu")
+		h.eventually("the plugin has registered again", func() bool {
+			// It has to see the socket first.
+			if os.Remove(api.DevicePluginPath+"nvidia-gpu.sock") != nil {
+				h.write(api.DevicePluginPath+"nvidia-gpu.sock", "")
+			}
+			time.Sleep(time.Second)
+			return strings.Count(p.log.String(), "registered nvidia.com/gpu") > registrations
+		})
+		h.NoError(os.RemoveAll(api.DevicePluginPath + "nvidia-gpu.sock"))
+		p.awaitReady()
+
 		h.FileExists(labelsFile)
 		p.stop()
-		h.Empty(h.must("ls", api.DevicePluginPath))
+		h.Equal("kubelet.sock\n", h.must("ls", api.DevicePluginPath))
 		h.NoFileExists(labelsFile)
 	})
 }
@@ -243,6 +259,7 @@ func TestALostGPUCostsThePluginOnlyItself(t *testing.T) {
 		kubelet, p := h.startKubelet(), h.startPlugin("--device-id-strategy=index")
 		defer p.stop()
 		kubelet.awaitHealth(gpuResource, "HHH")
+		h.eventuallyPrints(p.log, "GPU 1 is not offered: GPU is lost")
 		h.NoError(simgpu.LostGPU.Clear())
 		kubelet.awaitHealth(gpuResource, "HHHH")
 		h.NoError(simgpu.LostGPU.Set(1))

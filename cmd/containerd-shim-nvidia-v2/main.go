@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 
 	"nvshim/cmd/internal/config"
+	"nvshim/cmd/internal/text"
 	"nvshim/cmd/internal/version"
 	"nvshim/gpu"
 	"nvshim/shim"
@@ -18,7 +19,7 @@ import (
 
 func main() {
 	if err := run(filepath.Base(os.Args[0]), os.Args[1:]); err != nil {
-		fmt.Fprintln(os.Stderr, err)
+		fmt.Fprintln(os.Stderr, text.Printable(err.Error()))
 		os.Exit(1)
 	}
 }
@@ -43,6 +44,10 @@ func run(name string, args []string) error {
 
 func editBundle(ctx context.Context, dir string) (shim.Edited, error) {
 	edited, err := gpu.Editor{LoadSettings: config.Load, HookLog: shim.LogFifo}.Edit(ctx, dir)
+	if err != nil && ctx.Err() == nil {
+		// It ends up on somebody's terminal, and may quote the spec.
+		return shim.Edited{}, errors.New(text.Printable(err.Error()))
+	}
 	if edited == nil {
 		return shim.Edited{}, err
 	}

@@ -71,7 +71,7 @@ func generateCDI(ctx context.Context, take inventorySource) (*cdi.Spec, error) {
 	if err != nil {
 		return nil, err
 	}
-	return cdi.Generate(inventory, settings, cdi.Kind)
+	return cdi.Generate(inventory, settings, cdi.Options{})
 }
 
 func keepCDICurrent(ctx context.Context, path string) error {

@@ -1,5 +1,4 @@
-// Command nvshim inspects the host's GPUs for people, and probes them for the
-// shim.
+// Command nvshim is all that a person types, and all that needs NVML.
 package main
 
 import (
@@ -13,6 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"nvshim/cmd/internal/text"
 	"nvshim/cmd/internal/version"
 	"nvshim/gpu/probe"
 )
@@ -59,7 +59,8 @@ found a problem.`,
 			}
 		},
 	}
-	root.AddCommand(listCommand(), probeCommand(), explainCommand(), cdiCommand(), devicePluginCommand(), limitCommand(), watchCommand())
+	root.AddCommand(installCommand(), uninstallCommand(), doctorCommand(), listCommand(), probeCommand(), psCommand(), explainCommand(),
+		cdiCommand(), devicePluginCommand(), limitCommand(), watchCommand())
 	cmd, err := root.ExecuteC()
 	stop()
 
@@ -73,7 +74,7 @@ found a problem.`,
 		fmt.Fprintf(os.Stderr, "nvshim: %s\nRun \"%s --help\" for usage.\n", strings.TrimSpace(err.Error()), cmd.CommandPath())
 		return exitUsage
 	default:
-		fmt.Fprintln(os.Stderr, "nvshim:", printable(err.Error()))
+		fmt.Fprintln(os.Stderr, "nvshim:", text.Printable(err.Error()))
 		return exitFailure
 	}
 }

@@ -3,13 +3,13 @@ package main
 import (
 	"encoding/json"
 	"io"
-	"strconv"
 	"strings"
 	"text/tabwriter"
-	"unicode"
 
 	"github.com/spf13/cobra"
 
+	"nvshim/cmd/internal/doctor"
+	"nvshim/cmd/internal/text"
 	"nvshim/gpu"
 )
 
@@ -17,44 +17,31 @@ const unknown = "unknown"
 
 // table collects lines of cells. Neighbouring lines of several cells are aligned.
 type table struct {
-	text strings.Builder
+	lines strings.Builder
 }
 
 // row escapes each cell, since images and pods choose much of what is shown.
 func (t *table) row(cells ...string) {
 	for i, cell := range cells {
 		if i > 0 {
-			t.text.WriteByte('\t')
+			t.lines.WriteByte('\t')
 		}
-		t.text.WriteString(printable(cell))
+		t.lines.WriteString(text.Printable(cell))
 	}
-	t.text.WriteByte('\n')
+	t.lines.WriteByte('\n')
 }
 
 func (t *table) print(out io.Writer) error {
 	writer := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	if _, err := io.WriteString(writer, t.text.String()); err != nil {
+	if _, err := io.WriteString(writer, t.lines.String()); err != nil {
 		return err
 	}
 	return writer.Flush()
 }
 
-// printable keeps text from steering the terminal.
-func printable(text string) string {
-	var safe strings.Builder
-	for _, r := range text {
-		if unicode.IsPrint(r) {
-			safe.WriteRune(r)
-		} else {
-			safe.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
-		}
-	}
-	return safe.String()
-}
-
 // report is what a command can print for scripts.
 type report interface {
-	gpu.Explanation | listing
+	gpu.Explanation | listing | holders | doctor.Report | outcome
 }
 
 func addJSONFlag(cmd *cobra.Command) {
@@ -64,9 +51,11 @@ func addJSONFlag(cmd *cobra.Command) {
 // show prints the report as the command's --json flag asks.
 func show[R report](cmd *cobra.Command, r R, tabulate func(*table, R)) error {
 	if asJSON, _ := cmd.Flags().GetBool("json"); asJSON {
-		encoder := json.NewEncoder(cmd.OutOrStdout())
-		encoder.SetIndent("", "  ")
-		return encoder.Encode(r)
+		encoded, err := json.MarshalIndent(r, "", "  ")
+		if err == nil {
+			_, err = cmd.OutOrStdout().Write(text.PrintableJSON(append(encoded, '\n')))
+		}
+		return err
 	}
 	var t table
 	tabulate(&t, r)

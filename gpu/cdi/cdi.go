@@ -3,6 +3,7 @@
 package cdi
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -33,14 +34,23 @@ type Spec struct {
 	all edits.Edits
 }
 
+// Options shape a Spec. The zero value gives the usual one.
+type Options struct {
+	// Kind defaults to the package's.
+	Kind string
+	// These come with every device.
+	GDS, MOFED, GDRCopy bool
+	IMEXChannels        []uint32
+}
+
 // Generate describes each usable GPU and MIG device by index and by UUID, and all
 // of them as "all". It changes nothing on the host.
-func Generate(inv *gpu.Inventory, settings gpu.Settings, kind string) (*Spec, error) {
+func Generate(inv *gpu.Inventory, settings gpu.Settings, options Options) (*Spec, error) {
 	shim, err := gpu.FindShim()
 	if err != nil {
 		return nil, err
 	}
-	g := generator{inventory: inv, settings: settings}
+	g := generator{inventory: inv, settings: settings, extras: request.Extras{GDS: options.GDS, MOFED: options.MOFED, GDRCopy: options.GDRCopy, IMEXChannels: options.IMEXChannels}}
 	// A file cannot follow a socket that comes and goes, and a stale mount fails the start.
 	g.settings.Edits.OmittedSockets = edits.Daemons()
 	if g.common, err = g.editsFor(request.Request{}); err != nil {
@@ -51,7 +61,7 @@ func Generate(inv *gpu.Inventory, settings gpu.Settings, kind string) (*Spec, er
 		return nil, err
 	}
 
-	spec := &Spec{all: all, Spec: cdispec.Spec{Kind: kind, ContainerEdits: commonEdits(g.common, all.Image, shim)}}
+	spec := &Spec{all: all, Spec: cdispec.Spec{Kind: cmp.Or(options.Kind, Kind), ContainerEdits: commonEdits(g.common, all.Image, shim)}}
 	for _, device := range deviceNames(inv) {
 		own, err := g.editsFor(request.Request{IDs: device[:1]})
 		if err != nil {
@@ -69,12 +79,13 @@ func Generate(inv *gpu.Inventory, settings gpu.Settings, kind string) (*Spec, er
 type generator struct {
 	inventory *gpu.Inventory
 	settings  gpu.Settings
+	extras    request.Extras
 	common    edits.Edits
 }
 
 func (g generator) editsFor(req request.Request) (edits.Edits, error) {
 	// Nothing tells a CDI file what capabilities a container wants.
-	req.Source, req.Capabilities = "the CDI file", "all"
+	req.Source, req.Capabilities, req.Extras = "the CDI file", "all", g.extras
 	granted, err := grant.Decide(req, g.inventory, g.settings.Grant)
 	if err != nil {
 		return edits.Edits{}, err

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"path"
 	"slices"
-	"strconv"
 	"strings"
 
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
@@ -107,9 +106,13 @@ func (a allocator) channels() []string {
 	}
 	var channels []string
 	for _, channel := range a.config.IMEXChannels {
-		channels = append(channels, strconv.Itoa(channel))
+		channels = append(channels, fmt.Sprint(channel))
 	}
 	return channels
+}
+
+func (c Config) usesCDI() bool {
+	return c.lists(ListAsCDIDevices) || c.lists(ListAsCDIAnnotations)
 }
 
 func (c Config) lists(strategy string) bool {

@@ -47,7 +47,7 @@ type Config struct {
 	// CDIFile is where a plugin that runs on the host describes its devices.
 	CDIFile             string
 	GDS, MOFED, GDRCopy bool
-	IMEXChannels        []int
+	IMEXChannels        []uint32
 	// IMEXRequired holds the resources back on a driver without IMEX channels.
 	IMEXRequired bool
 

@@ -17,14 +17,21 @@ import (
 	"nvshim/gpu/internal/inventory"
 )
 
-const healthFormat = 1
+const (
+	healthFormat = 1
+
+	relapseWindow = time.Hour
+	maxRelapses   = 7
+)
 
 // health knows which GPUs are out, across restarts. Only the plugin's loop uses it.
 type health struct {
 	path string
-	// quiet is how long a GPU must go without a fault before a probe can clear it.
+	// quiet is how long after a first fault a probe can clear it.
 	quiet  time.Duration
 	faults map[string]fault // by UUID
+	// cleared holds each GPU's last fault, with the time that it ended.
+	cleared map[string]fault
 	// seen are the GPUs of the last inventory that answered.
 	seen []inventory.GPU
 	// unsaved is set while the file is behind.
@@ -34,6 +41,9 @@ type health struct {
 type fault struct {
 	Reason string    `json:"reason"`
 	Since  time.Time `json:"since"`
+	// Relapses counts the faults in a row that came soon after a return. A probe runs
+	// no work, so some faults escape it, and each relapse doubles the time out.
+	Relapses int `json:"relapses,omitempty"`
 	// GPU keeps it listed while it does not answer.
 	GPU inventory.GPU `json:"gpu"`
 }
@@ -46,7 +56,7 @@ type healthFile struct {
 // loadHealth fails on a file that it cannot read, since going on would clear faults
 // unchecked.
 func loadHealth(path string, quiet time.Duration) (*health, error) {
-	h := &health{path: path, quiet: quiet, faults: map[string]fault{}}
+	h := &health{path: path, quiet: quiet, faults: map[string]fault{}, cleared: map[string]fault{}}
 	content, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return h, nil
@@ -75,7 +85,11 @@ func (h *health) takeOut(uuid, reason string) bool {
 		return false
 	}
 	log.L.Warnf("GPU %d (%s) is unhealthy: %s", h.seen[i].Index, uuid, reason)
-	h.faults[uuid] = fault{Reason: reason, Since: time.Now(), GPU: h.seen[i]}
+	f := fault{Reason: reason, Since: time.Now(), GPU: h.seen[i]}
+	if last, found := h.cleared[uuid]; found && time.Since(last.Since) < relapseWindow {
+		f.Relapses = min(last.Relapses+1, maxRelapses)
+	}
+	h.faults[uuid] = f
 	h.unsaved = true
 	return true
 }
@@ -112,7 +126,7 @@ func (h *health) review(inv *inventory.Inventory) {
 	begun := time.Now().Add(-time.Duration(inventory.Now() - inv.Begun))
 	for uuid, f := range h.faults {
 		// A fault in the future means that the clock was set back.
-		if begun.Sub(f.Since) < h.quiet && f.Since.Before(time.Now()) {
+		if begun.Sub(f.Since) < h.quiet<<min(max(f.Relapses, 0), maxRelapses) && f.Since.Before(time.Now()) {
 			continue
 		}
 		switch i := find(uuid); {
@@ -124,6 +138,7 @@ func (h *health) review(inv *inventory.Inventory) {
 			continue
 		}
 		delete(h.faults, uuid)
+		h.cleared[uuid] = fault{Since: time.Now(), Relapses: f.Relapses}
 		h.unsaved = true
 	}
 }

@@ -45,7 +45,7 @@ func gpuMetric(name, help string) *prometheus.Desc {
 }
 
 var (
-	healthyMetric     = gpuMetric("healthy", "Whether the GPU is offered as healthy.")
+	healthyMetric     = gpuMetric("healthy", "Whether the GPU has no known fault.")
 	totalMemoryMetric = gpuMetric("memory_total_bytes", "The GPU's memory.")
 	usedMemoryMetric  = gpuMetric("memory_used_bytes", "The GPU's memory in use.")
 	utilizationMetric = gpuMetric("utilization_ratio", "The share of recent time in which the GPU ran a kernel.")
@@ -88,6 +88,9 @@ func (c collector) Collect(metrics chan<- prometheus.Metric) {
 		if busy := loads[gpu.UUID].BusyPercent; busy != nil && healthy {
 			send(utilizationMetric, float64(*busy)/100, labels...)
 		}
+	}
+	for _, gpu := range o.strangers() {
+		send(healthyMetric, 0, strconv.Itoa(gpu.Index), "", "")
 	}
 	holders, err := c.holders(o)
 	send(podResourcesMetric, oneIf(err == nil))

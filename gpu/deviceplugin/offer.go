@@ -56,6 +56,9 @@ type offer struct {
 
 func makeOffer(config Config, inv *inventory.Inventory, gpus []inventory.GPU, faults map[string]string) *offer {
 	o := &offer{inventory: inv, gpus: gpus, faults: faults, resources: map[string][]device{}}
+	for _, gpu := range o.strangers() {
+		o.warn("GPU %d is not offered: %s", gpu.Index, gpu.Fault)
+	}
 	excluded := o.uuidsOf(config.Exclude, "the exclusions")
 	for i := range gpus {
 		if !slices.Contains(excluded, gpus[i].UUID) {
@@ -75,6 +78,16 @@ func makeOffer(config Config, inv *inventory.Inventory, gpus []inventory.GPU, fa
 	return o
 }
 
+// strangers are the GPUs that have never answered, and so have no UUID.
+func (o *offer) strangers() []inventory.GPU {
+	if o.inventory == nil {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(o.inventory.GPUs), func(gpu inventory.GPU) bool {
+		return gpu.Fault == "" || slices.ContainsFunc(o.gpus, func(known inventory.GPU) bool { return known.Index == gpu.Index })
+	})
+}
+
 func (o *offer) warn(format string, args ...any) {
 	o.warnings = append(o.warnings, fmt.Sprintf(format, args...))
 }
@@ -83,7 +96,7 @@ func (o *offer) warn(format string, args ...any) {
 func (o *offer) uuidsOf(ids []string, source string) []string {
 	var uuids []string
 	for _, id := range ids {
-		uuid, err := grant.Find(id, source, o.gpus)
+		uuid, err := grant.Find(id, source, slices.Concat(o.gpus, o.strangers()))
 		if err != nil {
 			o.warn("passing over an id: %v", err)
 			continue

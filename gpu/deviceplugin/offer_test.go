@@ -169,3 +169,18 @@ func BenchmarkAnswers(b *testing.B) {
 		}
 	})
 }
+
+func TestEachRelapseDoublesTheTimeOut(t *testing.T) {
+	h, err := loadHealth(t.TempDir()+"/health.json", time.Minute)
+	require.NoError(t, err)
+	returnsAfter := func(elapsed time.Duration) bool {
+		h.review(&inventory.Inventory{Begun: inventory.Now() + int64(elapsed), GPUs: gpus(1)})
+		return len(h.faults) == 0
+	}
+	require.True(t, returnsAfter(0))
+	for _, quiet := range []time.Duration{time.Minute, 2 * time.Minute, 4 * time.Minute} {
+		require.True(t, h.takeOut("GPU-a", "Xid 48"))
+		require.False(t, returnsAfter(quiet*3/4))
+		require.True(t, returnsAfter(quiet+time.Second))
+	}
+}

@@ -27,6 +27,8 @@ import (
 const (
 	// tick paces the checks that cost a few system calls.
 	tick = 500 * time.Millisecond
+	// failureGrace lets a probe fail once without taking every GPU out.
+	failureGrace = 5 * time.Second
 	// ownCDIKind is the one that NVIDIA's plugin uses.
 	ownCDIKind = "k8s.device-plugin.nvidia.com/gpu"
 )
@@ -41,6 +43,7 @@ type plugin struct {
 	probed probeResult
 	// hostObstacle says why the GPUs cannot be offered, or is nil.
 	hostObstacle error
+	failingSince time.Time
 	servers      map[string]*server // by resource
 	watcher      *watcher
 	watcherPause time.Time // until which none is started
@@ -73,8 +76,11 @@ func Run(ctx context.Context, config Config) error {
 	}
 	p.board = newBoard(p.hostObstacle)
 	// A pod does not see the host's paths, so it refers to the host's own CDI file.
-	if _, err := os.Stat(driver.Folder); err == nil {
+	if hasHostsDriver() {
 		p.allocator.cdiKind = cdi.Kind
+		if config.usesCDI() && (config.GDS || config.MOFED || config.GDRCopy || len(config.IMEXChannels) > 0) {
+			return errors.New("the host's CDI file has no GDS, MOFED, GDRCopy or IMEX devices: use the envvar strategy alone, or run the plugin on the host")
+		}
 	}
 	stopHTTP, err := serveHTTP(config, p.board)
 	if err != nil {
@@ -143,16 +149,37 @@ func (p *plugin) takeProbe(result probeResult) {
 	if result.err == nil {
 		result.err = p.prepareHost(result)
 	}
-	if p.hostObstacle = result.err; result.err != nil {
-		// No container could start now, whatever its GPU.
-		p.health.takeAllOut(result.err.Error())
-	} else {
-		p.probed = result
+	if result.err != nil && p.failingSince.IsZero() {
+		p.failingSince = time.Now()
+	}
+	switch {
+	case result.err == nil:
+		p.probed, p.hostObstacle, p.failingSince = result, nil, time.Time{}
 		p.health.review(result.inventory)
+	case p.probed.inventory == nil:
+		p.hostObstacle = explainInPod(result.err)
+	case time.Since(p.failingSince) > failureGrace:
+		p.hostObstacle = result.err
+		p.health.takeAllOut(result.err.Error())
 	}
 	if p.probed.inventory != nil {
 		p.publish()
 	}
+}
+
+// explainInPod replaces the probe's advice, which is about a host, if the plugin's
+// pod was simply not given the driver.
+func explainInPod(err error) error {
+	if os.Getenv("KUBERNETES_SERVICE_HOST") == "" || hasHostsDriver() {
+		return err
+	}
+	return errors.New("the runtime gave this pod no driver: run it with the RuntimeClass, in one of the trusted_namespaces, and with CAP_SYS_ADMIN if accept_env_when_unprivileged is false")
+}
+
+// hasHostsDriver reports whether the plugin runs in a GPU container.
+func hasHostsDriver() bool {
+	_, err := os.Stat(driver.Folder)
+	return err == nil
 }
 
 // prepareHost does what must precede the offer of a new inventory's devices.
@@ -160,11 +187,14 @@ func (p *plugin) prepareHost(result probeResult) error {
 	if len(p.config.IMEXChannels) > 0 && p.config.IMEXRequired && p.allocator.channels() == nil {
 		return errors.New("IMEX channels are required, but the driver has none: upgrade it, or turn imex.required off")
 	}
-	usesCDI := p.config.lists(ListAsCDIDevices) || p.config.lists(ListAsCDIAnnotations)
-	if !usesCDI || p.allocator.cdiKind != ownCDIKind {
+	if !p.config.usesCDI() || p.allocator.cdiKind != ownCDIKind {
 		return nil
 	}
-	spec, err := cdi.Generate(result.inventory, result.settings, ownCDIKind)
+	options := cdi.Options{Kind: ownCDIKind, GDS: p.config.GDS, MOFED: p.config.MOFED, GDRCopy: p.config.GDRCopy}
+	if p.allocator.channels() != nil {
+		options.IMEXChannels = p.config.IMEXChannels
+	}
+	spec, err := cdi.Generate(result.inventory, result.settings, options)
 	if err == nil {
 		_, err = spec.Write(p.config.CDIFile)
 	}
@@ -246,11 +276,17 @@ const handOver = 5 * time.Second
 // keepRegistered keeps the server of a resource that has gone, so that kubelet hears
 // that it has no devices.
 func (p *plugin) keepRegistered(ctx context.Context) error {
+	stopped := false
 	for resource, s := range p.servers {
 		if s.outlived() {
 			s.stop()
 			delete(p.servers, resource)
+			stopped = true
 		}
+	}
+	// kubelet should hear of the old server's end before the new one's start.
+	if stopped {
+		return errors.New("registering with kubelet again")
 	}
 	o, _ := p.board.current()
 	for _, resource := range slices.Sorted(maps.Keys(o.resources)) {
@@ -272,10 +308,7 @@ func (p *plugin) shutDown() {
 	for _, s := range p.servers {
 		s.stop()
 	}
-	// Another plugin's labels are not ours to remove.
-	if len(p.servers) > 0 {
-		p.labels.remove()
-	}
+	p.labels.remove()
 	if p.watcher != nil {
 		select {
 		case err := <-p.watcher.ended:

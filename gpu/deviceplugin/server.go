@@ -8,6 +8,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"sync/atomic"
 	"time"
 
 	"github.com/containerd/log"
@@ -20,7 +21,12 @@ import (
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 )
 
-const registerTimeout = 5 * time.Second
+const (
+	registerTimeout = 5 * time.Second
+	// When any plugin of a resource disconnects, kubelet takes all its devices for
+	// unhealthy, even if ours has just succeeded it. So the list is repeated.
+	firstRepeat, laterRepeats = time.Second, 30 * time.Second
+)
 
 // server serves one resource to one life of kubelet.
 type server struct {
@@ -33,6 +39,10 @@ type server struct {
 	// socket and kubelet identify the two sockets as they were at registration.
 	socket, kubelet socketID
 	socketPath      string
+	// rivals are the sockets of NVIDIA's plugin that have been seen since.
+	rivals map[string]bool
+	// dropped is set when kubelet has stopped listening.
+	dropped atomic.Bool
 }
 
 type socketID struct {
@@ -50,7 +60,7 @@ func identify(path string) socketID {
 func startServer(ctx context.Context, resource string, b *board, a allocator) (*server, error) {
 	kubeletSocket := a.config.KubeletSocket
 	s := &server{
-		resource: resource, board: b, allocator: a, kubelet: identify(kubeletSocket),
+		resource: resource, board: b, allocator: a, kubelet: identify(kubeletSocket), rivals: map[string]bool{},
 		socketPath: filepath.Join(filepath.Dir(kubeletSocket), "nvshim-"+path.Base(resource)+".sock"),
 	}
 	if s.kubelet == (socketID{}) {
@@ -96,10 +106,14 @@ func (s *server) register(ctx context.Context) error {
 	return err
 }
 
-// outlived reports whether kubelet has restarted, which replaces its socket and
-// removes ours.
+// outlived reports whether it is time to register again: kubelet has restarted, which
+// replaces its socket and removes ours, or may have forgotten us with another plugin.
 func (s *server) outlived() bool {
-	return identify(s.allocator.config.KubeletSocket) != s.kubelet || identify(s.socketPath) != s.socket
+	present, _ := filepath.Glob(filepath.Join(filepath.Dir(s.socketPath), "nvidia*.sock"))
+	for _, rival := range present {
+		s.rivals[rival] = true
+	}
+	return s.dropped.Load() || len(present) < len(s.rivals) || identify(s.allocator.config.KubeletSocket) != s.kubelet || identify(s.socketPath) != s.socket
 }
 
 func (s *server) stop() {
@@ -118,7 +132,10 @@ func (*server) GetDevicePluginOptions(context.Context, *api.Empty) (*api.DeviceP
 }
 
 func (s *server) ListAndWatch(_ *api.Empty, stream grpc.ServerStreamingServer[api.ListAndWatchResponse]) error {
+	defer s.dropped.Store(true)
 	var sent *api.ListAndWatchResponse
+	repeat := time.NewTimer(firstRepeat)
+	defer repeat.Stop()
 	for {
 		o, replaced := s.board.current()
 		if list := listOf(o.resources[s.resource]); !proto.Equal(list, sent) {
@@ -129,6 +146,9 @@ func (s *server) ListAndWatch(_ *api.Empty, stream grpc.ServerStreamingServer[ap
 		}
 		select {
 		case <-replaced:
+		case <-repeat.C:
+			sent = nil
+			repeat.Reset(laterRepeats)
 		case <-stream.Context().Done():
 			return nil
 		}

@@ -6,7 +6,11 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
+	"time"
+
+	"nvshim/cmd/internal/process"
 )
 
 // Bundle is the folder that holds a container's config.json.
@@ -45,10 +49,8 @@ func All() []Bundle {
 // has its working directory.
 func containerdStates() []string {
 	states := []string{"/run/containerd/" + taskFolder, "/run/k3s/containerd/" + taskFolder}
-	links, _ := filepath.Glob("/proc/[0-9]*/cwd")
-	for _, link := range links {
-		dir, _ := os.Readlink(link)
-		if state, _, found := strings.Cut(dir, "/"+taskFolder+"/"); found && isHostProcess(filepath.Dir(link)) {
+	for _, p := range process.OfHost() {
+		if state, _, found := strings.Cut(p.Dir(), "/"+taskFolder+"/"); found {
 			states = append(states, state+"/"+taskFolder)
 		}
 	}
@@ -56,13 +58,23 @@ func containerdStates() []string {
 	return slices.Compact(states)
 }
 
-// isHostProcess is false for a container's process, and for one of another user
-// than root: either could choose its working directory to pose as a shim.
-func isHostProcess(proc string) bool {
-	own, _ := os.Readlink("/proc/self/ns/mnt")
-	theirs, _ := os.Readlink(proc + "/ns/mnt")
-	status, _ := os.ReadFile(proc + "/status")
-	return own == theirs && strings.Contains(string(status), "\nUid:\t0\t")
+// LivePid returns the pid of the container's first process, or 0 if that has ended.
+func (b Bundle) LivePid() int {
+	// Podman keeps the bundle on disk, and the pid under /run.
+	for _, path := range []string{b.Dir + "/init.pid", strings.Replace(b.Dir, "/var/lib/", "/run/", 1) + "/pidfile"} {
+		content, _ := os.ReadFile(path)
+		pid, parseErr := strconv.Atoi(strings.TrimSpace(string(content)))
+		info, statErr := os.Stat(path)
+		if parseErr != nil || statErr != nil {
+			continue
+		}
+		// A later bearer of the pid is younger than the file, unless the clock has been
+		// set since. Then the cgroup tells, which is usually named after the container.
+		if started := process.Process(pid).Started(); !started.IsZero() && (started.Before(info.ModTime().Add(time.Second)) || process.Process(pid).InCgroupOf(b.ID)) {
+			return pid
+		}
+	}
+	return 0
 }
 
 // Resolve takes a bundle's path, which has a slash, or the start of a container's

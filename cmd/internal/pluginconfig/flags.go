@@ -60,6 +60,12 @@ func Define(set *pflag.FlagSet) *Flags {
 	own.BoolVar(&c.NoTimestamp, "no-timestamp", false, "leave out the gfd.timestamp label")
 	own.StringVar(&c.Listen, "listen", DefaultListen, `the address of /metrics and /healthz, or ""`)
 	set.AddFlagSet(own)
+	// These keep NVIDIA's command lines working. See fileKeys.
+	for _, name := range []string{"fail-on-init-error", "driver-root", "nvidia-driver-root", "dev-root", "driver-root-ctr-path", "container-driver-root", "mps-root", "nvidia-cdi-hook-path", "device-discovery-strategy"} {
+		set.String(name, "", "")
+		_ = set.MarkDeprecated(name, "and has no effect")
+	}
+	set.Lookup("fail-on-init-error").NoOptDefVal = "true"
 	return f
 }
 
@@ -165,7 +171,7 @@ func (f *Flags) finish() (err error) {
 		if err != nil {
 			return fmt.Errorf("%q is not an IMEX channel: use numbers from 0 to 1048575", text)
 		}
-		c.IMEXChannels = append(c.IMEXChannels, int(channel))
+		c.IMEXChannels = append(c.IMEXChannels, uint32(channel))
 	}
 
 	if c.IgnoredXids, c.IgnoreAllXids, err = xids(f.ignoredXids); err != nil {

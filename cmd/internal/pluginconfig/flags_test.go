@@ -58,13 +58,13 @@ func TestNVIDIAsFileIsReadHoweverItWasSaved(t *testing.T) {
 			{Name: "nvidia.com/a100", Rename: "nvidia.com/half", Replicas: 2, IDs: []string{"0", "GPU-a"}},
 			{Name: "nvidia.com/mig-1g.5gb", Rename: "nvidia.com/mig-1g.5gb.shared", Replicas: 2, Count: 3},
 		}, c.Sharing)
-		require.Equal(t, []int{0}, c.IMEXChannels)
+		require.Equal(t, []uint32{0}, c.IMEXChannels)
 		require.Equal(t, []string{"1", "0:1"}, c.Exclude)
 	}
 }
 
 func TestAFlagBeatsAVariableWhichBeatsTheFile(t *testing.T) {
-	c, err := configure(t, nvidiasFile, map[string]string{"MIG_STRATEGY": "single", "DEVICE_LIST_STRATEGY": "cdi-cri", "DP_DISABLE_HEALTHCHECKS": "48"}, "--mig-strategy=none")
+	c, err := configure(t, nvidiasFile, map[string]string{"MIG_STRATEGY": "single", "DEVICE_LIST_STRATEGY": "cdi-cri", "DP_DISABLE_HEALTHCHECKS": "48"}, "--mig-strategy=none", "--fail-on-init-error=false")
 	require.NoError(t, err)
 	require.Equal(t, deviceplugin.MIGNone, c.MIGStrategy)
 	require.Equal(t, []string{"cdi-cri"}, c.ListStrategies)
@@ -97,7 +97,11 @@ func TestTheManualHasEveryFlagAndKey(t *testing.T) {
 	require.NoError(t, err)
 	set := pflag.NewFlagSet("", pflag.ContinueOnError)
 	Define(set)
-	set.VisitAll(func(flag *pflag.Flag) { require.Contains(t, string(manual), "`--"+flag.Name+"`") })
+	set.VisitAll(func(flag *pflag.Flag) {
+		if !flag.Hidden {
+			require.Contains(t, string(manual), "`--"+flag.Name+"`")
+		}
+	})
 	for key := range fileKeys() {
 		require.Contains(t, string(manual), key[strings.LastIndex(key, ".")+1:]+"`")
 	}

@@ -12,6 +12,9 @@ config: {}
 # Flags of `nvshim device-plugin`.
 args: []
 
+# Needed on nodes whose accept_env_when_unprivileged setting is false.
+sysAdmin: false
+
 metrics:
   # Serves /metrics on the pod's address. They name the pods that hold GPUs.
   expose: false

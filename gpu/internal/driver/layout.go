@@ -56,7 +56,7 @@ func (l Locations) Searches(version string, host kernel.Root) []Search {
 func Best(searches []Search, version string) Search {
 	fallback := searches[0]
 	for _, search := range slices.Backward(searches) {
-		if _, other := search.otherVersion(version); other != "" {
+		if _, other := search.OtherVersion(version); other != "" {
 			fallback = search
 		}
 	}

@@ -165,8 +165,8 @@ func (f File) hasVersion(version string) bool {
 	return strings.HasSuffix(f.Name, ".so."+version)
 }
 
-// otherVersion finds the NVML of a driver other than the given one.
-func (s Search) otherVersion(version string) (folder, other string) {
+// OtherVersion finds the NVML of a driver other than the given one.
+func (s Search) OtherVersion(version string) (folder, other string) {
 	for _, place := range s.Places[Library] {
 		folder := place.resolve("")
 		for _, name := range namesIn(folder) {
@@ -180,7 +180,7 @@ func (s Search) otherVersion(version string) (folder, other string) {
 
 // missingNVML explains why the search found no NVML for the loaded module.
 func (s Search) missingNVML(version string) error {
-	if folder, other := s.otherVersion(version); other != "" {
+	if folder, other := s.OtherVersion(version); other != "" {
 		return fmt.Errorf("the loaded NVIDIA kernel module is version %s, but the libraries in %s are version %s: reboot or reload the module to finish the driver upgrade",
 			version, folder, other)
 	}

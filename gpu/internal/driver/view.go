@@ -45,7 +45,7 @@ func (v Views) Assemble(version string, search Search) (Driver, error) {
 	if err == nil {
 		files = viewSearch(latest).find(version)
 	}
-	_, other := search.otherVersion(version)
+	_, other := search.OtherVersion(version)
 	var foreign []string
 	for identity, found := range search.find(version) {
 		switch _, kept := files[identity]; {

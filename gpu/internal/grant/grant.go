@@ -69,10 +69,7 @@ func Decide(req request.Request, inv *inventory.Inventory, policy Policy) (Grant
 }
 
 func (g *Grant) choose(req request.Request, gpus []inventory.GPU) error {
-	named, err := resolveNodes(req, gpus)
-	if err != nil {
-		return err
-	}
+	var named []device
 	for _, id := range req.IDs {
 		found, err := resolve(id, req.Source, gpus)
 		if err != nil {
@@ -80,6 +77,17 @@ func (g *Grant) choose(req request.Request, gpus []inventory.GPU) error {
 		}
 		named = append(named, found)
 	}
+	present, err := resolveNodes(req, gpus)
+	if err != nil {
+		return err
+	}
+	for _, d := range present {
+		covered := slices.ContainsFunc(named, func(n device) bool { return n == d || (d.mig == "" && n.gpu == d.gpu) })
+		if len(req.IDs) > 0 && !covered {
+			return fmt.Errorf("the nodes of %s now belong to %s, another device: delete the pod", req.Source, cmp.Or(d.mig, gpus[d.gpu].UUID))
+		}
+	}
+	named = append(named, present...)
 	for i, gpu := range gpus {
 		switch {
 		case req.Management && gpu.Fault != "":

@@ -107,3 +107,19 @@ func TestAGrantIsExactlyWhatWasNamed(t *testing.T) {
 		require.ElementsMatch(t, slices.Compact(named), granted, req.IDs)
 	}
 }
+
+func TestNodesMustStillBeThoseOfTheAllocatedDevices(t *testing.T) {
+	live := split
+	live.MIG = []inventory.MIGDevice{{UUID: "MIG-new", CapabilityMinors: []uint32{21, 22}}, {Index: 1, UUID: "MIG-other", CapabilityMinors: []uint32{30, 31}}}
+	slice := request.Request{Minors: []uint32{0}, CapabilityMinors: []uint32{21, 22}}
+	for _, slice.IDs = range [][]string{nil, {"MIG-new"}} {
+		granted, err := decide(slice, whole, live)
+		require.NoError(t, err)
+		require.Equal(t, []string{"GPU-aa2", "MIG-new"}, granted)
+	}
+	for id, complaint := range map[string]string{"MIG-old": "MIG-old", "MIG-other": "now belong to MIG-new", "GPU-aa1": "now belong to GPU-aa2"} {
+		slice.IDs = []string{id}
+		_, err := decide(slice, whole, live)
+		require.ErrorContains(t, err, complaint)
+	}
+}

@@ -42,6 +42,9 @@ func resolve(id, source string, gpus []inventory.GPU) (device, error) {
 	}
 	switch len(prefixed) {
 	case 0:
+		if source == request.AllocationSource {
+			return device{}, fmt.Errorf(`%.80q of %s is no longer a usable device: delete the pod, and check "nvshim list"`, id, source)
+		}
 		return device{}, fmt.Errorf("unknown GPU %.80q in %s: %s", id, source, remedyForUnknown(id, gpus))
 	case 1:
 		return prefixed[0], nil

@@ -46,8 +46,9 @@ type GPU struct {
 	// Brand is spelled as in NVIDIA_REQUIRE_* variables.
 	Brand string `json:"brand,omitempty"`
 	// Arch is the compute capability, as "9.0".
-	Arch     string `json:"arch,omitempty"`
-	NUMANode *int   `json:"numaNode,omitempty"`
+	Arch       string `json:"arch,omitempty"`
+	Persistent *bool  `json:"persistent,omitempty"`
+	NUMANode   *int   `json:"numaNode,omitempty"`
 	// MIGCapable GPUs can be split. MIGEnabled ones are, if only into nothing.
 	MIGCapable bool `json:"migCapable,omitempty"`
 	MIGEnabled bool `json:"migEnabled,omitempty"`

@@ -34,13 +34,31 @@ type checkpoint struct {
 			// AllocResp is the plugin's ContainerAllocateResponse.
 			AllocResp []byte
 		}
+		// RegisteredDevices are the healthy ones, by resource.
+		RegisteredDevices map[string][]string
 	}
+}
+
+func (d Dir) checkpointPath() string {
+	return filepath.Join(string(d), "kubelet_internal_checkpoint")
+}
+
+// HealthyDevices counts those of each resource. It is empty if the file is unreadable.
+func (d Dir) HealthyDevices() map[string]int {
+	counts := map[string]int{}
+	var file checkpoint
+	if content, _ := os.ReadFile(d.checkpointPath()); json.Unmarshal(content, &file) == nil && file.Data != nil {
+		for resource, ids := range file.Data.RegisteredDevices {
+			counts[resource] = len(ids)
+		}
+	}
+	return counts
 }
 
 // Allocations returns what each device plugin answered for the container. kubelet
 // replaces the file atomically, and does so before it creates the container.
 func (d Dir) Allocations(podUID, container string) ([]request.Allocation, error) {
-	path := filepath.Join(string(d), "kubelet_internal_checkpoint")
+	path := d.checkpointPath()
 	content, err := os.ReadFile(path)
 	// kubelet first writes it when a plugin registers.
 	if errors.Is(err, fs.ErrNotExist) {

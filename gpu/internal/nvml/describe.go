@@ -37,6 +37,9 @@ func (l library) describe(index int) (inventory.GPU, gonvml.Device) {
 	if brand, known := optional(l, "nvmlDeviceGetBrand", device.GetBrand); known {
 		gpu.Brand = brandName(brand)
 	}
+	if mode, known := optional(l, "nvmlDeviceGetPersistenceMode", device.GetPersistenceMode); known {
+		gpu.Persistent = new(mode == gonvml.FEATURE_ENABLED)
+	}
 	gpu.Arch, _ = optional(l, "nvmlDeviceGetCudaComputeCapability", func() (string, gonvml.Return) {
 		major, minor, ret := device.GetCudaComputeCapability()
 		return fmt.Sprintf("%d.%d", major, minor), ret

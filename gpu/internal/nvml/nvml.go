@@ -104,7 +104,7 @@ func (l library) has(symbols ...string) bool {
 }
 
 // optional makes a call that the driver may lack or a GPU may not support.
-func optional[T string | int | gonvml.Memory | gonvml.PciInfo | gonvml.BrandType | gonvml.DeviceAttributes | gonvml.Utilization](
+func optional[T string | int | gonvml.Memory | gonvml.PciInfo | gonvml.BrandType | gonvml.EnableState | gonvml.DeviceAttributes | gonvml.Utilization](
 	l library, symbol string, call func() (T, gonvml.Return),
 ) (value T, known bool) {
 	if !l.has(symbol) {

@@ -91,7 +91,8 @@ func (p Policy) trustsPod(spec *Spec, pod *Pod) bool {
 	return p.TrustPodEnv || (spec.AllowsAllDevices() && !spec.HasUserNamespace()) || (pod.Namespace != "" && slices.Contains(namespaces, pod.Namespace))
 }
 
-const allocationSource = "kubelet's allocation"
+// AllocationSource is the Source of a pod's request.
+const AllocationSource = "kubelet's allocation"
 
 // readAllocation takes the devices from the nodes that a plugin put in the spec,
 // or else from kubelet's record. The pod's own variables can only give them up.
@@ -102,11 +103,12 @@ func (r *Reading) readAllocation(spec *Spec, pod *Pod, kubelet Kubelet) error {
 	wished.MIGConfig, wished.MIGMonitor = env.get(migConfigVariable) != "", env.get(migMonitorVariable) != ""
 	wishesExtras := wishErr != nil || !reflect.DeepEqual(wished.Extras, Extras{})
 
-	req := &Request{Source: allocationSource}
-	req.Minors, req.CapabilityMinors = spec.allowedNodes()
-	if pod.UID != "" && (len(req.Minors) == 0 || wishesExtras) {
+	req := &Request{Source: AllocationSource}
+	req.Minors, req.CapabilityMinors = spec.AllowedNodes()
+	if pod.UID != "" {
+		// Nodes alone are enough to go by.
 		allocations, err := kubelet.Allocations(pod.UID, pod.Container)
-		if err != nil {
+		if err != nil && (len(req.Minors) == 0 || wishesExtras) {
 			return err
 		}
 		if err := req.addAllocations(allocations); err != nil {
@@ -157,18 +159,22 @@ func (r *Request) addAllocations(allocations []Allocation) error {
 		channels = slices.Concat(channels, listedChannels, items(environment(allocation.Env).get(imexVariable)))
 	}
 	if len(r.Minors) == 0 {
-		named, err := devicesRequest(allocationSource, ids)
+		named, err := devicesRequest(AllocationSource, ids)
 		if err != nil {
 			return err
 		}
 		r.All, r.IDs = named.All, named.IDs
+	} else if !slices.ContainsFunc(ids, func(id string) bool { return !strings.HasPrefix(id, "GPU-") && !strings.HasPrefix(id, "MIG-") }) {
+		// kubelet repeats a plugin's answer at each restart, when its nodes may have
+		// come to stand for other devices. The UUIDs tell.
+		r.IDs = ids
 	}
 	return r.readExtras(env, slices.DeleteFunc(channels, func(channel string) bool { return channel == MountFolder }))
 }
 
-// allowedNodes returns the minors of the GPUs and MIG capabilities that the spec
+// AllowedNodes returns the minors of the GPUs and MIG capabilities that the spec
 // has both a node and a rule of its own for. An ordinary pod can add neither.
-func (s *Spec) allowedNodes() (gpus, capabilities []uint32) {
+func (s *Spec) AllowedNodes() (gpus, capabilities []uint32) {
 	const gpuMajor, firstControlMinor = 195, 254
 	for _, device := range s.Linux.Devices {
 		allowed := slices.ContainsFunc(s.Linux.Resources.Devices, func(rule specs.LinuxDeviceCgroup) bool {

@@ -102,7 +102,7 @@ func TestNodesInTheSpecNeedNoCheckpointButExtrasDo(t *testing.T) {
 	broken := kubelet{err: errors.New("unreadable")}
 	reading, err := Read(specWith(devices+"GPU-a").inPod("default").withNode(2, ruleFor(2)).withNode(255, ruleFor(255)), Policy{}, broken)
 	require.NoError(t, err)
-	require.Equal(t, Reading{Request: &Request{Source: allocationSource, Minors: []uint32{2}}}, reading)
+	require.Equal(t, Reading{Request: &Request{Source: AllocationSource, Minors: []uint32{2}}}, reading)
 
 	_, err = Read(specWith(devices+"GPU-a").inPod("default"), Policy{}, broken)
 	require.ErrorIs(t, err, broken.err)
@@ -110,7 +110,7 @@ func TestNodesInTheSpecNeedNoCheckpointButExtrasDo(t *testing.T) {
 	wishful := specWith(devices+"all", "NVIDIA_GDS=enabled", "NVIDIA_MOFED=enabled", imexVariable+"=1", migConfigVariable+"=all").withSysAdmin()
 	reading, err = Read(wishful.inPod("default").withNode(2, ruleFor(2)), Policy{}, allocating(devices+"0,1", "NVIDIA_GDS=enabled"))
 	require.NoError(t, err)
-	require.Equal(t, &Request{Source: allocationSource, Minors: []uint32{2}, Extras: Extras{GDS: true}}, reading.Request)
+	require.Equal(t, &Request{Source: AllocationSource, Minors: []uint32{2}, Extras: Extras{GDS: true}}, reading.Request)
 	require.Len(t, reading.Denials, 2)
 	for _, denial := range reading.Denials {
 		require.Contains(t, denial, "trust_pod_env")

@@ -42,7 +42,7 @@ type Request struct {
 	// Management is set for ManagementDevice.
 	Management bool `json:"management,omitempty"`
 	// Minors and CapabilityMinors name GPUs and MIG devices by the nodes that the
-	// spec has already.
+	// spec has already. If there are IDs too, they must cover those.
 	Minors           []uint32 `json:"minors,omitempty"`
 	CapabilityMinors []uint32 `json:"capabilityMinors,omitempty"`
 	// Capabilities is left unparsed, because only strict hosts refuse a bad one.

@@ -12,11 +12,12 @@ type Fault string
 
 // The faults, and what their values mean.
 const (
-	InitDelay  Fault = "delay_ms"    // milliseconds
-	Crash      Fault = "crash"       // 1: a segmentation fault in init
-	LostGPU    Fault = "lost"        // an index
-	NeedsReset Fault = "needs_reset" // an index
-	Brand      Fault = "brand"       // NVML's number, in place of Tesla's
+	InitDelay     Fault = "delay_ms"       // milliseconds
+	Crash         Fault = "crash"          // 1: a segmentation fault in init
+	LostGPU       Fault = "lost"           // an index
+	NeedsReset    Fault = "needs_reset"    // an index
+	NotPersistent Fault = "not_persistent" // an index
+	Brand         Fault = "brand"          // NVML's number, in place of Tesla's
 )
 
 // Values for Brand and for FailingCall.

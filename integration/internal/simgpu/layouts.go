@@ -45,7 +45,7 @@ func (l Layout) path(elements ...string) string {
 // V stands for the driver's version.
 const (
 	computeLibraries = `libcudadebugger:1 libnvidia-cfg:1 libnvidia-nscq:2 libnvidia-opencl:1 libnvidia-gpucomp:V libnvidia-ptxjitcompiler:1
-		libnvidia-allocator:1 libnvidia-pkcs11:V libnvidia-pkcs11-openssl3:V libnvidia-nvvm:4 libnvidia-tileiras:V libnvidia-sandboxutils:1
+		libnvidia-allocator:1 libnvidia-pkcs11:V libnvidia-pkcs11-openssl3:V libnvidia-nvvm:4 libnvidia-tileiras:V libnvidia-ifr:1
 		libnvidia-encode:1 libnvidia-opticalflow:1 libnvcuvid:1 libnvidia-ngx:1`
 	graphicsLibraries = `libnvidia-eglcore:V libnvidia-glcore:V libnvidia-tls:V libnvidia-glsi:V libnvidia-fbc:1 libnvidia-rtcore:V libnvoptix:1
 		libGLX_nvidia:0 libEGL_nvidia:0 libGLESv2_nvidia:2 libGLESv1_CM_nvidia:1 libnvidia-glvkspirv:V libnvidia-present:V`
@@ -102,6 +102,16 @@ func (l Layout) installManifests(version string) error {
 		shell.WriteFile(l.path(cmp.Or(strings.TrimSuffix(l.Shared, "/"), "/usr/share"), "nvidia/nvoptix.bin"), "simulated weights\n", 0o644))
 }
 
+// Stubs puts count libraries that do nothing in folder, each with its SONAME link.
+func Stubs(folder string, count int) error {
+	s, err := newStub()
+	for i := 0; i < count && err == nil; i++ {
+		soname := fmt.Sprintf("libfiller%d.so.1", i)
+		err = s.install(folder, soname+".0", soname)
+	}
+	return err
+}
+
 // stub is a library whose SONAME is a placeholder. Patching it is far quicker than
 // running gcc for each file.
 type stub string
@@ -111,7 +121,7 @@ var sonamePlaceholder = strings.Repeat("#", 64)
 func newStub(flags ...string) (stub, error) {
 	const path = "/tmp/stub.so"
 	defer os.Remove(path)
-	err := shell.Compile(path, "int stub;", append(flags, "-shared", "-fPIC", "-nostdlib", "-Wl,-soname,"+sonamePlaceholder)...)
+	err := shell.Compile(path, "int stub;", append(flags, "-shared", "-fPIC", "-nostdlib", "-s", "-Wl,-z,noseparate-code,-z,max-page-size=4096", "-Wl,-soname,"+sonamePlaceholder)...)
 	content, readErr := os.ReadFile(path)
 	return stub(content), cmp.Or(err, readErr)
 }

@@ -59,7 +59,7 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+            capabilities: {drop: [ALL]{{ if .Values.sysAdmin }}, add: [SYS_ADMIN]{{ end }}{{ "}" }}
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: config, mountPath: /etc/device-plugin, readOnly: true}

@@ -127,13 +127,13 @@ int nvmlInit_v2(void)
 		if (may_open(node) || (on_host && control("lost") == i))
 			visible[visible_count++] = &gpus[i];
 	}
-	initialised = 1;
+	initialised++;
 	return SUCCESS;
 }
 
 int nvmlShutdown(void)
 {
-	initialised = 0;
+	initialised -= initialised > 0;
 	return SUCCESS;
 }
 
@@ -195,6 +195,19 @@ int nvmlDeviceGetUUID(const struct device *device, char *uuid, unsigned size)
 	return SUCCESS;
 }
 
+// The next two are for NVIDIA's toolkit, in the benchmark.
+int nvmlDeviceGetIndex(const struct device *gpu, unsigned *index)
+{
+	*index = index_of(gpu);
+	return SUCCESS;
+}
+
+int nvmlDeviceIsMigDeviceHandle(const struct device *device, unsigned *is_mig)
+{
+	*is_mig = device->parent != NULL;
+	return SUCCESS;
+}
+
 int nvmlDeviceGetMinorNumber(const struct device *gpu, unsigned *minor)
 {
 	CHECK(gpu);
@@ -243,6 +256,13 @@ int nvmlDeviceGetBrand(const struct device *gpu, int *brand)
 {
 	CHECK(gpu);
 	*brand = control("brand") < 0 ? BRAND_TESLA : control("brand");
+	return SUCCESS;
+}
+
+int nvmlDeviceGetPersistenceMode(const struct device *gpu, int *enabled)
+{
+	CHECK(gpu);
+	*enabled = control("not_persistent") != index_of(gpu);
 	return SUCCESS;
 }
 

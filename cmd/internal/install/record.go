@@ -1,0 +1,85 @@
+package install
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+)
+
+const (
+	recordPath   = "/var/lib/containerd-shim-nvidia/install.json"
+	recordFormat = 1
+)
+
+// record is what installing has done to this host.
+type record struct {
+	Format int          `json:"format"`
+	Files  []fileRecord `json:"files,omitempty"`
+	// Links are the old names that we made.
+	Links []string `json:"links,omitempty"`
+	CDI   bool     `json:"cdi,omitempty"`
+}
+
+type fileRecord struct {
+	Path string `json:"path"`
+	// Config is the main file of the containerd that reads it.
+	Config string `json:"config"`
+	// Original is nil if there was no file.
+	Original  *string `json:"original"`
+	Installed string  `json:"installed"`
+}
+
+func loadRecord() (record, error) {
+	content, err := readFile(recordPath)
+	if content == nil {
+		return record{Format: recordFormat}, err
+	}
+	var r record
+	if json.Unmarshal([]byte(*content), &r) != nil || r.Format != recordFormat {
+		return record{}, errors.New(recordPath + " is damaged or from a newer release: remove it, and the marks in containerd's config will do")
+	}
+	return r, nil
+}
+
+// without returns a file as it would be had we never edited it.
+func (r record) without(path string, current *string) *string {
+	i := slices.IndexFunc(r.Files, func(f fileRecord) bool { return f.Path == path })
+	switch {
+	case current == nil:
+		return nil
+	case i >= 0 && r.Files[i].Installed == *current:
+		return r.Files[i].Original
+	default:
+		return new(unmark(*current))
+	}
+}
+
+func (r *record) add(file fileRecord) {
+	r.Files = append(slices.DeleteFunc(r.Files, func(f fileRecord) bool { return f.Path == file.Path }), file)
+}
+
+func (r record) isEmpty() bool {
+	return len(r.Files)+len(r.Links) == 0 && !r.CDI
+}
+
+func (r record) save() error {
+	content, err := json.MarshalIndent(r, "", "  ")
+	if present, _ := readFile(recordPath); err != nil || r.isEmpty() || orEmpty(present) == string(content) {
+		return err
+	}
+	// containerd's config may hold registry passwords.
+	if err := replaceFile(recordPath, string(content), 0o600); err != nil {
+		return fmt.Errorf("cannot record the installation (%w): run this as root", err)
+	}
+	return nil
+}
+
+func (r record) remove() error {
+	if err := os.Remove(recordPath); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,125 @@
+package install
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"nvshim/cmd/internal/containerd"
+)
+
+// Uninstall returns what it takes to undo every Install. It changes nothing. find
+// returns the containerd that reads a main file, or the usual one for "".
+func Uninstall(ctx context.Context, find func(config string) (containerd.Host, error)) (*Plan, error) {
+	r, err := loadRecord()
+	if err != nil {
+		return nil, err
+	}
+	p := &Plan{record: r, undoing: true, Changes: []Change{}}
+	var configs []string
+	for _, file := range r.Files {
+		configs = append(configs, file.Config)
+	}
+	// The marks are enough, should the record have been lost.
+	if len(configs) == 0 {
+		configs = []string{""}
+	}
+	slices.Sort(configs)
+	for _, config := range slices.Compact(configs) {
+		host, err := find(config)
+		if errors.Is(err, containerd.ErrNotFound) {
+			err = p.removeUnchecked(config)
+		} else if err == nil {
+			err = p.removeHandler(ctx, host)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+
+	for _, link := range r.Links {
+		if isOurLink(link) {
+			p.Changes = append(p.Changes, Change{Path: link, Action: "remove"})
+		}
+	}
+	if r.CDI {
+		present, err := readFile(CDIFile)
+		if err != nil {
+			return nil, err
+		}
+		p.change(CDIFile, present, nil)
+	}
+	return p, nil
+}
+
+// UsedCDI reports whether the CDI file is, or was, part of the installation.
+func (p *Plan) UsedCDI() bool {
+	return p.record.CDI
+}
+
+// removeUnchecked is for a host from which containerd has gone first.
+func (p *Plan) removeUnchecked(config string) error {
+	for _, file := range p.record.Files {
+		if file.Config == config {
+			current, err := readFile(file.Path)
+			if err != nil {
+				return err
+			}
+			p.change(file.Path, current, p.record.without(file.Path, current))
+		}
+	}
+	return nil
+}
+
+func (p *Plan) removeHandler(ctx context.Context, host containerd.Host) error {
+	t, err := newTarget(ctx, host)
+	if err != nil {
+		return err
+	}
+	paths := t.places()
+	for _, file := range p.record.Files {
+		if file.Config == host.Config && !slices.Contains(paths, file.Path) {
+			paths = append(paths, file.Path)
+		}
+	}
+	current, restored := map[string]*string{}, map[string]*string{}
+	for _, path := range paths {
+		if current[path], err = readFile(path); err != nil {
+			return err
+		}
+		restored[path] = p.record.without(path, current[path])
+	}
+
+	// A config that is broken already cannot be made worse.
+	if now, err := t.effective(ctx, current); err == nil {
+		after, err := t.effective(ctx, restored)
+		if err == nil {
+			err = checkRemoval(now, after)
+		}
+		if err != nil {
+			return fmt.Errorf("cannot take our part out of %s (%w), and changed nothing: remove what you have added for the handler %s, and run this again", host.Config, err, handlerName)
+		}
+		if after.Handlers()[handlerName].IsOurs() {
+			p.note("The handler %s stays, because it has no marks of `nvshim install`. Remove it from %s by hand.", handlerName, host.Config)
+		}
+	}
+	for _, path := range paths {
+		if p.change(path, current[path], restored[path]) {
+			p.Restart = host.RestartCommand()
+		}
+	}
+	return nil
+}
+
+// checkRemoval fails if what the user has built on our part would be left broken.
+func checkRemoval(before, after containerd.Effective) error {
+	handlers := after.Handlers()
+	if left := handlers[handlerName]; left != nil && left.Text("runtime_type") == "" {
+		return errors.New("the handler's other settings would stay")
+	}
+	if handlers[after.DefaultRuntime()] == nil {
+		return errors.New("the default runtime would be the missing " + after.DefaultRuntime())
+	}
+	return onlyOursDiffers(before, after)
+}

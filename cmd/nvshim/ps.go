@@ -1,0 +1,83 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"io/fs"
+	"os"
+	"strconv"
+	"sync"
+
+	"github.com/spf13/cobra"
+
+	"nvshim/cmd/internal/bundles"
+	"nvshim/cmd/internal/config"
+	"nvshim/gpu"
+)
+
+type holder struct {
+	Namespace string `json:"namespace,omitempty"`
+	ID        string `json:"id"`
+	Pid       int    `json:"pid"`
+	gpu.Holding
+}
+
+type holders struct {
+	Containers []holder `json:"containers"`
+}
+
+func psCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "ps",
+		Short: "List which container and pod holds which GPU",
+		Long: `List the live containers that were given GPUs, by this runtime or through CDI. It
+reads their bundles and processes, so it needs root, but no running containerd.`,
+		Example: "  sudo nvshim ps\n  sudo nvshim ps --json | jq '.containers[].pod'",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if os.Geteuid() != 0 {
+				return errors.New("only root can read the containers' bundles: run this with sudo")
+			}
+			// Without an inventory, GPUs are named by their nodes.
+			inventory := sync.OnceValue(func() *gpu.Inventory {
+				settings, _ := config.Load()
+				inv, _ := gpu.CurrentInventory(cmd.Context(), settings)
+				return inv
+			})
+			list := holders{Containers: []holder{}}
+			for _, bundle := range bundles.All() {
+				pid := bundle.LivePid()
+				if pid == 0 {
+					continue
+				}
+				holding, err := gpu.HoldingOf(bundle.Dir, inventory)
+				if err != nil && !errors.Is(err, fs.ErrNotExist) {
+					return err
+				}
+				if len(holding.Devices) > 0 {
+					list.Containers = append(list.Containers, holder{Namespace: bundle.Namespace, ID: bundle.ID, Pid: pid, Holding: holding})
+				}
+			}
+			return show(cmd, list, tabulateHolders)
+		},
+	}
+	addJSONFlag(cmd)
+	return cmd
+}
+
+func tabulateHolders(t *table, list holders) {
+	t.row("GPU", "UUID", "NAMESPACE", "CONTAINER", "PID", "POD")
+	for _, h := range list.Containers {
+		id, pod := h.ID, "-"
+		const generatedLength, shown = 64, 12
+		if len(id) == generatedLength {
+			id = id[:shown]
+		}
+		if h.Pod != nil {
+			pod = h.Pod.Namespace + "/" + cmp.Or(h.Pod.Name, h.Pod.UID) + "/" + h.Pod.Container
+		}
+		for _, device := range h.Devices {
+			t.row(device.Index, cmp.Or(device.UUID, unknown), cmp.Or(h.Namespace, "-"), id, strconv.Itoa(h.Pid), pod)
+		}
+	}
+}

@@ -1,0 +1,62 @@
+package diagnose
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"net"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"nvshim/gpu"
+	"nvshim/gpu/internal/kubelet"
+)
+
+func kubeletDir(settings gpu.Settings) kubelet.Dir {
+	return kubelet.Dir(cmp.Or(settings.KubeletDir, kubelet.DefaultDir))
+}
+
+// HasKubelet reports whether the pod policy applies on this node.
+func HasKubelet(settings gpu.Settings) bool {
+	return kubeletDir(settings).Present()
+}
+
+// Checkpoint fails if the shim could not look up a pod's allocation.
+func Checkpoint(settings gpu.Settings) error {
+	_, err := kubeletDir(settings).Allocations("", "")
+	return err
+}
+
+// Plugin checks that a device plugin, ours or another, offers kubelet GPUs.
+func Plugin(ctx context.Context, settings gpu.Settings) Finding {
+	const check Check = "device plugin"
+	dir := kubeletDir(settings)
+	if !dir.Present() {
+		return check.Skip("this node has no kubelet")
+	}
+	answers := func(socket string) bool {
+		conn, err := (&net.Dialer{Timeout: 2 * time.Second}).DialContext(ctx, "unix", socket)
+		return err == nil && conn.Close() == nil
+	}
+	if socket := filepath.Join(string(dir), "kubelet.sock"); !answers(socket) {
+		return check.Fail("kubelet does not answer on "+socket, "start kubelet")
+	}
+	sockets, _ := filepath.Glob(filepath.Join(string(dir), "*nv*.sock"))
+	if !slices.ContainsFunc(sockets, answers) {
+		return check.Fail("no NVIDIA device plugin answers in "+string(dir), "deploy the DaemonSet or start nvshim-device-plugin.service, and read its log")
+	}
+	var offered []string
+	counts := dir.HealthyDevices()
+	for _, resource := range slices.Sorted(maps.Keys(counts)) {
+		if strings.HasPrefix(resource, "nvidia.com/") && counts[resource] > 0 {
+			offered = append(offered, fmt.Sprint(counts[resource], " ", resource))
+		}
+	}
+	if len(offered) == 0 {
+		return check.Fail("kubelet knows no healthy nvidia.com device", "read the plugin's log")
+	}
+	return check.OK(strings.Join(offered, ", "))
+}

@@ -1,0 +1,255 @@
+//go:build integration
+
+package integration
+
+import (
+	"encoding/json"
+	"errors"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+	"text/template"
+
+	"nvshim/integration/internal/node"
+	"nvshim/integration/internal/shell"
+	"nvshim/integration/internal/simgpu"
+)
+
+const (
+	mainConfig    = "/etc/containerd/config.toml"
+	installRecord = "/var/lib/containerd-shim-nvidia/install.json"
+
+	// The two lack a final newline.
+	version2Config = `# Managed by hand.
+version = 2
+
+[plugins."io.containerd.grpc.v1.cri".containerd]
+  snapshotter = "native"   # for the old kernel
+  default_runtime_name = "runc"
+
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+  runtime_type = "io.containerd.runc.v2"
+  pod_annotations = [
+    "a/*", # ours
+  ]
+  [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
+    SystemdCgroup = true
+
+[plugins."io.containerd.grpc.v1.cri".cni]
+  conf_dir = "/opt/custom-cni"`
+	version3Config = `version = 3
+# The network.
+[plugins.'io.containerd.cri.v1.runtime'.cni]
+conf_dir = '/opt/custom-cni'`
+	nvidiasHandler = `
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.nvidia]
+  runtime_type = "io.containerd.runc.v2"
+  [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.nvidia.options]
+    BinaryName = "/usr/bin/nvidia-container-runtime"
+`
+)
+
+// nvshim returns what the command prints, and its exit status.
+func nvshim(args ...string) (string, int) {
+	cmd := exec.Command("nvshim", args...)
+	output, _ := cmd.CombinedOutput()
+	return string(output), cmd.ProcessState.ExitCode()
+}
+
+func (h *host) nvshimFails(status int, args ...string) string {
+	h.Helper()
+	output, actual := nvshim(args...)
+	h.Equal(status, actual, output)
+	return output
+}
+
+// snapshot lists what is under the folder, with content and modes.
+func (h *host) snapshot(folder string) string {
+	h.Helper()
+	return h.must("sh", "-c", `for file in $(find $0 ! -type d | sort); do stat -c '%N %a %u' $file; cat $file; done`, folder)
+}
+
+func (h *host) dump(config string) string {
+	h.Helper()
+	output, err := exec.Command("containerd", "--config", config, "config", "dump").Output()
+	h.NoError(err)
+	return strings.ReplaceAll(string(output), "'", `"`)
+}
+
+func TestInstallAddsOnlyTheHandlerAndUninstallRestoresTheBytes(t *testing.T) {
+	onPlainHost(t, func(h *host) {
+		const imports = "imports = [\"conf.d/*.toml\"]\n"
+		const cniDropIn = "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\".cni]\nconf_dir = \"/opt/custom-cni\"\n"
+		configs := map[string]map[string]string{
+			"none":            {},
+			"version 2":       {"config.toml": version2Config},
+			"CRLF":            {"config.toml": strings.ReplaceAll(version2Config, "\n", "\r\n")},
+			"Docker's":        {"config.toml": "disabled_plugins = [\"cri\"]\n"},
+			"default":         {"config.toml": h.must("containerd", "config", "default")},
+			"unused imports":  {"config.toml": imports + version2Config},
+			"no runc handler": {"config.toml": cniDropIn},
+		}
+		if h.containerdAtLeast(2, 0) {
+			configs["version 3"] = map[string]string{"config.toml": version3Config}
+			configs["drop-ins"] = map[string]string{"config.toml": imports + "version = 3\n", "conf.d/10-cni.toml": version3Config}
+		}
+		for name, files := range configs {
+			for _, flags := range [][]string{{"install"}, {"install", "--default"}} {
+				h.NoError(errors.Join(os.RemoveAll("/etc/containerd"), os.Mkdir("/etc/containerd", 0o755)))
+				for file, content := range files {
+					h.NoError(shell.WriteFile("/etc/containerd/"+file, content, 0o640))
+				}
+				original, hadCNI := h.snapshot("/etc/containerd"), len(files) > 0 && strings.Contains(h.dump(mainConfig), "/opt/custom-cni")
+				h.Contains(h.must("nvshim", append(flags, "--dry-run")...), `+  runtime_type = "io.containerd.nvidia.v2"`, name)
+				h.Equal(original, h.snapshot("/etc/containerd"), name)
+				h.NoFileExists(installRecord)
+
+				h.Contains(h.must("nvshim", flags...), "run: systemctl restart containerd", name)
+				dump := h.dump(mainConfig)
+				h.Contains(dump, `runtime_type = "io.containerd.nvidia.v2"`, name)
+				h.Contains(dump, `runtime_type = "io.containerd.runc.v2"`, name)
+				h.Equal(hadCNI, strings.Contains(dump, "/opt/custom-cni"), name)
+				h.Equal(len(flags) > 1, strings.Contains(dump, `default_runtime_name = "nvidia"`), name)
+				if strings.Contains(files["config.toml"], imports) && h.containerdAtLeast(2, 0) {
+					h.Equal(files["config.toml"], h.read(mainConfig), "a drop-in leaves the main file alone")
+				}
+
+				installed := h.snapshot("/etc/containerd")
+				h.Contains(h.must("nvshim", flags...)+h.must("nvshim", "install"), "Nothing to change.\n", name)
+				h.Equal(installed, h.snapshot("/etc/containerd"), name)
+				h.must("nvshim", "uninstall")
+				h.Equal(original, h.snapshot("/etc/containerd"), name)
+			}
+		}
+	})
+}
+
+func TestPodsRunOnTheInstalledHandler(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.write(mainConfig, criBase)
+		h.must("nvshim", "install", "--default")
+		log, err := h.restartWithCRI(h.read(mainConfig)).runPod("", "1", "nvidia-smi")
+		h.NoError(err)
+		h.Contains(log, simgpu.GPUs()[1].UUID)
+	})
+}
+
+func TestInstallReplacesAnotherHandlerOnlyWhenTold(t *testing.T) {
+	onPlainHost(t, func(h *host) {
+		original := strings.Replace(version2Config, `name = "runc"`, `name = "nvidia"`, 1) + nvidiasHandler
+		h.write("/etc/managed.toml", original)
+		h.NoError(shell.Link(mainConfig, "/etc/managed.toml"))
+		h.Contains(h.nvshimFails(1, "install"), "/usr/bin/nvidia-container-runtime): pass --replace")
+		h.Equal(original, h.read(mainConfig))
+
+		h.must("nvshim", "install", "--replace")
+		h.NotContains(h.dump(mainConfig), "nvidia-container-runtime")
+		h.Contains(h.dump(mainConfig), `default_runtime_name = "nvidia"`)
+		h.Contains(h.read("/etc/managed.toml"), "io.containerd.nvidia.v2", "the link is written through")
+
+		// With the file edited and the record lost, the marks have to do.
+		const later = "\n[debug]\nlevel = \"debug\"\n"
+		h.write("/etc/managed.toml", "# New.\n"+h.read(mainConfig)+later)
+		h.NoError(os.Remove(installRecord))
+		h.must("nvshim", "uninstall")
+		h.Equal("# New.\n"+original+later, h.read(mainConfig))
+	})
+}
+
+func TestInstallAndUninstallChangeNothingWhereTheyWouldDoHarm(t *testing.T) {
+	onPlainHost(t, func(h *host) {
+		refuses := func(complaint string, args ...string) {
+			before := h.snapshot("/etc/containerd")
+			h.Contains(h.nvshimFails(1, args...), complaint)
+			h.Equal(before, h.snapshot("/etc/containerd"))
+		}
+		h.write(mainConfig, "version = 2\n[plugins\n")
+		refuses("line 2 is not valid TOML", "install")
+		h.write(mainConfig, "version = 2\noom_score = \"high\"\n")
+		refuses("repair that first", "install")
+		h.write(mainConfig, "version = 2\nimports = [\"/etc/containerd/theirs.toml\"]\n")
+		h.write("/etc/containerd/theirs.toml", "version = 2\n"+strings.ReplaceAll(nvidiasHandler, ".nvidia", ".runc")+nvidiasHandler)
+		refuses("an imported file may be overriding", "install", "--replace")
+
+		h.write(mainConfig, version2Config)
+		h.must("nvshim", "install")
+		h.Contains(h.read(mainConfig), `pod_annotations = ["a/*"]`, "the default handler's settings are taken over")
+		h.write(mainConfig, strings.Replace(h.read(mainConfig), `name = "runc"`, `name = "nvidia"`, 1))
+		refuses("the default runtime would be the missing nvidia", "uninstall")
+		h.Contains(h.nvshimFails(1, "install", "--default", "--restart", "--config", h.TempDir()+"/new.toml"), "systemd is not running")
+		h.Contains(h.nvshimFails(2, "install", "--defualt"), "unknown flag")
+	})
+}
+
+func TestInstallEditsTheTemplateOfK3s(t *testing.T) {
+	onPlainHost(t, func(h *host) {
+		const dir = "/var/lib/rancher/k3s/agent/etc/containerd"
+		type runtime struct{ RuntimeType, BinaryName string }
+		generated, name := version2Config+"\n", "/config.toml.tmpl"
+		if h.containerdAtLeast(2, 0) {
+			generated, name = version3Config+"\n", "/config-v3.toml.tmpl"
+		}
+		// This does with the template what k3s does at each start.
+		render := func(found map[string]runtime) string {
+			var output strings.Builder
+			parsed, err := template.New("").Parse(`{{ define "base" }}` + generated + "{{ end }}" + h.read(dir+name))
+			h.NoError(err)
+			h.NoError(parsed.Execute(&output, struct{ ExtraRuntimes map[string]runtime }{found}))
+			return output.String()
+		}
+		h.daemon.Kill()
+		defer h.startContainerd(node.WithoutCRI)
+		h.write(dir+"/config.toml", generated)
+		h.NoError(shell.Link("/var/lib/rancher/k3s/data/current/bin/containerd", "/usr/local/bin/containerd"))
+
+		for _, existing := range []string{"", "{{ template \"base\" . }}\n[debug]\nlevel = {{ printf \"%q\" \"info\" }}\n"} {
+			if existing != "" {
+				h.write(dir+name, existing)
+			}
+			original := h.snapshot(dir)
+			h.Contains(h.must("nvshim", "install", "--old-names"), "systemctl restart k3s")
+			h.NoFileExists("/usr/local/bin/nvidia-container-runtime")
+			h.Equal(generated, h.read(dir+"/config.toml"))
+			h.NotContains(render(map[string]runtime{"nvidia": {BinaryName: "theirs"}}), "runtimes.nvidia", "k3s adds its own then")
+
+			h.write(dir+"/config.toml", render(nil))
+			h.Contains(h.dump(dir+"/config.toml"), `runtime_type = "io.containerd.nvidia.v2"`)
+			h.Contains(h.dump(dir+"/config.toml"), "/opt/custom-cni")
+			h.Equal("Nothing to change.\n", h.must("nvshim", "install", "--old-names"))
+			h.must("nvshim", "uninstall")
+			h.write(dir+"/config.toml", generated)
+			h.Equal(original, h.snapshot(dir))
+		}
+	})
+}
+
+func TestInstallAddsTheCDIFileAndTheOldNamesAndRestartsOnlyWhenAsked(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.NoError(os.MkdirAll("/run/systemd/system", 0o755))
+		h.write("/usr/local/bin/systemctl", "#!/bin/sh\necho \"$*\" >>/tmp/systemctl\n")
+		h.write("/usr/bin/nvidia-container-cli", "NVIDIA's")
+		h.write("/etc/cdi/nvidia.yaml", "kind: nvidia.com/gpu\n")
+		h.Contains(h.nvshimFails(1, "install", "--cdi"), "/etc/cdi/nvidia.yaml describes nvidia.com/gpu already")
+		h.NoError(os.Remove("/etc/cdi/nvidia.yaml"))
+		before := h.must("ls", "/usr/local/bin")
+
+		var result struct {
+			Changes            []struct{ Path, Action string }
+			Notes              []string
+			Applied, Restarted bool
+		}
+		h.NoError(json.Unmarshal([]byte(h.must("nvshim", "install", "--cdi", "--old-names", "--json")), &result))
+		h.Len(result.Changes, 4)
+		h.True(result.Applied && !result.Restarted)
+		h.Contains(result.Notes, "/usr/bin/nvidia-container-cli exists, and was left alone.")
+		h.Contains(h.read(cdiFile), simgpu.GPUs()[0].UUID)
+		h.Contains(h.must("nvidia-container-runtime", "--version"), "runc version")
+		h.Contains(h.must("nvshim", "install", "--cdi", "--old-names", "--restart"), "Nothing to change.")
+
+		h.must("nvshim", "uninstall", "--restart")
+		h.Equal(before, h.must("ls", "/usr/local/bin"))
+		h.NoFileExists(cdiFile)
+		h.Equal(strings.Repeat("enable --now nvshim-cdi.service\n", 2)+"disable --now nvshim-cdi.service\nrestart containerd\n", h.read("/tmp/systemctl"))
+	})
+}
