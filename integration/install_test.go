@@ -106,7 +106,10 @@ func TestInstallAddsOnlyTheHandlerAndUninstallRestoresTheBytes(t *testing.T) {
 				h.NoFileExists(installRecord)
 
 				h.Contains(h.must("nvshim", flags...), "run: systemctl restart containerd", name)
-				dump := h.dump(mainConfig)
+				// containerd 1.x dumps nothing of a disabled plugin.
+				h.write("/etc/containerd/enabled", strings.Replace(h.read(mainConfig), `["cri"]`, "[]", 1))
+				dump := h.dump("/etc/containerd/enabled")
+				h.NoError(os.Remove("/etc/containerd/enabled"))
 				h.Contains(dump, `runtime_type = "io.containerd.nvidia.v2"`, name)
 				h.Contains(dump, `runtime_type = "io.containerd.runc.v2"`, name)
 				h.Equal(hadCNI, strings.Contains(dump, "/opt/custom-cni"), name)

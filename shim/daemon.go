@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nvshim/shim/internal/bundle"
+	"nvshim/shim/internal/cgroup"
 	"nvshim/shim/internal/events"
 	"nvshim/shim/internal/exits"
 	"nvshim/shim/internal/task"
@@ -66,6 +67,7 @@ func (r Runtime) serve(call invocation) error {
 		EditBundle: r.EditBundle,
 		NewRuntime: func(runtime bundle.Runtime, dir string) task.Runtime { return runtime.Client(dir) },
 		Exits:      tracker,
+		Anticipate: cgroup.AnticipateMove,
 		Publish:    publisher.Publish,
 		Stop: func() {
 			// At once, so that the group's next container starts a new daemon.

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"os/exec"
 	"path/filepath"
 	goruntime "runtime"
 	"strconv"
@@ -92,14 +91,20 @@ func spawnDaemon(call invocation, params *bootapi.BootstrapParams, listener *os.
 	if err != nil {
 		return err
 	}
-	cmd := exec.Command(self, "-namespace", call.namespace, "-id", call.id, "-address", call.address, "-bundle", call.bundle)
+	args := []string{self, "-namespace", call.namespace, "-id", call.id, "-address", call.address, "-bundle", call.bundle}
 	if call.debug {
-		cmd.Args = append(cmd.Args, "-debug")
+		args = append(args, "-debug")
 	}
-	cmd.Dir = call.bundle
-	cmd.Env = append(os.Environ(), ttrpcAddressEnv+"="+cmp.Or(params.GetContainerdTtrpcAddress(), os.Getenv(ttrpcAddressEnv)))
-	cmd.ExtraFiles = []*os.File{listener}
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	if address := params.GetContainerdTtrpcAddress(); address != "" {
+		if err := os.Setenv(ttrpcAddressEnv, address); err != nil {
+			return err
+		}
+	}
+	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	defer null.Close()
 
 	// The core-scheduling cookie is inherited from the forking thread.
 	goruntime.LockOSThread()
@@ -109,12 +114,19 @@ func spawnDaemon(call invocation, params *bootapi.BootstrapParams, listener *os.
 			return fmt.Errorf("enable core scheduling: %w", err)
 		}
 	}
-	if err := cmd.Start(); err != nil {
+	// Package os would first fork once more, to see whether the kernel has pidfds.
+	pid, err := syscall.ForkExec(self, args, &syscall.ProcAttr{
+		Dir:   call.bundle,
+		Env:   os.Environ(),
+		Files: []uintptr{null.Fd(), null.Fd(), null.Fd(), listener.Fd()},
+		Sys:   &syscall.SysProcAttr{Setpgid: true},
+	})
+	if err != nil {
 		return fmt.Errorf("start the shim daemon: %w", err)
 	}
-	if err := place(cmd.Process.Pid, params); err != nil {
-		_ = cmd.Process.Kill()
-		_ = cmd.Wait()
+	if err := place(pid, params); err != nil {
+		_ = syscall.Kill(pid, syscall.SIGKILL)
+		_, _ = syscall.Wait4(pid, nil, 0, nil)
 		return err
 	}
 	return nil

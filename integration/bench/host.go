@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	_ "embed"
 	"errors"
 	"fmt"
 	"io"
@@ -15,11 +16,13 @@ import (
 
 	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/core/containers"
 	cdiopts "github.com/containerd/containerd/v2/pkg/cdi"
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/containerd/v2/pkg/oci"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"nvshim/integration/internal/image"
 	"nvshim/integration/internal/node"
@@ -43,6 +46,16 @@ var (
 	imageSizes = []int{100, 1000, 10000}
 )
 
+const (
+	// paramsHook of the toolkit fails without a /proc/driver/nvidia in the container.
+	paramsHook = "disable-device-node-modification"
+	// showDriver is a hook that puts the simulated one there.
+	showDriver = "/tmp/show-driver"
+)
+
+//go:embed csrc/showdriver.c
+var showDriverSource string
+
 type host struct {
 	ctx    context.Context
 	client *containerd.Client
@@ -51,6 +64,8 @@ type host struct {
 	images map[int]containerd.Image
 	count  atomic.Int64
 	chart  string
+	// withProc gives every container the hook showDriver.
+	withProc bool
 }
 
 func setUp(programs node.Programs, toolkitDir string, rounds int) (*host, error) {
@@ -58,11 +73,14 @@ func setUp(programs node.Programs, toolkitDir string, rounds int) (*host, error)
 	for _, name := range []string{"nvidia-container-runtime", "nvidia-ctk", "nvidia-cdi-hook"} {
 		err = errors.Join(err, shell.Link("/usr/bin/"+name, filepath.Join(toolkitDir, name)))
 	}
+	err = errors.Join(err,
+		shell.WriteFile("/etc/nvidia-container-runtime/config.toml", fmt.Sprintf("[nvidia-container-runtime.modes.jit-cdi]\nnvcdi-disable-hooks = [%q]\n", paramsHook), 0o644),
+		shell.Compile(showDriver, showDriverSource, "-static"))
 	if err != nil {
 		return nil, err
 	}
 	// The toolkit counts on the nodes and the host's linker cache being there.
-	for _, command := range [][]string{{"nvshim", "probe"}, {"ldconfig"}, {"nvidia-ctk", "cdi", "generate", "--output=/etc/cdi/nvidia.yaml"}} {
+	for _, command := range [][]string{{"nvshim", "probe"}, {"ldconfig"}, {"nvidia-ctk", "cdi", "generate", "--output=/etc/cdi/nvidia.yaml", "--disable-hook=" + paramsHook}} {
 		if _, err := shell.Run(command[0], command[1:]...); err != nil {
 			return nil, err
 		}
@@ -121,6 +139,12 @@ func (h *host) prepare(j job, command ...string) (*container, error) {
 		spec = append(spec, cdiopts.WithCDIDevices("nvidia.com/gpu="+j.devices))
 	} else if j.gpu {
 		spec = append(spec, oci.WithEnv([]string{"NVIDIA_VISIBLE_DEVICES=" + j.devices}))
+	}
+	if h.withProc {
+		spec = append(spec, func(_ context.Context, _ oci.Client, _ *containers.Container, s *specs.Spec) error {
+			s.Hooks = &specs.Hooks{Prestart: []specs.Hook{{Path: showDriver}}} //nolint:staticcheck // It must run before the product's.
+			return nil
+		})
 	}
 	created, err := h.client.NewContainer(h.ctx, id, containerd.WithNewSnapshot(id, rootImage), containerd.WithNewSpec(spec...),
 		containerd.WithRuntime(j.runtime, &runcoptions.Options{BinaryName: j.binary}))

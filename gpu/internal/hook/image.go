@@ -1,6 +1,7 @@
 package hook
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"path"
@@ -16,15 +17,28 @@ const profilePath = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.c
 
 // image is one run of the hook on one root filesystem.
 type image struct {
-	root   *rootfs.Root
-	plan   Plan
-	compat Compat
+	root *rootfs.Root
+	plan Plan
+	// process is the container's folder in /proc, or empty to write as ourselves.
+	process string
+	compat  Compat
 	// earlierDropIn is the drop-in of an image that was saved from a GPU container.
 	earlierDropIn string
 	warnings      []error
 }
 
+// adoptThread must be called by each goroutine that writes.
+func (m *image) adoptThread() error {
+	if m.process == "" {
+		return nil
+	}
+	return writeAsRootOf(m.process)
+}
+
 func (m *image) install() error {
+	if err := m.adoptThread(); err != nil {
+		return err
+	}
 	if m.plan.FillFolder {
 		if err := m.fillFolder(); err != nil {
 			return err
@@ -33,23 +47,56 @@ func (m *image) install() error {
 	earlier, _, _ := m.root.ReadFile(dropInPath, maxConfSize)
 	m.earlierDropIn = string(earlier)
 	m.compat = chooseCompat(m.root, m.plan)
-	// This comes before the links, which make their folder look newer than the
-	// cache.
+
+	// The container waits for us, so the work goes on two threads. One has all that
+	// bears on the linker cache, and the other the rest.
+	var loaders, others []folderLinks
+	for _, links := range m.links() {
+		if links.forLoader {
+			loaders = append(loaders, links)
+		} else {
+			others = append(others, links)
+		}
+	}
+	helper := *m
+	helper.warnings = nil
+	helped := make(chan error)
+	go func() { helped <- helper.installOthers(others) }()
+	err := m.installLibraries(loaders)
+	err = cmp.Or(err, <-helped)
+	m.warnings = append(m.warnings, helper.warnings...)
+	return err
+}
+
+func (m *image) installLibraries(folders []folderLinks) error {
+	// This comes before the links, which make their folder look newer than the cache.
 	cache, err := m.mergedCache()
 	if err != nil {
 		return err
 	}
-	for _, links := range m.links() {
+	writeCache := func() error { return m.writeFile(cachePath, cache.Marshal()) }
+	return m.run(folders, m.writeMuslPath, m.writeDropIn, writeCache)
+}
+
+func (m *image) installOthers(folders []folderLinks) error {
+	if err := m.adoptThread(); err != nil {
+		return err
+	}
+	return m.run(folders, m.linkDRM, m.writeProfile)
+}
+
+func (m *image) run(folders []folderLinks, steps ...func() error) error {
+	for _, links := range folders {
 		if err := m.skipObstacle(m.place(links)); err != nil {
 			return err
 		}
 	}
-	for _, step := range []func() error{m.linkDRM, m.writeProfile, m.writeMuslPath, m.writeDropIn} {
+	for _, step := range steps {
 		if err := m.skipObstacle(step()); err != nil {
 			return err
 		}
 	}
-	return m.skipObstacle(m.writeFile(cachePath, cache.Marshal()))
+	return nil
 }
 
 // skipObstacle turns into a warning what rules out one step but not the others: a

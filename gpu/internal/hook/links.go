@@ -17,6 +17,8 @@ type folderLinks struct {
 	folder string
 	// targets maps each link's name to a path within the driver folder.
 	targets map[string]string
+	// forLoader is set for a folder of libraries.
+	forLoader bool
 }
 
 // links returns the places where programs look for the driver's files. A folder
@@ -56,7 +58,7 @@ func (m *image) links() []folderLinks {
 		if byFolder[folder] == nil {
 			byFolder[folder] = map[string]string{}
 		}
-		for _, name := range f.Names() {
+		for _, name := range linkNames(f) {
 			byFolder[folder][name] = path.Join(string(f.Kind), name)
 		}
 	}
@@ -64,9 +66,19 @@ func (m *image) links() []folderLinks {
 
 	var all []folderLinks
 	for _, folder := range slices.Sorted(maps.Keys(byFolder)) {
-		all = append(all, folderLinks{folder: folder, targets: byFolder[folder]})
+		all = append(all, folderLinks{folder: folder, targets: byFolder[folder], forLoader: strings.HasPrefix(folder, libraries) || folder == kindFolders[driver.Library32]})
 	}
 	return all
+}
+
+// linkNames leaves out the file names that nothing loads a library by. Scripts do
+// look for those of CUDA and NVML, to learn the driver's version.
+func linkNames(f driver.File) []string {
+	isLibrary := f.Kind == driver.Library || f.Kind == driver.Library32
+	if !isLibrary || strings.HasPrefix(f.Name, driver.CUDA) || strings.HasPrefix(f.Name, driver.NVML) {
+		return f.Names()
+	}
+	return f.LoadNames()
 }
 
 // libraryFolder returns a folder that the image's loader and linker search

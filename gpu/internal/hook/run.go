@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"runtime/debug"
 	"strconv"
 	"time"
 
@@ -19,6 +20,9 @@ import (
 // Run is the hook's main function. It takes the arguments after Verb and the
 // container's state, and changes the process for good: exit afterwards.
 func Run(args []string, stdin io.Reader) error {
+	// A large linker cache would cause collections, and the process is about to end.
+	debug.SetGCPercent(-1)
+	debug.SetMemoryLimit(256 << 20)
 	plan, err := parsePlan(args)
 	if err != nil {
 		return fmt.Errorf("%s is meant to be run by runc: %w", Verb, err)
@@ -43,15 +47,12 @@ func Run(args []string, stdin io.Reader) error {
 	defer root.Close()
 
 	unix.Umask(0o022)
-	image := image{root: root, plan: plan}
+	image := image{root: root, plan: plan, process: process}
 	if plan.CoverParams {
 		// Without the cover the driver's libraries make nodes, but open no more.
 		if err := coverParams(root, process, plan.MountLabel); err != nil {
 			image.warnings = append(image.warnings, fmt.Errorf("cover %s: %w", paramsPath, err))
 		}
-	}
-	if err := writeAsRootOf(process); err != nil {
-		return err
 	}
 	err = image.install()
 	image.report(state.ID)

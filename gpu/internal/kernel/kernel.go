@@ -30,8 +30,26 @@ func (r Root) path(elements ...string) string {
 }
 
 func (r Root) read(elements ...string) (string, error) {
-	content, err := os.ReadFile(r.path(elements...))
-	return string(content), err
+	// A start reads dozens of these, and os.ReadFile makes ten system calls for each.
+	path := r.path(elements...)
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return "", &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	defer unix.Close(fd)
+	var text strings.Builder
+	var buffer [4096]byte
+	for {
+		switch n, err := unix.Read(fd, buffer[:]); {
+		case errors.Is(err, unix.EINTR):
+		case err != nil:
+			return "", &fs.PathError{Op: "read", Path: path, Err: err}
+		case n == 0:
+			return text.String(), nil
+		default:
+			text.Write(buffer[:n])
+		}
+	}
 }
 
 func (r Root) exists(elements ...string) bool {

@@ -161,14 +161,19 @@ func (d *decoder) fail(err error) {
 // Marshal encodes the cache in the new format.
 func (c *Cache) Marshal() []byte {
 	textStart := newHeaderSize + len(c.Entries)*newEntrySize
-	var text []byte
+	// Growing a large cache's buffers step by step would take longer than filling them.
+	textSize := len(c.Generator) + 1024
+	for _, e := range c.Entries {
+		textSize += len(e.Path) + 1
+	}
+	text := make([]byte, 0, textSize)
 	addString := func(s string) uint32 {
 		offset := textStart + len(text)
 		text = append(append(text, s...), 0)
 		return uint32(offset)
 	}
 
-	file := make([]byte, newHeaderSize, textStart)
+	file := make([]byte, newHeaderSize, textStart+textSize)
 	for _, e := range c.Entries {
 		path := addString(e.Path)
 		// A path usually ends in the name, which then needs no copy.

@@ -2,6 +2,7 @@ package stdio
 
 import (
 	"errors"
+	"io/fs"
 	"os"
 	"sync"
 	"time"
@@ -11,7 +12,9 @@ import (
 )
 
 const (
-	bufferSize = 32 << 10
+	bufferSize = 16 << 10
+	// floodPipeSize saves a busy stream most of its wake-ups.
+	floodPipeSize = 256 << 10
 	// maxBuffered is the most that a pipe holds, short of raising a sysctl.
 	maxBuffered = 1 << 20
 )
@@ -23,13 +26,14 @@ type output struct {
 	done        chan struct{}
 
 	// moving is held while bytes are in neither file. It guards the rest.
-	moving sync.Mutex
-	buffer []byte
-	failed bool // a write has failed, and that was logged
+	moving             sync.Mutex
+	buffer             []byte
+	canSplice, widened bool
+	failed             bool // a write has failed, and that was logged
 }
 
 func newOutput(source, destination *os.File) *output {
-	return &output{source: source, destination: destination, done: make(chan struct{})}
+	return &output{source: source, destination: destination, done: make(chan struct{}), canSplice: isPipe(source) && isPipe(destination)}
 }
 
 // copy runs until the source ends or finish is called, then closes both files.
@@ -56,6 +60,12 @@ func (o *output) copy() {
 func (o *output) move(source int) (int, error) {
 	o.moving.Lock()
 	defer o.moving.Unlock()
+	if held := heldIn(source); o.canSplice && held >= bufferSize {
+		if moved := o.splice(source, held); moved > 0 {
+			return moved, nil
+		}
+		o.canSplice = false
+	}
 	if o.buffer == nil {
 		o.buffer = make([]byte, bufferSize)
 	}
@@ -64,6 +74,26 @@ func (o *output) move(source int) (int, error) {
 		o.write(o.buffer[:n])
 	}
 	return n, err
+}
+
+// splice moves a flood without copying it. A trickle is better copied: each piece that
+// is spliced takes a whole slot of the destination, however small it is.
+func (o *output) splice(source, held int) (moved int) {
+	destination, err := o.destination.SyscallConn()
+	if err != nil {
+		return 0
+	}
+	_ = destination.Write(func(fd uintptr) (ready bool) {
+		if !o.widened {
+			o.widened = true
+			_, _ = unix.FcntlInt(uintptr(source), unix.F_SETPIPE_SZ, floodPipeSize)
+			_, _ = unix.FcntlInt(fd, unix.F_SETPIPE_SZ, floodPipeSize)
+		}
+		n, err := unix.Splice(source, nil, int(fd), nil, held, unix.SPLICE_F_NONBLOCK)
+		moved = int(n)
+		return !errors.Is(err, unix.EAGAIN)
+	})
+	return moved
 }
 
 // ended reports whether copy has returned.
@@ -88,11 +118,21 @@ func (o *output) caughtUp() bool {
 // isEmpty is true of a closed file too.
 func isEmpty(pipe *os.File) bool {
 	var held int
-	_ = control(pipe, func(fd int) (err error) {
-		held, err = unix.IoctlGetInt(fd, unix.TIOCINQ)
-		return err
+	_ = control(pipe, func(fd int) error {
+		held = heldIn(fd)
+		return nil
 	})
 	return held == 0
+}
+
+func heldIn(pipe int) int {
+	held, _ := unix.IoctlGetInt(pipe, unix.TIOCINQ)
+	return held
+}
+
+func isPipe(file *os.File) bool {
+	info, err := file.Stat()
+	return err == nil && info.Mode().Type() == fs.ModeNamedPipe
 }
 
 // finish makes copy end with what the source holds now.

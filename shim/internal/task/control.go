@@ -25,23 +25,22 @@ var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound
 func (c *container) kill(ctx context.Context, p *process, signal int, all bool) error {
 	c.mu.Lock()
 	var err error
+	direct := p != c.init || c.signalsInitDirectly(signal, all)
 	switch {
 	case p.status == tasktypes.Status_STOPPED:
 		err = errFinished
 	case p.pid == 0 || (p != c.init && p.handle == nil):
 		err = fmt.Errorf("process %s has not started: %w", p.id, errdefs.ErrFailedPrecondition)
-	case p != c.init:
+	case direct:
 		if err = p.handle.Signal(unix.Signal(signal)); errors.Is(err, os.ErrProcessDone) {
 			err = errFinished
 		}
 	}
 	c.mu.Unlock()
-	if err != nil || p != c.init {
+	if err != nil || direct {
 		return err
 	}
 
-	// Init is runc's to signal: it thaws a paused container for SIGKILL, and under
-	// a sandboxing runtime the pid is not the workload's.
 	switch err := c.runtime.Kill(ctx, c.id, signal, &runc.KillOpts{All: all}); {
 	case err == nil:
 		return nil
@@ -50,6 +49,14 @@ func (c *container) kill(ctx context.Context, p *process, signal int, all bool) 
 	default:
 		return runtimeError("kill", err)
 	}
+}
+
+// signalsInitDirectly reports whether the runtime would do no more than signal the
+// pid. It does more for a paused container, which it thaws for SIGKILL, and for all
+// processes. Under a sandboxing runtime the pid is not the workload's. mu must be held.
+func (c *container) signalsInitDirectly(signal int, all bool) bool {
+	reachesAll := signal == int(unix.SIGKILL) && c.ownsPIDNamespace
+	return c.init.handle != nil && c.init.status == tasktypes.Status_RUNNING && c.runtimeConfig.Binary == runc.DefaultCommand && (!all || reachesAll)
 }
 
 func (c *container) pause(ctx context.Context) error {

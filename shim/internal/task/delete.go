@@ -64,6 +64,10 @@ func (c *container) delete(ctx context.Context) error {
 func (c *container) removeFromRuntime(ctx context.Context) error {
 	// The client is made anew because the bundle may have gone since Create.
 	runtime := c.config.NewRuntime(c.runtimeConfig, c.bundle)
+	// With force, runc waits 100 ms for even a dead container to die.
+	if c.state(c.init).GetStatus() == tasktypes.Status_STOPPED && runtime.Delete(ctx, c.id, nil) == nil {
+		return nil
+	}
 	if err := runtime.Delete(ctx, c.id, &runc.DeleteOpts{Force: true}); err != nil && !isGone(err) {
 		return runtimeError("delete", err)
 	}

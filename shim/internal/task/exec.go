@@ -91,7 +91,6 @@ func (c *container) launchExec(ctx context.Context, p *process) error {
 		p.abandon()
 		return err
 	}
-	p.handle, _ = os.FindProcess(p.pid) // cannot fail on Linux
 	p.status = tasktypes.Status_RUNNING
 	c.config.Publish("/tasks/exec-started", &eventtypes.TaskExecStarted{ContainerID: c.id, ExecID: p.id, Pid: uint32(p.pid)})
 	oom := c.oom

@@ -65,6 +65,7 @@ func withRig(t *testing.T, test func(*rig)) {
 			EditBundle: func(context.Context, string) (Edited, error) { return r.edited, nil },
 			NewRuntime: func(bundle.Runtime, string) Runtime { return fakeRuntime{r} },
 			Exits:      &r.tracker,
+			Anticipate: func() {},
 			Publish:    r.record,
 			Stop: func() {
 				r.mu.Lock()

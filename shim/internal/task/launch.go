@@ -3,6 +3,7 @@ package task
 import (
 	"context"
 	"fmt"
+	"os"
 	"path/filepath"
 
 	"github.com/containerd/go-runc"
@@ -32,6 +33,7 @@ type launchOptions struct {
 // launch has run make the process p: runc create, exec or restore. When runc
 // exits, the process becomes our child. The channel yields its exit.
 func (c *container) launch(ctx context.Context, p *process, files launchFiles, run func(launchOptions) error) (<-chan runc.Exit, error) {
+	c.config.Anticipate()
 	streams, err := stdio.Open(ctx, p.stdio)
 	if err != nil {
 		return nil, err
@@ -62,6 +64,7 @@ func (c *container) launch(ctx context.Context, p *process, files launchFiles, r
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	p.pid, p.streams = pid, streams
+	p.handle, _ = os.FindProcess(pid) // cannot fail on Linux
 	if p.stdinClosed {
 		streams.CloseStdin()
 	}

@@ -44,7 +44,7 @@ type process struct {
 	status tasktypes.Status
 	pid    int
 	exit   bundle.Exit
-	// handle signals an exec. It is a pidfd where the kernel has them, and so
+	// handle signals the process. It is a pidfd where the kernel has them, and so
 	// cannot hit a later bearer of the pid.
 	handle      *os.Process
 	streams     *stdio.Streams // set from the launch until Delete

@@ -49,6 +49,8 @@ type Config struct {
 	// NewRuntime returns the client for the container whose bundle is dir.
 	NewRuntime func(runtime bundle.Runtime, dir string) Runtime
 	Exits      *exits.Tracker
+	// Anticipate is called shortly before the runtime makes a process. It must not block.
+	Anticipate func()
 	// Publish must not block.
 	Publish func(topic string, event proto.Message)
 	// Stop is called once, when the daemon should exit. It must not block.
