@@ -73,7 +73,9 @@ install: $(if $(shell command -v $(GO)),build,$(filter-out $(wildcard $(PROGRAMS
 	ln -sfn containerd-shim-nvidia-v2 '$(DESTDIR)$(PREFIX)/bin/nvshim-runc'
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/systemd/system' contrib/systemd/*.service
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/doc/containerd-shim-nvidia/docs' docs/*
-	install -m 644 README.md '$(DESTDIR)$(PREFIX)/share/doc/containerd-shim-nvidia/'
+	for file in README.md $$(find contrib/containerd contrib/docker contrib/helm contrib/kubernetes -type f); do \
+		install -D -m 644 $$file '$(DESTDIR)$(PREFIX)/share/doc/containerd-shim-nvidia/'$$file || exit; \
+	done
 	for script in bash:bash-completion/completions/nvshim zsh:zsh/site-functions/_nvshim fish:fish/vendor_completions.d/nvshim.fish; do \
 		$(BIN)/nvshim completion $${script%%:*} | install -D -m 644 /dev/stdin '$(DESTDIR)$(PREFIX)/share/'$${script#*:} || exit; \
 	done

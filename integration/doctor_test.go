@@ -123,7 +123,8 @@ func TestDoctorNamesEachBreakOfTheChainAndItsFix(t *testing.T) {
 				h.daemon.Kill()
 				return func() { h.startContainerd(config) }
 			},
-			`fail CDI files: .* both describe nvidia.com/gpu`:             replacing("/etc/cdi/nvidia.json", `{"kind": "nvidia.com/gpu"}`),
+			`fail CDI files: .* both describe`:                            replacing("/var/run/cdi/nvidia.json", `{"kind": "nvidia.com/gpu"}`),
+			`warn CDI files: .* both describe nvidia.com/gpu`:             replacing("/etc/cdi/nvidia.json", `{"kind": "nvidia.com/gpu"}`),
 			`fail CDI files: .* is stale: /old/550.990.07/1 is gone`:      replacing(cdiFile, strings.Replace(h.read(cdiFile), views+"/v1", "/old", 1)),
 			`fail CDI files: .* nvidia-uvm has the major number 508, not`: replacing(cdiFile, strings.ReplaceAll(h.read(cdiFile), "major: 508", "major: 499")),
 			`fail CDI files: .* the device "0" is gone, or has another`:   replacing(cdiFile, strings.ReplaceAll(h.read(cdiFile), "/dev/nvidia2", "/dev/nvidia3")),

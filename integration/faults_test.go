@@ -179,7 +179,7 @@ func TestFailuresOfRuncAreReportedAndSurvived(t *testing.T) {
 			call func() error
 		}{
 			{"start", func() error { return running.Start(h.ctx) }},
-			{"kill", func() error { return running.Kill(h.ctx, unix.SIGKILL) }},
+			{"kill", func() error { return running.Kill(h.ctx, unix.SIGCONT, containerd.WithKillAll) }},
 			{"delete", func() error {
 				h.wait(running)
 				_, err := running.Delete(h.ctx)

@@ -3,15 +3,17 @@
 package integration
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"os"
 	"os/exec"
+	"regexp"
 	"strings"
 	"testing"
 	"text/template"
+	"time"
 
-	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/shell"
 	"nvshim/integration/internal/simgpu"
 )
@@ -77,18 +79,44 @@ func (h *host) dump(config string) string {
 	return strings.ReplaceAll(string(output), "'", `"`)
 }
 
+// dumpWithCRI stands in for a missing file and enables CRI, since containerd 1.x
+// dumps neither the one nor a disabled plugin.
+func (h *host) dumpWithCRI() string {
+	h.Helper()
+	const copied = "/etc/containerd/copy"
+	config, _ := os.ReadFile(mainConfig)
+	h.write(copied, strings.Replace(cmp.Or(string(config), "version = 2"), `["cri"]`, "[]", 1))
+	defer os.Remove(copied)
+	return h.dump(copied)
+}
+
+// settingsBesidesOurs returns each line of a dump that sets something, after its table.
+func settingsBesidesOurs(dump string) (settings []string) {
+	var table string
+	unset := regexp.MustCompile(`^$|^imports|^default_runtime_name| = (""|0|false|\[\])$`)
+	for line := range strings.Lines(dump) {
+		if line = strings.TrimSpace(line); strings.HasPrefix(line, "[") {
+			table = line
+		} else if !unset.MatchString(line) && !strings.Contains(table, "runtimes.nvidia") && !strings.HasPrefix(table, "[plugins.cri") {
+			settings = append(settings, table+line)
+		}
+	}
+	return settings
+}
+
 func TestInstallAddsOnlyTheHandlerAndUninstallRestoresTheBytes(t *testing.T) {
 	onPlainHost(t, func(h *host) {
 		const imports = "imports = [\"conf.d/*.toml\"]\n"
 		const cniDropIn = "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\".cni]\nconf_dir = \"/opt/custom-cni\"\n"
 		configs := map[string]map[string]string{
-			"none":            {},
-			"version 2":       {"config.toml": version2Config},
-			"CRLF":            {"config.toml": strings.ReplaceAll(version2Config, "\n", "\r\n")},
-			"Docker's":        {"config.toml": "disabled_plugins = [\"cri\"]\n"},
-			"default":         {"config.toml": h.must("containerd", "config", "default")},
-			"unused imports":  {"config.toml": imports + version2Config},
-			"no runc handler": {"config.toml": cniDropIn},
+			"none":             {},
+			"version 2":        {"config.toml": version2Config},
+			"CRLF":             {"config.toml": strings.ReplaceAll(version2Config, "\n", "\r\n")},
+			"Docker's":         {"config.toml": "disabled_plugins = [\"cri\"]\n"},
+			"default":          {"config.toml": h.must("containerd", "config", "default")},
+			"unused imports":   {"config.toml": imports + version2Config},
+			"no runc handler":  {"config.toml": cniDropIn},
+			"CRI in an import": {"config.toml": imports + "version = 2\n", "conf.d/10-cni.toml": cniDropIn},
 		}
 		if h.containerdAtLeast(2, 0) {
 			configs["version 3"] = map[string]string{"config.toml": version3Config}
@@ -100,19 +128,16 @@ func TestInstallAddsOnlyTheHandlerAndUninstallRestoresTheBytes(t *testing.T) {
 				for file, content := range files {
 					h.NoError(shell.WriteFile("/etc/containerd/"+file, content, 0o640))
 				}
-				original, hadCNI := h.snapshot("/etc/containerd"), len(files) > 0 && strings.Contains(h.dump(mainConfig), "/opt/custom-cni")
+				original, dumpBefore := h.snapshot("/etc/containerd"), h.dumpWithCRI()
 				h.Contains(h.must("nvshim", append(flags, "--dry-run")...), `+  runtime_type = "io.containerd.nvidia.v2"`, name)
 				h.Equal(original, h.snapshot("/etc/containerd"), name)
 				h.NoFileExists(installRecord)
 
 				h.Contains(h.must("nvshim", flags...), "run: systemctl restart containerd", name)
-				// containerd 1.x dumps nothing of a disabled plugin.
-				h.write("/etc/containerd/enabled", strings.Replace(h.read(mainConfig), `["cri"]`, "[]", 1))
-				dump := h.dump("/etc/containerd/enabled")
-				h.NoError(os.Remove("/etc/containerd/enabled"))
+				dump := h.dumpWithCRI()
 				h.Contains(dump, `runtime_type = "io.containerd.nvidia.v2"`, name)
 				h.Contains(dump, `runtime_type = "io.containerd.runc.v2"`, name)
-				h.Equal(hadCNI, strings.Contains(dump, "/opt/custom-cni"), name)
+				h.Equal(settingsBesidesOurs(dumpBefore), settingsBesidesOurs(dump), name)
 				h.Equal(len(flags) > 1, strings.Contains(dump, `default_runtime_name = "nvidia"`), name)
 				if strings.Contains(files["config.toml"], imports) && h.containerdAtLeast(2, 0) {
 					h.Equal(files["config.toml"], h.read(mainConfig), "a drop-in leaves the main file alone")
@@ -157,6 +182,15 @@ func TestInstallReplacesAnotherHandlerOnlyWhenTold(t *testing.T) {
 		h.NoError(os.Remove(installRecord))
 		h.must("nvshim", "uninstall")
 		h.Equal("# New.\n"+original+later, h.read(mainConfig))
+
+		h.write(mainConfig, "version = 2\nimports = [\"/etc/containerd/conf.d/*.toml\"]\n")
+		h.write("/etc/containerd/conf.d/99-nvidia.toml", version2Config+nvidiasHandler)
+		before := h.snapshot("/etc/containerd")
+		h.must("nvshim", "install", "--replace")
+		h.Contains(h.dump(mainConfig), "io.containerd.nvidia.v2")
+		h.NotContains(h.dump(mainConfig), "nvidia-container-runtime")
+		h.must("nvshim", "uninstall")
+		h.Equal(before, h.snapshot("/etc/containerd"))
 	})
 }
 
@@ -171,16 +205,27 @@ func TestInstallAndUninstallChangeNothingWhereTheyWouldDoHarm(t *testing.T) {
 		refuses("line 2 is not valid TOML", "install")
 		h.write(mainConfig, "version = 2\noom_score = \"high\"\n")
 		refuses("repair that first", "install")
-		h.write(mainConfig, "version = 2\nimports = [\"/etc/containerd/theirs.toml\"]\n")
-		h.write("/etc/containerd/theirs.toml", "version = 2\n"+strings.ReplaceAll(nvidiasHandler, ".nvidia", ".runc")+nvidiasHandler)
-		refuses("an imported file may be overriding", "install", "--replace")
+		h.write(mainConfig, "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\".containerd]\nruntimes = {runc = {runtime_type = \"io.containerd.runc.v2\"}}\n")
+		refuses("found no safe way", "install")
+		refuses("does not exist: correct --config", "install", "--config=/etc/containerd/confg.toml")
+		refuses("cannot run --containerd", "install", "--containerd=/absent")
 
 		h.write(mainConfig, version2Config)
 		h.must("nvshim", "install")
 		h.Contains(h.read(mainConfig), `pod_annotations = ["a/*"]`, "the default handler's settings are taken over")
 		h.write(mainConfig, strings.Replace(h.read(mainConfig), `name = "runc"`, `name = "nvidia"`, 1))
 		refuses("the default runtime would be the missing nvidia", "uninstall")
-		h.Contains(h.nvshimFails(1, "install", "--default", "--restart", "--config", h.TempDir()+"/new.toml"), "systemd is not running")
+		h.write(mainConfig, regexp.MustCompile(`(?m)^#.*`).ReplaceAllString(h.read(mainConfig), ""))
+		h.Contains(h.must("nvshim", "uninstall"), "install.json holds the file as it was before")
+		h.Contains(h.read(installRecord), "Managed by hand")
+
+		other := h.TempDir() + "/other.toml"
+		h.write(other, strings.Replace(version2Config, "SystemdCgroup = true", `BinaryName = "/opt/crun"`, 1))
+		h.Contains(h.nvshimFails(1, "install", "--restart", "--config", other), "systemd is not running")
+		h.Contains(h.read(other), `options.BinaryName = "/opt/crun"`)
+		h.must("nvshim", "uninstall", "--config", other)
+		h.NotContains(h.read(other), "nvidia")
+		h.FileExists(installRecord)
 		h.Contains(h.nvshimFails(2, "install", "--defualt"), "unknown flag")
 	})
 }
@@ -201,10 +246,14 @@ func TestInstallEditsTheTemplateOfK3s(t *testing.T) {
 			h.NoError(parsed.Execute(&output, struct{ ExtraRuntimes map[string]runtime }{found}))
 			return output.String()
 		}
-		h.daemon.Kill()
-		defer h.startContainerd(node.WithoutCRI)
 		h.write(dir+"/config.toml", generated)
 		h.NoError(shell.Link("/var/lib/rancher/k3s/data/current/bin/containerd", "/usr/local/bin/containerd"))
+		// k3s's containerd shows no arguments. The test bed's plays Docker's beside it.
+		h.NoError(shell.Copy("/var/lib/rancher/k3s/data/current/bin/k3s", "/bin/cat"))
+		running := &exec.Cmd{Path: "/var/lib/rancher/k3s/data/current/bin/k3s", Args: []string{"containerd "}}
+		stdin, err := running.StdinPipe()
+		h.NoError(errors.Join(err, running.Start()))
+		defer func() { h.NoError(errors.Join(stdin.Close(), running.Wait())) }()
 
 		for _, existing := range []string{"", "{{ template \"base\" . }}\n[debug]\nlevel = {{ printf \"%q\" \"info\" }}\n"} {
 			if existing != "" {
@@ -219,7 +268,7 @@ func TestInstallEditsTheTemplateOfK3s(t *testing.T) {
 			h.write(dir+"/config.toml", render(nil))
 			h.Contains(h.dump(dir+"/config.toml"), `runtime_type = "io.containerd.nvidia.v2"`)
 			h.Contains(h.dump(dir+"/config.toml"), "/opt/custom-cni")
-			h.Equal("Nothing to change.\n", h.must("nvshim", "install", "--old-names"))
+			h.Contains(h.must("nvshim", "install", "--old-names"), "Nothing to change.\n")
 			h.must("nvshim", "uninstall")
 			h.write(dir+"/config.toml", generated)
 			h.Equal(original, h.snapshot(dir))
@@ -246,13 +295,14 @@ func TestInstallAddsTheCDIFileAndTheOldNamesAndRestartsOnlyWhenAsked(t *testing.
 		h.Len(result.Changes, 4)
 		h.True(result.Applied && !result.Restarted)
 		h.Contains(result.Notes, "/usr/bin/nvidia-container-cli exists, and was left alone.")
+		h.NoError(os.Chtimes(mainConfig, time.Time{}, time.Now().Add(time.Minute)))
 		h.Contains(h.read(cdiFile), simgpu.GPUs()[0].UUID)
 		h.Contains(h.must("nvidia-container-runtime", "--version"), "runc version")
-		h.Contains(h.must("nvshim", "install", "--cdi", "--old-names", "--restart"), "Nothing to change.")
+		h.Contains(h.must("nvshim", "install", "--cdi", "--old-names", "--restart"), "was left alone.\nRan: systemctl restart")
 
 		h.must("nvshim", "uninstall", "--restart")
 		h.Equal(before, h.must("ls", "/usr/local/bin"))
 		h.NoFileExists(cdiFile)
-		h.Equal(strings.Repeat("enable --now nvshim-cdi.service\n", 2)+"disable --now nvshim-cdi.service\nrestart containerd\n", h.read("/tmp/systemctl"))
+		h.Equal(strings.Repeat("enable --now nvshim-cdi.service\n", 2)+"restart containerd\ndisable --now nvshim-cdi.service\nrestart containerd\n", h.read("/tmp/systemctl"))
 	})
 }

@@ -6,6 +6,8 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
+	"testing"
 
 	"nvshim/integration/internal/node"
 )
@@ -78,4 +80,23 @@ func (w runcWrapper) calls(verb string) []string {
 		}
 	}
 	return matching
+}
+
+func TestRuncIsRunOnlyWhereItHasWorkToDo(t *testing.T) {
+	onPlainHost(t, func(h *host) {
+		runc := h.wrapRunc(node.Runc)
+		running := h.start(task{id: "running"})
+		h.NoError(running.Kill(h.ctx, syscall.SIGKILL))
+		h.Equal(137, h.finish(running))
+		h.nothingLeft()
+		h.Empty(runc.calls("kill"))
+		h.Len(runc.calls("delete"), 1)
+		h.NotContains(runc.calls("delete")[0], "--force")
+
+		paused := h.start(task{id: "paused"})
+		h.NoError(paused.Pause(h.ctx))
+		h.NoError(paused.Kill(h.ctx, syscall.SIGKILL))
+		h.Equal(137, h.finish(paused))
+		h.Len(runc.calls("kill"), 1, "it has to thaw the container")
+	})
 }

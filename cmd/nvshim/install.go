@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -41,7 +42,7 @@ type planFlags struct {
 func (f *planFlags) define(cmd *cobra.Command) {
 	f.containerdFlags.define(cmd)
 	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "show the diff, and change nothing")
-	cmd.Flags().BoolVar(&f.restart, "restart", false, "restart containerd if its config has changed; containers keep running")
+	cmd.Flags().BoolVar(&f.restart, "restart", false, "restart containerd if its config is newer than it; containers keep running")
 	addJSONFlag(cmd)
 }
 
@@ -65,7 +66,7 @@ A second run changes nothing.`,
 			switch host, err := flags.find(); {
 			case err == nil:
 				options.Host = &host
-			case !errors.Is(err, containerd.ErrNotFound) || flags.program != "" || (!withCDI && !options.OldNames):
+			case !errors.Is(err, containerd.ErrNotFound) || (!withCDI && !options.OldNames):
 				return err
 			}
 			if withCDI {
@@ -116,14 +117,16 @@ part if it has been edited since. The programs stay, and running containers too.
 		Example: "  sudo nvshim uninstall --restart",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			plan, err := install.Uninstall(cmd.Context(), func(config string) (containerd.Host, error) {
-				return containerd.Find(flags.program, cmp.Or(config, flags.config))
-			})
+			only, err := filepath.Abs(flags.config)
+			if err != nil || flags.config == "" {
+				only = ""
+			}
+			plan, err := install.Uninstall(cmd.Context(), only, func(config string) (containerd.Host, error) { return containerd.Find(flags.program, config) })
 			if err != nil {
 				return err
 			}
 			// It would write the file again. It need not exist.
-			if plan.UsedCDI() && !flags.dryRun {
+			if plan.EndsCDI() && !flags.dryRun {
 				_ = systemctl(cmd.Context(), "disable", "--now", cdiUnit)
 			}
 			return flags.carryOut(cmd, plan, func() {})

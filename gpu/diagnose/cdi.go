@@ -3,6 +3,7 @@ package diagnose
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -20,12 +21,17 @@ func CDI(inv *gpu.Inventory) Finding {
 	if len(files) == 0 {
 		return check.Skip("there is none for " + cdi.Kind)
 	}
-	if len(files) > 1 {
-		return check.Fail(fmt.Sprintf("%s and %s both describe %s", files[0].Path, files[1].Path, cdi.Kind), "remove one of them")
+	// The later folder wins, and within one folder neither file does.
+	file := files[len(files)-1]
+	rivalry := fmt.Sprintf("%s and %s both describe %s", files[max(0, len(files)-2)].Path, file.Path, cdi.Kind)
+	if len(files) > 1 && filepath.Dir(files[len(files)-2].Path) == filepath.Dir(file.Path) {
+		return check.Fail(rivalry, "remove one of them")
 	}
-	file := files[0]
 	if problem := staleness(file.Spec, inv); problem != "" {
 		return check.Fail(fmt.Sprintf("%s is stale: %s", file.Path, problem), "run nvshim cdi generate --output "+file.Path+", and enable nvshim-cdi.service")
+	}
+	if len(files) > 1 {
+		return check.Warn(rivalry, "remove the first, which engines pass over where the two meet")
 	}
 	return check.OK(file.Path)
 }

@@ -26,7 +26,7 @@ func main() {
 	programs.RegisterFlags()
 	toolkit := flag.String("toolkit", "", "folder with NVIDIA's nvidia-container-runtime, nvidia-ctk and nvidia-cdi-hook")
 	chart := flag.String("chart", "", "the SVG file to draw the start times in, after a run of everything")
-	rounds := flag.Int("rounds", 60, "samples of each figure")
+	rounds := flag.Int("rounds", 40, "samples of each figure")
 	only := flag.String("only", "", "a regexp that picks among start, variants, burst, io and memory")
 	flag.Parse()
 

@@ -240,6 +240,11 @@ func (h Handler) Text(setting string) string {
 	return Effective(h).text(setting)
 }
 
+// HasOptions reports whether the handler passes any to its runtime.
+func (h Handler) HasOptions() bool {
+	return slices.ContainsFunc(slices.Collect(maps.Keys(h)), func(setting string) bool { return strings.HasPrefix(setting, "options ") })
+}
+
 // CRIDisabled reports whether kubelet could not use this containerd at all.
 func (e Effective) CRIDisabled() bool {
 	var disabled []string

@@ -4,6 +4,7 @@ package containerd
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -46,6 +47,9 @@ func Find(program, config string) (Host, error) {
 		}
 	}
 	if host.Program, err = exec.LookPath(cmp.Or(program, host.Program, "containerd")); err != nil {
+		if program != "" {
+			return Host{}, fmt.Errorf("cannot run --containerd (%w): name the containerd program", err)
+		}
 		return Host{}, ErrNotFound
 	}
 	return host, nil
@@ -71,7 +75,7 @@ func running() []Host {
 	var hosts []Host
 	for _, p := range process.OfHost() {
 		args := p.Args()
-		if len(args) == 0 || filepath.Base(args[0]) != "containerd" {
+		if len(args) == 0 || filepath.Base(strings.TrimSpace(args[0])) != "containerd" {
 			continue
 		}
 		host := Host{Program: p.Executable(), Config: DefaultConfig, Started: p.Started()}
@@ -84,6 +88,10 @@ func running() []Host {
 					host.Config = filepath.Join(p.Dir(), value)
 				}
 			}
+		}
+		// k3s hides its containerd's arguments, and keeps the program in its data folder.
+		if dataDir, _, found := strings.Cut(host.Program, "/k3s/data/"); found && host.Config == DefaultConfig {
+			host.Config = dataDir + "/k3s" + generatedConfig
 		}
 		// k3s is many programs in one, and goes by the name of the link.
 		if filepath.Base(host.Program) != "containerd" {
@@ -110,12 +118,23 @@ func (h Host) RestartCommand() []string {
 	return []string{"systemctl", "restart", units[0]}
 }
 
-// Changed returns when the main file, one of its imports or a template last did.
-func (h Host) Changed() time.Time {
+// Imported returns the files that the main file imports.
+func (h Host) Imported() []string {
 	content, _ := os.ReadFile(h.Config)
+	return h.importedFiles(string(content), nil)
+}
+
+// NeedsRestart reports whether the main file, an import or a template has changed
+// since a running containerd started.
+func (h Host) NeedsRestart() bool {
+	// The start time is only as exact as the kernel's ticks.
+	return !h.Started.IsZero() && h.changed().After(h.Started.Add(100*time.Millisecond))
+}
+
+func (h Host) changed() time.Time {
 	files, _ := filepath.Glob(filepath.Dir(h.Config) + "/*.tmpl")
 	var latest time.Time
-	for _, file := range slices.Concat(files, []string{h.Config}, h.importedFiles(string(content), nil)) {
+	for _, file := range slices.Concat(files, []string{h.Config}, h.Imported()) {
 		if info, err := os.Stat(file); err == nil && info.ModTime().After(latest) {
 			latest = info.ModTime()
 		}

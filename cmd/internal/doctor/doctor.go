@@ -122,13 +122,18 @@ func checkHandler(host containerd.Host, effective containerd.Effective, err erro
 	if hasKubelet {
 		complain = check.Fail
 	}
+	restart := "run " + strings.Join(host.RestartCommand(), " ")
 	handlers := effective.Handlers()
 	ours := slices.DeleteFunc(slices.Sorted(maps.Keys(handlers)), func(name string) bool { return !handlers[name].IsOurs() })
 	switch {
 	case errors.Is(err, containerd.ErrNotFound):
 		return check.Skip("containerd was not found")
+	case err != nil && host.Program == "":
+		return check.FailWith(err)
 	case err != nil:
 		return check.Fail(fmt.Sprintf("containerd cannot read %s: %v", host.Config, err), "repair that file")
+	case host.Started.IsZero():
+		return check.Fail("containerd is not running with "+host.Config, restart)
 	case len(ours) == 0 && handlers["nvidia"] != nil:
 		return complain(fmt.Sprintf("the handler nvidia in %s is another runtime's", host.Config), "run nvshim install --replace")
 	case len(ours) == 0:
@@ -143,11 +148,7 @@ func checkHandler(host containerd.Host, effective containerd.Effective, err erro
 			}
 		}
 	}
-	restart := "run " + strings.Join(host.RestartCommand(), " ")
-	switch changed := host.Changed(); {
-	case host.Started.IsZero():
-		return check.Fail("containerd is not running with "+host.Config, restart)
-	case changed.After(host.Started.Add(100 * time.Millisecond)):
+	if host.NeedsRestart() {
 		return check.Warn("containerd's config has changed since it started", restart)
 	}
 	return check.OK(fmt.Sprintf("the handler %s in %s", strings.Join(ours, ", "), host.Config))

@@ -52,8 +52,11 @@ func newHandler(current containerd.Effective, shim string) containerd.Handler {
 	for _, setting := range []string{
 		"base_runtime_spec", "cgroup_writable", "cni_conf_dir", "cni_max_conf_num", "container_annotations", "pod_annotations", "snapshotter",
 		"privileged_without_host_devices", "privileged_without_host_devices_all_devices_allowed",
+		// Without these, a host that needs them could start no pod.
+		"options BinaryName", "options NoPivotRoot", "options NoNewKeyring",
 	} {
-		if value, set := usual[setting]; set {
+		// NVIDIA's runtime is what we replace, and runc is the default.
+		if value, set := usual[setting]; set && !strings.Contains(value, "nvidia-container-runtime") && value != `"runc"` {
 			handler[setting] = value
 		}
 	}
@@ -85,11 +88,19 @@ func (a addition) lines() []string {
 	return a.handlerLines()
 }
 
+// withoutHandler returns TOML in which any handler of our name is a marked comment.
+func withoutHandler(text string) string {
+	e := newEditor(text)
+	for _, plugin := range criPlugins(0) {
+		e.disable("plugins", plugin, "containerd", "runtimes", handlerName)
+	}
+	return e.String()
+}
+
 // into returns TOML with the addition, in place of any handler of our name.
 func (a addition) into(text string) string {
-	e := newEditor(text)
+	e := newEditor(withoutHandler(text))
 	table := []string{"plugins", a.plugin, "containerd"}
-	e.disable(append(table, "runtimes", handlerName)...)
 	if a.makeDefault {
 		e.disable(append(table, defaultKey)...)
 		if at := e.afterHeader(table...); at >= 0 {

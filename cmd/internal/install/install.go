@@ -79,6 +79,9 @@ func (p *Plan) addHandler(ctx context.Context, options Options) error {
 
 	switch present := now.Handlers()[handlerName]; {
 	case present.IsOurs() && (!options.Default || now.DefaultRuntime() == handlerName):
+		if t.host.NeedsRestart() {
+			p.Restart = t.host.RestartCommand()
+		}
 		return nil
 	case present != nil && !present.IsOurs() && t.host.Distribution != "":
 		return fmt.Errorf("%s has a handler named %s already, which %s adds when it finds nvidia-container-runtime: remove that program or the template's entry, restart %[3]s, and run this again",
@@ -92,6 +95,11 @@ func (p *Plan) addHandler(ctx context.Context, options Options) error {
 	for _, path := range t.places() {
 		for _, a := range attempts(t, now, options) {
 			files := maps.Clone(originals)
+			for other, content := range files {
+				if other != path && content != nil && !isTemplate(other) {
+					files[other] = new(withoutHandler(*content))
+				}
+			}
 			files[path] = new(t.edited(path, originals[path], a))
 			after, err := t.effective(ctx, files)
 			if err == nil {
@@ -104,9 +112,13 @@ func (p *Plan) addHandler(ctx context.Context, options Options) error {
 				continue
 			}
 			for _, other := range t.places() {
-				p.change(other, current[other], files[other])
+				if p.change(other, current[other], files[other]) && files[other] != nil {
+					p.record.add(fileRecord{Path: other, Config: t.host.Config, Original: originals[other], Installed: *files[other]})
+				}
 			}
-			p.record.add(fileRecord{Path: path, Config: t.host.Config, Original: originals[path], Installed: *files[path]})
+			if a.handlers[handlerName].HasOptions() {
+				p.note("The handler takes over runtime options from the default one. containerd 1.6 ignores those, and later ones start no user-namespace pods on it.")
+			}
 			p.Restart = t.host.RestartCommand()
 			return nil
 		}
@@ -118,8 +130,6 @@ func remedyFor(t target, options Options) string {
 	switch {
 	case t.host.Distribution != "" && options.Default:
 		return "leave out --default, and select the runtime by RuntimeClass"
-	case len(t.header().Imports) > 0:
-		return "an imported file may be overriding the runtimes, so name that file with --config, or remove its handler"
 	default:
 		return `add a runtime named nvidia with runtime_type = "` + containerd.RuntimeType + `" by hand`
 	}

@@ -114,20 +114,15 @@ func (e *editor) statements() []statement {
 	return all
 }
 
-// prefixAll puts prefix before the lines of the statements at or under path.
-func (e *editor) prefixAll(prefix string, path ...string) {
+// disable turns the statements at or under path into marked comments.
+func (e *editor) disable(path ...string) {
 	for _, s := range e.statements() {
 		if len(s.path) >= len(path) && slices.Equal(s.path[:len(path)], path) {
 			for i := s.first; i < s.end; i++ {
-				e.lines[i] = prefix + e.lines[i]
+				e.lines[i] = wasMark + e.lines[i]
 			}
 		}
 	}
-}
-
-// disable turns the statements at or under path into marked comments.
-func (e *editor) disable(path ...string) {
-	e.prefixAll(wasMark, path...)
 }
 
 // afterHeader returns the index of the line after a table's header, or -1.

@@ -36,9 +36,10 @@ type Plan struct {
 	// Restart is the command that makes the changes take effect, if they need one.
 	Restart []string `json:"restart,omitempty"`
 
+	// record is as it will be afterwards.
 	record record
 	// undoing is set for Uninstall.
-	undoing bool
+	undoing, endsCDI bool
 }
 
 func (p *Plan) note(format string, args ...any) {
@@ -73,13 +74,16 @@ func readFile(path string) (*string, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
-	if err != nil {
+	if errors.Is(err, fs.ErrPermission) {
 		return nil, fmt.Errorf("%w: run this as root", err)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w: it has to be a readable file", err)
 	}
 	return new(string(content)), nil
 }
 
-// Apply carries the plan out. The record is written first and removed last, so an
+// Apply carries the plan out. The record grows first and shrinks last, so an
 // interrupted run can always be undone.
 func (p *Plan) Apply() error {
 	if !p.undoing {
@@ -93,7 +97,7 @@ func (p *Plan) Apply() error {
 		}
 	}
 	if p.undoing {
-		return p.record.remove()
+		return p.record.save()
 	}
 	return nil
 }

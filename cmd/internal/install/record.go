@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"slices"
 )
@@ -65,21 +64,24 @@ func (r record) isEmpty() bool {
 	return len(r.Files)+len(r.Links) == 0 && !r.CDI
 }
 
-func (r record) save() error {
-	content, err := json.MarshalIndent(r, "", "  ")
-	if present, _ := readFile(recordPath); err != nil || r.isEmpty() || orEmpty(present) == string(content) {
-		return err
-	}
-	// containerd's config may hold registry passwords.
-	if err := replaceFile(recordPath, string(content), 0o600); err != nil {
-		return fmt.Errorf("cannot record the installation (%w): run this as root", err)
-	}
-	return nil
+func (r *record) forget(config string) {
+	r.Files = slices.DeleteFunc(r.Files, func(f fileRecord) bool { return f.Config == config })
 }
 
-func (r record) remove() error {
-	if err := os.Remove(recordPath); !errors.Is(err, fs.ErrNotExist) {
-		return err
+// save removes the file of an empty record.
+func (r record) save() error {
+	present, _ := readFile(recordPath)
+	content, err := json.MarshalIndent(r, "", "  ")
+	switch {
+	case err != nil || orEmpty(present) == string(content) || (r.isEmpty() && present == nil):
+	case r.isEmpty():
+		err = os.Remove(recordPath)
+	default:
+		// containerd's config may hold registry passwords.
+		err = replaceFile(recordPath, string(content), 0o600)
+	}
+	if err != nil {
+		return fmt.Errorf("cannot record the installation (%w): run this as root", err)
 	}
 	return nil
 }

@@ -31,6 +31,9 @@ func newTarget(ctx context.Context, host containerd.Host) (t target, err error) 
 	if t.main == nil && host.Distribution != "" {
 		return t, fmt.Errorf("%s has not written %s yet: start it once", host.Distribution, host.Config)
 	}
+	if t.main == nil && host.Config != containerd.DefaultConfig {
+		return t, fmt.Errorf("%s does not exist: correct --config, or create the file", host.Config)
+	}
 	t.version1, err = host.IsVersion1(ctx)
 	return t, err
 }
@@ -55,7 +58,14 @@ func (t target) places() []string {
 		}
 	}
 	if t.host.Distribution == "" {
-		return append(places, t.host.Config)
+		places = append(places, t.host.Config)
+		// Under containerd 1.x, the last file that has CRI's table has all of it.
+		for _, file := range slices.Backward(t.host.Imported()) {
+			if !slices.Contains(places, file) {
+				places = append(places, file)
+			}
+		}
+		return places
 	}
 	if t.header().Version >= 3 {
 		return append(places, filepath.Join(filepath.Dir(t.host.Config), "config-v3.toml.tmpl"))

@@ -9,9 +9,10 @@ import (
 	"nvshim/cmd/internal/containerd"
 )
 
-// Uninstall returns what it takes to undo every Install. It changes nothing. find
-// returns the containerd that reads a main file, or the usual one for "".
-func Uninstall(ctx context.Context, find func(config string) (containerd.Host, error)) (*Plan, error) {
+// Uninstall returns what it takes to undo every Install, or only the edits for the
+// main file at the absolute path only. It changes nothing. find returns the containerd
+// that reads a main file, or the usual one for "".
+func Uninstall(ctx context.Context, only string, find func(config string) (containerd.Host, error)) (*Plan, error) {
 	r, err := loadRecord()
 	if err != nil {
 		return nil, err
@@ -22,8 +23,8 @@ func Uninstall(ctx context.Context, find func(config string) (containerd.Host, e
 		configs = append(configs, file.Config)
 	}
 	// The marks are enough, should the record have been lost.
-	if len(configs) == 0 {
-		configs = []string{""}
+	if len(configs) == 0 || only != "" {
+		configs = []string{only}
 	}
 	slices.Sort(configs)
 	for _, config := range slices.Compact(configs) {
@@ -38,6 +39,10 @@ func Uninstall(ctx context.Context, find func(config string) (containerd.Host, e
 		}
 	}
 
+	if only != "" {
+		return p, nil
+	}
+	p.record.Links, p.record.CDI, p.endsCDI = nil, false, r.CDI
 	for _, link := range r.Links {
 		if isOurLink(link) {
 			p.Changes = append(p.Changes, Change{Path: link, Action: "remove"})
@@ -53,9 +58,9 @@ func Uninstall(ctx context.Context, find func(config string) (containerd.Host, e
 	return p, nil
 }
 
-// UsedCDI reports whether the CDI file is, or was, part of the installation.
-func (p *Plan) UsedCDI() bool {
-	return p.record.CDI
+// EndsCDI reports whether the plan takes back the CDI file.
+func (p *Plan) EndsCDI() bool {
+	return p.endsCDI
 }
 
 // removeUnchecked is for a host from which containerd has gone first.
@@ -69,6 +74,7 @@ func (p *Plan) removeUnchecked(config string) error {
 			p.change(file.Path, current, p.record.without(file.Path, current))
 		}
 	}
+	p.record.forget(config)
 	return nil
 }
 
@@ -92,6 +98,7 @@ func (p *Plan) removeHandler(ctx context.Context, host containerd.Host) error {
 	}
 
 	// A config that is broken already cannot be made worse.
+	stays := false
 	if now, err := t.effective(ctx, current); err == nil {
 		after, err := t.effective(ctx, restored)
 		if err == nil {
@@ -100,9 +107,15 @@ func (p *Plan) removeHandler(ctx context.Context, host containerd.Host) error {
 		if err != nil {
 			return fmt.Errorf("cannot take our part out of %s (%w), and changed nothing: remove what you have added for the handler %s, and run this again", host.Config, err, handlerName)
 		}
-		if after.Handlers()[handlerName].IsOurs() {
-			p.note("The handler %s stays, because it has no marks of `nvshim install`. Remove it from %s by hand.", handlerName, host.Config)
+		stays = after.Handlers()[handlerName].IsOurs()
+	}
+	if stays {
+		p.note("The handler %s stays, because it has no marks of `nvshim install`. Remove it from %s by hand.", handlerName, host.Config)
+		if len(p.record.Files) > 0 {
+			p.note("%s holds the file as it was before.", recordPath)
 		}
+	} else {
+		p.record.forget(host.Config)
 	}
 	for _, path := range paths {
 		if p.change(path, current[path], restored[path]) {

@@ -1,7 +1,9 @@
 package stdio
 
 import (
+	"bytes"
 	"context"
+	"errors"
 	"io"
 	"os"
 	"os/exec"
@@ -141,4 +143,20 @@ func TestSettleWaitsForASlowReaderButNotForADescendant(t *testing.T) {
 	require.False(t, streams.outputs[0].ended())
 	streams.CloseStdin()
 	streams.Close()
+}
+
+func TestAFloodAndATrickleArriveWholeAndInOrder(t *testing.T) {
+	const script = "seq 300000; for i in 1 2 3; do echo $i; done; head -c 3000000 /dev/zero; echo end"
+	expected, err := exec.Command("sh", "-c", script).Output()
+	require.NoError(t, err)
+	config := Config{Stdout: fifo(t)}
+	reader := open(t, config.Stdout, os.O_RDONLY)
+	streams, cmd := spawn(t, config, script)
+	// Both pipes fill before anything is read.
+	require.Eventually(t, func() bool { return !streams.outputs[0].caughtUp() }, time.Minute, time.Millisecond)
+	actual, err := io.ReadAll(reader)
+	require.NoError(t, errors.Join(err, cmd.Wait()))
+	streams.Close()
+	require.True(t, bytes.Equal(expected, actual))
+	require.True(t, streams.outputs[0].widened && streams.outputs[0].canSplice)
 }

@@ -15,6 +15,7 @@ import (
 
 	eventtypes "github.com/containerd/containerd/api/events"
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
+	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/go-runc"
 	"github.com/containerd/log"
@@ -24,6 +25,7 @@ import (
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"nvshim/shim/internal/bundle"
+	"nvshim/shim/internal/events"
 	"nvshim/shim/internal/exits"
 )
 
@@ -160,7 +162,10 @@ func (r *rig) hold(verb string, call func() error) (release func() error) {
 func errorOf[R proto.Message](_ R, err error) error { return err }
 
 func (r *rig) create(ctx context.Context, id string) error {
-	return errorOf(r.service.Create(ctx, &taskapi.CreateTaskRequest{ID: id, Bundle: r.bundle}))
+	// Under runc's own name, signals would bypass the script.
+	options, err := events.Pack(&runcoptions.Options{BinaryName: "scripted"})
+	r.NoError(err)
+	return errorOf(r.service.Create(ctx, &taskapi.CreateTaskRequest{ID: id, Bundle: r.bundle, Options: options}))
 }
 
 func (r *rig) start(execID string) error {
