@@ -181,6 +181,7 @@ func TestFailuresOfRuncAreReportedAndSurvived(t *testing.T) {
 			{"start", func() error { return running.Start(h.ctx) }},
 			{"kill", func() error { return running.Kill(h.ctx, unix.SIGCONT, containerd.WithKillAll) }},
 			{"delete", func() error {
+				_ = running.Kill(h.ctx, unix.SIGKILL) // the second time, it is dead already
 				h.wait(running)
 				_, err := running.Delete(h.ctx)
 				return err
