@@ -54,7 +54,7 @@ func (h *host) replace(path, content string) (restore func()) {
 	}
 }
 
-func (h *host) fault(f simgpu.Fault, value int) (clear func()) {
+func (h *host) fault(f simgpu.Fault, value int) (mend func()) {
 	h.NoError(f.Set(value))
 	return func() { h.NoError(f.Clear()) }
 }

@@ -226,7 +226,7 @@ func TestInstallAndUninstallChangeNothingWhereTheyWouldDoHarm(t *testing.T) {
 		h.must("nvshim", "uninstall", "--config", other)
 		h.NotContains(h.read(other), "nvidia")
 		h.FileExists(installRecord)
-		h.Contains(h.nvshimFails(2, "install", "--defualt"), "unknown flag")
+		h.Contains(h.nvshimFails(2, "install", "--frobnicate"), "unknown flag")
 	})
 }
 

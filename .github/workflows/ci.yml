@@ -25,7 +25,7 @@ jobs:
         with:
           path: .tools
           key: tools-${{ runner.arch }}-${{ hashFiles('Makefile') }}
-      # It calls the make targets, the last of which leaves the packages.
+      # It calls the make targets, one of which leaves the packages.
       - run: .ci/run
       - uses: actions/upload-artifact@v4
         with:
