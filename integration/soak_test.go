@@ -36,10 +36,11 @@ func (h *host) footprintOf(shim int) footprint {
 	}
 	// The shim returns memory two seconds after its last call.
 	time.Sleep(3 * time.Second)
-	f := footprint{residentKiB: statusField(shim, "RssAnon"), descriptors: len(descriptors(shim))}
 	earlier := len(dumps())
 	h.NoError(unix.Kill(shim, unix.SIGUSR1))
 	h.eventually("the shim logs its stacks", func() bool { return len(dumps()) > earlier })
+	// By now it has collected garbage at least once, and has the collector's own memory.
+	f := footprint{residentKiB: statusField(shim, "RssAnon"), descriptors: len(descriptors(shim))}
 	f.goroutines, _ = strconv.Atoi(dumps()[earlier][1])
 	f.heapKiB, _ = strconv.Atoi(dumps()[earlier][2])
 	return f

@@ -33,6 +33,9 @@ const (
 	exitGrace = 5 * time.Second
 	// idleDelay is how long after a call the daemon returns memory to the host.
 	idleDelay = 2 * time.Second
+	// worthCollecting is the heap below which a first collection, with the collector's
+	// own threads and tables, would cost more memory than it frees.
+	worthCollecting = 2 << 20
 	// sweepInterval is how often it looks for tasks that containerd has dropped.
 	sweepInterval = 3 * time.Second
 )
@@ -104,6 +107,10 @@ func (r Runtime) serve(call invocation) error {
 // pause: an idle Go program collects no garbage for minutes.
 func interceptor() ttrpc.UnaryServerInterceptor {
 	idle := time.AfterFunc(idleDelay, func() {
+		var memory goruntime.MemStats
+		if goruntime.ReadMemStats(&memory); memory.NumGC == 0 && memory.HeapAlloc < worthCollecting {
+			return
+		}
 		// What lies in a sync.Pool survives one collection.
 		goruntime.GC()
 		debug.FreeOSMemory()
@@ -159,6 +166,8 @@ func logStacksOnSignal() {
 	requests := make(chan os.Signal, 1)
 	signal.Notify(requests, unix.SIGUSR1)
 	for range requests {
+		// Garbage would hide a leak.
+		goruntime.GC()
 		var memory goruntime.MemStats
 		goruntime.ReadMemStats(&memory)
 		stacks := make([]byte, 48<<10) // less than the fifo holds

@@ -128,6 +128,7 @@ type job struct {
 type container struct {
 	*host
 	containerd.Container
+	kind
 	task containerd.Task
 }
 
@@ -148,7 +149,7 @@ func (h *host) prepare(j job, command ...string) (*container, error) {
 	}
 	created, err := h.client.NewContainer(h.ctx, id, containerd.WithNewSnapshot(id, rootImage), containerd.WithNewSpec(spec...),
 		containerd.WithRuntime(j.runtime, &runcoptions.Options{BinaryName: j.binary}))
-	return &container{host: h, Container: created}, err
+	return &container{host: h, Container: created, kind: j.kind}, err
 }
 
 func timed(work func() error) (time.Duration, error) {

@@ -229,7 +229,7 @@ func (h *host) execAndPipe() error {
 
 func (h *host) memory() error {
 	var containers []*container
-	for i := range 10 * len(everyKind) {
+	for i := range 5 * len(everyKind) {
 		c, err := h.prepare(job{everyKind[i%len(everyKind)], 100, "0"}, "sleep", "1000")
 		if err == nil {
 			err = c.start(io.Discard)
@@ -239,20 +239,40 @@ func (h *host) memory() error {
 		}
 		containers = append(containers, c)
 	}
-	time.Sleep(3 * time.Second)
-	resident := make([]samples, len(everyKind))
-	for i, c := range containers {
-		kibibytes := statusField(statusField(int(c.task.Pid()), "PPid"), "RssAnon")
-		resident[i%len(everyKind)] = append(resident[i%len(everyKind)], float64(kibibytes))
+	fresh := residentAtRest(containers)
+	for _, c := range containers {
+		// The toolkit's runtime would take minutes over these, and its shim is the stock one.
+		for i := 0; i < 40 && c.binary == "" && !c.cdi; i++ {
+			if _, err := c.exec(0, "true"); err != nil {
+				return err
+			}
+		}
+	}
+	used := residentAtRest(containers)
+	header("KiB", "RssAnon of the shim", "After 40 execs")
+	for _, k := range everyKind {
+		afterExecs := ""
+		if k.binary == "" && !k.cdi {
+			afterExecs = used[k].versus(used[stock])
+		}
+		row(k.name, fresh[k].versus(fresh[stock]), afterExecs)
+	}
+	for _, c := range containers {
 		if err := errors.Join(c.stop(), c.remove()); err != nil {
 			return err
 		}
 	}
-	header("KiB", "RssAnon of the shim")
-	for i, k := range everyKind {
-		row(k.name, resident[i].versus(resident[0]))
-	}
 	return nil
+}
+
+// residentAtRest waits out the stock shim, which frees memory every 30 seconds.
+func residentAtRest(containers []*container) map[kind]samples {
+	time.Sleep(35 * time.Second)
+	resident := map[kind]samples{}
+	for _, c := range containers {
+		resident[c.kind] = append(resident[c.kind], float64(statusField(statusField(int(c.task.Pid()), "PPid"), "RssAnon")))
+	}
+	return resident
 }
 
 func statusField(pid int, key string) (value int) {

@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/containerd/log"
@@ -13,8 +14,12 @@ import (
 
 const (
 	bufferSize = 16 << 10
-	// floodPipeSize saves a busy stream most of its wake-ups.
+	// After floodBytes, the pipes get floodPipeSize for floodTime, which saves a busy
+	// stream most of its wake-ups.
+	floodBytes    = 16 << 20
 	floodPipeSize = 256 << 10
+	floodTime     = 5 * time.Second
+	usualPipeSize = 64 << 10
 	// maxBuffered is the most that a pipe holds, short of raising a sysctl.
 	maxBuffered = 1 << 20
 )
@@ -24,12 +29,14 @@ type output struct {
 	source      *os.File
 	destination *os.File // nil discards
 	done        chan struct{}
+	// flooded counts the bytes spliced since the pipes last had their usual size.
+	flooded atomic.Int64
 
 	// moving is held while bytes are in neither file. It guards the rest.
-	moving             sync.Mutex
-	buffer             []byte
-	canSplice, widened bool
-	failed             bool // a write has failed, and that was logged
+	moving    sync.Mutex
+	buffer    []byte
+	canSplice bool
+	failed    bool // a write has failed, and that was logged
 }
 
 func newOutput(source, destination *os.File) *output {
@@ -84,16 +91,34 @@ func (o *output) splice(source, held int) (moved int) {
 		return 0
 	}
 	_ = destination.Write(func(fd uintptr) (ready bool) {
-		if !o.widened {
-			o.widened = true
-			_, _ = unix.FcntlInt(uintptr(source), unix.F_SETPIPE_SZ, floodPipeSize)
-			_, _ = unix.FcntlInt(fd, unix.F_SETPIPE_SZ, floodPipeSize)
-		}
 		n, err := unix.Splice(source, nil, int(fd), nil, held, unix.SPLICE_F_NONBLOCK)
 		moved = int(n)
 		return !errors.Is(err, unix.EAGAIN)
 	})
+	if total := o.flooded.Add(int64(moved)); total >= floodBytes && total-int64(moved) < floodBytes {
+		_ = o.resize(floodPipeSize)
+		time.AfterFunc(floodTime, o.narrow)
+	}
 	return moved
+}
+
+// narrow gives the wide pipes back, since all of root's pipes share one allowance. A
+// flood that goes on widens them again.
+func (o *output) narrow() {
+	if errors.Is(o.resize(usualPipeSize), unix.EBUSY) {
+		time.AfterFunc(floodTime, o.narrow)
+		return
+	}
+	o.flooded.Store(0)
+}
+
+// resize fails with EBUSY if a pipe holds too much.
+func (o *output) resize(size int) error {
+	set := func(fd int) error {
+		_, err := unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, size)
+		return err
+	}
+	return errors.Join(control(o.source, set), control(o.destination, set))
 }
 
 // ended reports whether copy has returned.
@@ -112,17 +137,17 @@ func (o *output) caughtUp() bool {
 		return false
 	}
 	defer o.moving.Unlock()
-	return isEmpty(o.source)
+	return backlogOf(o.source) == 0
 }
 
-// isEmpty is true of a closed file too.
-func isEmpty(pipe *os.File) bool {
+// backlogOf is 0 for a closed file.
+func backlogOf(pipe *os.File) int {
 	var held int
 	_ = control(pipe, func(fd int) error {
 		held = heldIn(fd)
 		return nil
 	})
-	return held == 0
+	return held
 }
 
 func heldIn(pipe int) int {

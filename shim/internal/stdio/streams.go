@@ -10,6 +10,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"slices"
 	"time"
 
 	"github.com/containerd/errdefs"
@@ -23,7 +24,8 @@ const (
 	eofGrace = 10 * time.Second
 	// readerGrace is how long Close then waits for the client to make room.
 	readerGrace = 2 * time.Second
-	// settleGrace is how long an exit is held back for a client that has yet to read.
+	// settleGrace is how long an exit is held back for a client that does not read.
+	// One that does gets up to readerGrace.
 	settleGrace = 250 * time.Millisecond
 )
 
@@ -196,10 +198,28 @@ func (s *Streams) ProcessExited() {
 // what they hold then is lost.
 func (s *Streams) Settle() {
 	s.ProcessExited()
-	deadline := time.Now().Add(settleGrace)
-	for delay := 50 * time.Microsecond; !s.settled() && time.Now().Before(deadline); delay = min(2*delay, 10*time.Millisecond) {
+	begun := time.Now()
+	progressed, backlog := begun, s.backlog()
+	for delay := 50 * time.Microsecond; !s.settled(); delay = min(2*delay, 10*time.Millisecond) {
+		if now := s.backlog(); now != backlog {
+			progressed, backlog = time.Now(), now
+		}
+		if time.Since(progressed) > settleGrace || time.Since(begun) > readerGrace {
+			return
+		}
 		time.Sleep(delay)
 	}
+}
+
+// backlog counts the bytes that wait for the client in pipes.
+func (s *Streams) backlog() (bytes int) {
+	for _, output := range s.outputs {
+		bytes += backlogOf(output.source)
+	}
+	for _, fifo := range s.client.outputKeepers {
+		bytes += backlogOf(fifo)
+	}
+	return bytes
 }
 
 func (s *Streams) settled() bool {
@@ -209,12 +229,7 @@ func (s *Streams) settled() bool {
 			return false
 		}
 	}
-	for _, fifo := range s.client.outputKeepers {
-		if !isEmpty(fifo) {
-			return false
-		}
-	}
-	return true
+	return !slices.ContainsFunc(s.client.outputKeepers, func(fifo *os.File) bool { return backlogOf(fifo) > 0 })
 }
 
 // CloseStdin lets the process see the end of its input when the client closes

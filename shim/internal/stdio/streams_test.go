@@ -146,7 +146,7 @@ func TestSettleWaitsForASlowReaderButNotForADescendant(t *testing.T) {
 }
 
 func TestAFloodAndATrickleArriveWholeAndInOrder(t *testing.T) {
-	const script = "seq 300000; for i in 1 2 3; do echo $i; done; head -c 3000000 /dev/zero; echo end"
+	const script = "seq 300000; for i in 1 2 3; do echo $i; done; head -c 30000000 /dev/zero; echo end"
 	expected, err := exec.Command("sh", "-c", script).Output()
 	require.NoError(t, err)
 	config := Config{Stdout: fifo(t)}
@@ -158,5 +158,30 @@ func TestAFloodAndATrickleArriveWholeAndInOrder(t *testing.T) {
 	require.NoError(t, errors.Join(err, cmd.Wait()))
 	streams.Close()
 	require.True(t, bytes.Equal(expected, actual))
-	require.True(t, streams.outputs[0].widened && streams.outputs[0].canSplice)
+	require.True(t, streams.outputs[0].canSplice)
+}
+
+func TestAFloodWidensThePipesForAWhile(t *testing.T) {
+	config := Config{Stdin: fifo(t), Stdout: fifo(t)}
+	reader := open(t, config.Stdout, os.O_RDONLY)
+	streams, cmd := spawn(t, config, "head -c 200000000 /dev/zero; cat")
+	size := func() (size int) {
+		require.NoError(t, control(reader, func(fd int) (err error) {
+			size, err = unix.FcntlInt(uintptr(fd), unix.F_GETPIPE_SZ, 0)
+			return err
+		}))
+		return size
+	}
+	widest := 0
+	for range 200 {
+		_, err := io.CopyN(io.Discard, reader, 1000000)
+		require.NoError(t, err)
+		widest = max(widest, size())
+	}
+	require.Equal(t, floodPipeSize, widest)
+	streams.outputs[0].narrow()
+	require.Equal(t, usualPipeSize, size())
+	streams.CloseStdin()
+	require.NoError(t, cmd.Wait())
+	streams.Close()
 }

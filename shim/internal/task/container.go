@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	eventtypes "github.com/containerd/containerd/api/events"
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
@@ -51,6 +52,9 @@ type container struct {
 	// initAlive ends, under mu, when init is reaped.
 	initAlive  context.Context
 	initReaped context.CancelFunc
+
+	// pausing is set while the container may be frozen before its status says so.
+	pausing atomic.Bool
 
 	// mu guards the fields below and those of the container's processes.
 	mu        sync.Mutex

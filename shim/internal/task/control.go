@@ -56,13 +56,16 @@ func (c *container) kill(ctx context.Context, p *process, signal int, all bool) 
 // processes. Under a sandboxing runtime the pid is not the workload's. mu must be held.
 func (c *container) signalsInitDirectly(signal int, all bool) bool {
 	reachesAll := signal == int(unix.SIGKILL) && c.ownsPIDNamespace
-	return c.init.handle != nil && c.init.status == tasktypes.Status_RUNNING && c.runtimeConfig.Binary == runc.DefaultCommand && (!all || reachesAll)
+	return c.init.handle != nil && c.init.status == tasktypes.Status_RUNNING && !c.pausing.Load() &&
+		c.runtimeConfig.Binary == runc.DefaultCommand && (!all || reachesAll)
 }
 
 func (c *container) pause(ctx context.Context) error {
 	if err := c.require(c.init, "pause", tasktypes.Status_RUNNING); err != nil {
 		return err
 	}
+	c.pausing.Store(true)
+	defer c.pausing.Store(false)
 	if err := c.runtime.Pause(ctx, c.id); err != nil {
 		return runtimeError("pause", err)
 	}

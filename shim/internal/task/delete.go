@@ -65,8 +65,14 @@ func (c *container) removeFromRuntime(ctx context.Context) error {
 	// The client is made anew because the bundle may have gone since Create.
 	runtime := c.config.NewRuntime(c.runtimeConfig, c.bundle)
 	// With force, runc waits 100 ms for even a dead container to die.
-	if c.state(c.init).GetStatus() == tasktypes.Status_STOPPED && runtime.Delete(ctx, c.id, nil) == nil {
-		return nil
+	if c.state(c.init).GetStatus() == tasktypes.Status_STOPPED {
+		err := runtime.Delete(ctx, c.id, nil)
+		if err == nil {
+			return nil
+		}
+		if !isGone(err) {
+			c.log().WithError(err).Warn("the OCI runtime failed to delete the container, and will be forced to")
+		}
 	}
 	if err := runtime.Delete(ctx, c.id, &runc.DeleteOpts{Force: true}); err != nil && !isGone(err) {
 		return runtimeError("delete", err)
