@@ -117,6 +117,9 @@ func interceptor() ttrpc.UnaryServerInterceptor {
 	})
 	return func(ctx context.Context, unmarshal ttrpc.Unmarshaler, _ *ttrpc.UnaryServerInfo, method ttrpc.Method) (any, error) {
 		defer idle.Reset(idleDelay)
+		// ttrpc 1.2 records a call only after it has started us, and never forgets one that
+		// is answered by then. Our thread has often just displaced its own, so let that run.
+		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 		response, err := method(ctx, unmarshal)
 		return response, errgrpc.ToGRPC(err)
 	}
