@@ -8,16 +8,13 @@ import (
 	"os/signal"
 	"path/filepath"
 	goruntime "runtime"
-	"runtime/debug"
 	"sync"
 	"time"
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
 	"github.com/containerd/containerd/v2/pkg/sys/reaper"
-	"github.com/containerd/errdefs/pkg/errgrpc"
 	"github.com/containerd/go-runc"
 	"github.com/containerd/log"
-	"github.com/containerd/ttrpc"
 	"golang.org/x/sys/unix"
 
 	"nvshim/shim/internal/bundle"
@@ -31,11 +28,6 @@ const (
 	listenerFD = 3
 	// exitGrace is how long the last events and replies get to reach containerd.
 	exitGrace = 5 * time.Second
-	// idleDelay is how long after a call the daemon returns memory to the host.
-	idleDelay = 2 * time.Second
-	// worthCollecting is the heap below which a first collection, with the collector's
-	// own threads and tables, would cost more memory than it frees.
-	worthCollecting = 2 << 20
 	// sweepInterval is how often it looks for tasks that containerd has dropped.
 	sweepInterval = 3 * time.Second
 )
@@ -79,7 +71,7 @@ func (r Runtime) serve(call invocation) error {
 		},
 	})
 
-	server, err := ttrpc.NewServer(ttrpc.WithServerHandshaker(ttrpc.UnixSocketRequireSameUser()), ttrpc.WithUnaryServerInterceptor(interceptor()))
+	server, err := newServer(&replyGate{}, trimWhenIdle())
 	if err != nil {
 		return err
 	}
@@ -101,28 +93,6 @@ func (r Runtime) serve(call invocation) error {
 	defer cancel()
 	publisher.Close(ctx)
 	return server.Shutdown(ctx)
-}
-
-// interceptor turns error classes into wire codes, and returns memory once calls
-// pause: an idle Go program collects no garbage for minutes.
-func interceptor() ttrpc.UnaryServerInterceptor {
-	idle := time.AfterFunc(idleDelay, func() {
-		var memory goruntime.MemStats
-		if goruntime.ReadMemStats(&memory); memory.NumGC == 0 && memory.HeapAlloc < worthCollecting {
-			return
-		}
-		// What lies in a sync.Pool survives one collection.
-		goruntime.GC()
-		debug.FreeOSMemory()
-	})
-	return func(ctx context.Context, unmarshal ttrpc.Unmarshaler, _ *ttrpc.UnaryServerInfo, method ttrpc.Method) (any, error) {
-		defer idle.Reset(idleDelay)
-		// ttrpc 1.2 records a call only after it has started us, and never forgets one that
-		// is answered by then. Our thread has often just displaced its own, so let that run.
-		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-		response, err := method(ctx, unmarshal)
-		return response, errgrpc.ToGRPC(err)
-	}
 }
 
 // becomeReaper makes the daemon the parent of the processes that runc leaves
