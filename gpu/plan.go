@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -29,7 +28,7 @@ type plan struct {
 
 // makePlan goes from a spec to its edits. It may probe, and changes nothing else.
 func makePlan(ctx context.Context, spec *request.Spec, settings Settings) (p plan, err error) {
-	if p.reading, err = request.Read(spec, settings.Request, kubelet.Dir(cmp.Or(settings.KubeletDir, kubelet.DefaultDir))); err != nil || p.reading.Request == nil {
+	if p.reading, err = request.Read(spec, settings.Request, kubelet.At(settings.KubeletDir)); err != nil || p.reading.Request == nil {
 		return p, err
 	}
 	p.settingsWarnings = settings.Warnings

@@ -13,6 +13,7 @@ import (
 
 	"github.com/moby/sys/mountinfo"
 
+	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/sandbox"
 )
 
@@ -79,17 +80,8 @@ func pidsOf(text string) []int {
 	return slices.DeleteFunc(allPids(), func(pid int) bool { return !strings.Contains(commandLine(pid), text) })
 }
 
-// statusField returns the number after key in /proc/<pid>/status, or 0.
-func statusField(pid int, key string) int {
-	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	_, rest, _ := strings.Cut(string(content), "\n"+key+":")
-	var value int
-	_, _ = fmt.Sscan(rest, &value)
-	return value
-}
-
 func parentOf(pid int) int {
-	return statusField(pid, "PPid")
+	return node.StatusField(pid, "PPid")
 }
 
 // descriptors lists what a process has open.

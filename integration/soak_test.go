@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/simgpu"
 )
 
@@ -40,7 +41,7 @@ func (h *host) footprintOf(shim int) footprint {
 	h.NoError(unix.Kill(shim, unix.SIGUSR1))
 	h.eventually("the shim logs its stacks", func() bool { return len(dumps()) > earlier })
 	// By now it has collected garbage at least once, and has the collector's own memory.
-	f := footprint{residentKiB: statusField(shim, "RssAnon"), descriptors: len(descriptors(shim))}
+	f := footprint{residentKiB: node.StatusField(shim, "RssAnon"), descriptors: len(descriptors(shim))}
 	f.goroutines, _ = strconv.Atoi(dumps()[earlier][1])
 	f.heapKiB, _ = strconv.Atoi(dumps()[earlier][2])
 	return f
@@ -137,7 +138,7 @@ func TestSoakWithManyContainersAtOnce(t *testing.T) {
 		memory := 0
 		for i, running := range tasks {
 			h.Contains(h.exec(running, "nvidia-smi"), simgpu.GPUs()[i%4].UUID)
-			memory += statusField(shimOf(running), "RssAnon")
+			memory += node.StatusField(shimOf(running), "RssAnon")
 		}
 		h.Logf("%d running, %d KiB for each shim", len(tasks), memory/len(tasks))
 		h.backTo(before, shimOf(tasks[0]))

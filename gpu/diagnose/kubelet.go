@@ -1,7 +1,6 @@
 package diagnose
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -15,25 +14,21 @@ import (
 	"nvshim/gpu/internal/kubelet"
 )
 
-func kubeletDir(settings gpu.Settings) kubelet.Dir {
-	return kubelet.Dir(cmp.Or(settings.KubeletDir, kubelet.DefaultDir))
-}
-
 // HasKubelet reports whether the pod policy applies on this node.
 func HasKubelet(settings gpu.Settings) bool {
-	return kubeletDir(settings).Present()
+	return kubelet.At(settings.KubeletDir).Present()
 }
 
 // Checkpoint fails if the shim could not look up a pod's allocation.
 func Checkpoint(settings gpu.Settings) error {
-	_, err := kubeletDir(settings).Allocations("", "")
+	_, err := kubelet.At(settings.KubeletDir).Allocations("", "")
 	return err
 }
 
 // Plugin checks that a device plugin, ours or another, offers kubelet GPUs.
 func Plugin(ctx context.Context, settings gpu.Settings) Finding {
 	const check Check = "device plugin"
-	dir := kubeletDir(settings)
+	dir := kubelet.At(settings.KubeletDir)
 	if !dir.Present() {
 		return check.Skip("this node has no kubelet")
 	}

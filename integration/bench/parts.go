@@ -7,7 +7,6 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
-	"strings"
 	"sync"
 	"time"
 
@@ -15,6 +14,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/sandbox"
 	"nvshim/integration/internal/simgpu"
 )
@@ -270,14 +270,7 @@ func residentAtRest(containers []*container) map[kind]samples {
 	time.Sleep(35 * time.Second)
 	resident := map[kind]samples{}
 	for _, c := range containers {
-		resident[c.kind] = append(resident[c.kind], float64(statusField(statusField(int(c.task.Pid()), "PPid"), "RssAnon")))
+		resident[c.kind] = append(resident[c.kind], float64(node.StatusField(node.StatusField(int(c.task.Pid()), "PPid"), "RssAnon")))
 	}
 	return resident
-}
-
-func statusField(pid int, key string) (value int) {
-	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	_, rest, _ := strings.Cut(string(content), "\n"+key+":")
-	_, _ = fmt.Sscan(rest, &value)
-	return value
 }

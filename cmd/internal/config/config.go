@@ -83,23 +83,17 @@ func expected() map[string]string {
 // Load reads the settings at Path, or else those of NVIDIA's toolkit. Neither
 // file means the defaults.
 func Load() (gpu.Settings, error) {
-	settings, err := load(Path, ToolkitPath)
-	if lapsed := lapsedRestriction(Path, ToolkitPath); lapsed != "" {
-		settings.Warnings = []string{lapsed}
-	}
-	return settings, err
+	return load(Path, ToolkitPath)
 }
 
 func load(path, toolkitPath string) (gpu.Settings, error) {
-	read := parse
-	content, err := readIfPresent(path)
-	if content == nil && err == nil {
-		if content, err = readIfPresent(toolkitPath); content != nil {
-			path, read = toolkitPath, parseToolkit
-		}
-	}
+	source, content, err := readInForce(path, toolkitPath)
 	if err != nil {
 		return gpu.Settings{}, fmt.Errorf("cannot read the settings (%w): make it a readable file, or remove it", err)
+	}
+	read := parse
+	if source != path {
+		read = parseToolkit
 	}
 	var settings gpu.Settings
 	text, err := utf8Text(content)
@@ -107,9 +101,23 @@ func load(path, toolkitPath string) (gpu.Settings, error) {
 		settings, err = read(text)
 	}
 	if err != nil {
-		return gpu.Settings{}, fmt.Errorf("%s, %w", path, err)
+		return gpu.Settings{}, fmt.Errorf("%s, %w", source, err)
+	}
+	if source == path && content != nil && endsRestriction(content, toolkitPath) {
+		settings.Warnings = []string{fmt.Sprintf("%s keeps unprivileged containers from naming GPUs, but %s replaces it: set accept_env_when_unprivileged there", toolkitPath, path)}
 	}
 	return settings, nil
+}
+
+// readInForce reads our file, or NVIDIA's if only that exists. With neither, the
+// source is ours and the content nil.
+func readInForce(path, toolkitPath string) (source string, content []byte, err error) {
+	for _, source := range []string{path, toolkitPath} {
+		if content, err := readIfPresent(source); content != nil || err != nil {
+			return source, content, err
+		}
+	}
+	return path, nil, nil
 }
 
 // readIfPresent returns nil for a missing file. A dangling link is not one: what

@@ -117,6 +117,7 @@ func TestTheToolkitsFileIsHonouredOnlyInPlaceOfOurs(t *testing.T) {
 		require.NoError(t, os.WriteFile("config.toml", nil, 0o600))
 		settings, err = load("config.toml", "toolkit.toml")
 		require.NoError(t, err)
+		settings.Warnings = nil
 		require.Equal(t, defaultSettings(), settings)
 	}
 }
@@ -155,12 +156,17 @@ func TestTheManualHasEveryKeyWithItsDefault(t *testing.T) {
 
 func TestARestrictionThatOurFileEndsIsPointedOut(t *testing.T) {
 	t.Chdir(t.TempDir())
+	warnings := func() string {
+		settings, err := load("ours", "theirs")
+		require.NoError(t, err)
+		return strings.Join(settings.Warnings, "\n")
+	}
 	require.NoError(t, os.WriteFile("theirs", []byte("accept-nvidia-visible-devices-envvar-when-unprivileged = false"), 0o600))
-	require.Empty(t, lapsedRestriction("ours", "theirs"))
+	require.Empty(t, warnings())
 	require.NoError(t, os.WriteFile("ours", nil, 0o600))
-	require.Contains(t, lapsedRestriction("ours", "theirs"), "set accept_env_when_unprivileged there")
+	require.Contains(t, warnings(), "set accept_env_when_unprivileged there")
 	require.NoError(t, os.WriteFile("ours", []byte("accept_env_when_unprivileged = true"), 0o600))
-	require.Empty(t, lapsedRestriction("ours", "theirs"))
+	require.Empty(t, warnings())
 }
 
 func TestTheRuntimesSurviveAMistakeInAnotherKey(t *testing.T) {

@@ -19,10 +19,7 @@ func runtimes(path, toolkitPath string) []string {
 			Runtimes []string `toml:"runtimes"`
 		} `toml:"nvidia-container-runtime"`
 	}
-	content, err := readIfPresent(path)
-	if content == nil && err == nil {
-		content, _ = readIfPresent(toolkitPath)
-	}
+	_, content, _ := readInForce(path, toolkitPath)
 	text, _ := utf8Text(content)
 	// The decoder keeps what it has read before a mistake.
 	_ = toml.Unmarshal(text, &keys)

@@ -86,20 +86,19 @@ func (t toolkitFile) translate() file {
 	return f
 }
 
-// lapsedRestriction describes a restriction in NVIDIA's file that has ended because
-// ours exists and is silent on it. It returns "" if there is none.
-func lapsedRestriction(path, toolkitPath string) string {
+// endsRestriction reports whether our file, by being silent on it, lifts a
+// restriction that NVIDIA's has.
+func endsRestriction(ours []byte, toolkitPath string) bool {
+	if bytes.Contains(ours, []byte("accept_env_when_unprivileged")) {
+		return false
+	}
 	theirs, _ := readIfPresent(toolkitPath)
 	if theirs == nil {
-		return ""
+		return false
 	}
-	ours, _ := readIfPresent(path)
 	text, _ := utf8Text(theirs)
 	settings, _ := parseToolkit(text)
-	if ours == nil || !settings.Request.IgnoreUnprivilegedEnv || bytes.Contains(ours, []byte("accept_env_when_unprivileged")) {
-		return ""
-	}
-	return fmt.Sprintf("%s keeps unprivileged containers from naming GPUs, but %s replaces it: set accept_env_when_unprivileged there", toolkitPath, path)
+	return settings.Request.IgnoreUnprivilegedEnv
 }
 
 // commaList returns nil for an empty list, which leaves the default in place.

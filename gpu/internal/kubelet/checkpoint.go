@@ -2,6 +2,7 @@
 package kubelet
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -20,6 +21,11 @@ const DefaultDir = "/var/lib/kubelet/device-plugins"
 
 // Dir is a folder like DefaultDir.
 type Dir string
+
+// At returns the given folder, or DefaultDir for an empty path.
+func At(path string) Dir {
+	return Dir(cmp.Or(path, DefaultDir))
+}
 
 // Present reports whether the node has a kubelet.
 func (d Dir) Present() bool {
