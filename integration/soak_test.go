@@ -18,12 +18,17 @@ import (
 	"nvshim/integration/internal/simgpu"
 )
 
-// What the Go runtime may keep after load, in KiB. It never frees the records of the
-// goroutines and threads that it once needed, nor the tables of its heap. A leak of
-// 30 bytes per exec would exceed the first.
-const (
-	heapSlack     = 512
-	residentSlack = 5 << 10
+// slack is how much a footprint's memory may grow.
+type slack struct {
+	heapKiB, residentKiB int
+}
+
+var (
+	// The Go runtime never frees the records of the goroutines and threads that it once
+	// needed, nor the tables of its heap.
+	firstUse = slack{heapKiB: 512, residentKiB: 4 << 10}
+	// More of the same load needs no more of those. A leak of 7 bytes per exec would exceed this.
+	furtherUse = slack{heapKiB: 64, residentKiB: 512}
 )
 
 type footprint struct {
@@ -47,14 +52,18 @@ func (h *host) footprintOf(shim int) footprint {
 	return f
 }
 
-// soak runs job count times, so many at once, and checks that the shim is left as
-// it was.
+// soak runs job count times, so many at once. The shim has to come back to where it
+// started, and the second half of the load may leave next to nothing.
 func (h *host) soak(shim, count, atOnce int, job func(name string) error) {
 	h.Helper()
-	before, began := h.footprintOf(shim), time.Now()
-	h.inParallel(count, atOnce, func(i int) error { return job(fmt.Sprint("n", i)) })
-	h.Logf("%d in %s", count, time.Since(began).Round(time.Second))
-	h.backTo(before, shim)
+	start, began := h.footprintOf(shim), time.Now()
+	h.inParallel(count/2, atOnce, func(i int) error { return job(fmt.Sprint("a", i)) })
+	halfway := h.footprintOf(shim)
+	h.inParallel(count/2, atOnce, func(i int) error { return job(fmt.Sprint("b", i)) })
+	end := h.footprintOf(shim)
+	h.Logf("%d in %s; the shim at the start %+v, halfway %+v, at the end %+v", count, time.Since(began).Round(time.Second), start, halfway, end)
+	h.cameBack(start, end, firstUse)
+	h.cameBack(halfway, end, furtherUse)
 }
 
 func (h *host) inParallel(count, atOnce int, job func(i int) error) {
@@ -67,14 +76,12 @@ func (h *host) inParallel(count, atOnce int, job func(i int) error) {
 	h.NoError(jobs.Wait())
 }
 
-func (h *host) backTo(before footprint, shim int) {
+func (h *host) cameBack(before, after footprint, allowed slack) {
 	h.Helper()
-	after := h.footprintOf(shim)
-	h.Logf("the shim before %+v, after %+v", before, after)
 	h.Equal(before.goroutines, after.goroutines)
 	h.Equal(before.descriptors, after.descriptors)
-	h.Less(after.heapKiB, before.heapKiB+heapSlack)
-	h.Less(after.residentKiB, before.residentKiB+residentSlack)
+	h.Less(after.heapKiB, before.heapKiB+allowed.heapKiB)
+	h.Less(after.residentKiB, before.residentKiB+allowed.residentKiB)
 }
 
 // complete starts a process, deletes it when it has exited, and checks its results.
@@ -140,7 +147,8 @@ func TestSoakWithManyContainersAtOnce(t *testing.T) {
 			h.Contains(h.exec(running, "nvidia-smi"), simgpu.GPUs()[i%4].UUID)
 			memory += node.StatusField(shimOf(running), "RssAnon")
 		}
-		h.Logf("%d running, %d KiB for each shim", len(tasks), memory/len(tasks))
-		h.backTo(before, shimOf(tasks[0]))
+		after := h.footprintOf(shimOf(tasks[0]))
+		h.Logf("%d running, %d KiB for each shim; the first before %+v, after %+v", len(tasks), memory/len(tasks), before, after)
+		h.cameBack(before, after, firstUse)
 	})
 }
