@@ -43,11 +43,13 @@ BED_TOOLS = $(CONTAINERD)/containerd $(RUNC)/runc
 BED_TEST = $(GO) test -count=1 -v -timeout=0 -exec '$(SUDO)' ./integration
 # The tests whose outcome depends most on the versions of containerd and runc.
 MATRIX_TESTS := ItsLife|ReachesItsGPU|Restart|IsAway|Killed|Pod|Handler|Options|ReachRunc|UserNamespace|OneByOne|Signals|SharedPID|Terminal|CtrGpus|Wrapper|Install
+# Those that depend on the cgroup version and its controllers.
+CGROUP_TESTS := ItsLife|ReachesItsGPU|Stats|OOM|Update|Signals|EveryForm
 
 # go-nvml binds the functions that NVIDIA has deprecated too.
 export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
-.PHONY: bench package test-package image manifests test-kubernetes test-docker build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
+.PHONY: bench package test-package image manifests test-kubernetes test-docker build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
 
 build: $(PROGRAMS) ## Build the shim, nvshim and nvshim-runc into bin/
 	ln -sfn containerd-shim-nvidia-v2 $(BIN)/nvshim-runc
@@ -134,6 +136,10 @@ test-systemd: RUNC := $(TOOLS)/runc-$(FORGETFUL_RUNC_VERSION)
 test-systemd: build $(CONTAINERD)/containerd $(TOOLS)/runc-$(FORGETFUL_RUNC_VERSION)/runc ## Reload a real systemd under a GPU container; needs systemd and dbus installed
 	$(BED_TEST) -tags integration,systemd -run SystemdReload -args $(BED)
 
+test-cgroup2: build $(BED_TOOLS) $(TOOLS)/guest/boot ## Run the cgroup tests on Debian's kernel with all of cgroup v2; needs qemu-system-x86 and kmod
+	$(GO) test -c -tags integration -o $(TOOLS)/integration.test ./integration
+	cd integration && ./vm.sh $(TOOLS)/guest $(TOOLS)/integration.test -test.v -test.parallel=1 -test.run='$(or $(RUN),$(CGROUP_TESTS))' $(BED) -limit=20m
+
 # gputest's status 3 means that this machine has no GPU.
 test-gpu: bin/gputest.tar.gz ## Pack bin/gputest.tar.gz, which checks a host's real GPUs, and run it here
 	$(SUDO) $(TOOLS)/gputest/gputest || test $$? = 3
@@ -176,7 +182,7 @@ clean: ## Remove bin/ and .tools/
 	rm -rf bin $(TOOLS)
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 # The stock shim is built as containerd's Makefile does: static, stripped, without gRPC.
 $(TOOLS)/containerd-2.%/containerd:
@@ -220,6 +226,13 @@ $(TOOLS)/kubernetes-%/bin/kubelet:
 # It is unpacked and not installed, which would start it.
 $(TOOLS)/docker/usr/sbin/dockerd:
 	mkdir -p $(TOOLS)/docker && cd $(TOOLS)/docker && apt-get download docker.io && dpkg --extract docker.io*.deb . && rm docker.io*.deb
+
+$(TOOLS)/guest/boot:
+	rm -rf $(@D) $(@D).new && mkdir -p $(@D).new
+	cd $(@D).new && apt-get download busybox-static $$(apt-cache depends linux-image-amd64 | awk '$$1 == "Depends:" { print $$2 }')
+	cd $(@D).new && for package in *.deb; do dpkg --extract $$package . && rm $$package || exit; done
+	cd $(@D).new && { test -e lib || ln -s usr/lib lib; } && /sbin/depmod --basedir . $$(ls lib/modules)
+	mv $(@D).new $(@D)
 
 $(TOOLS)/static-runc-%/runc:
 	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install -tags netgo,osusergo -ldflags '-linkmode external -extldflags -static' github.com/opencontainers/runc@v$*
