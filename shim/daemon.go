@@ -71,7 +71,7 @@ func (r Runtime) serve(call invocation) error {
 		},
 	})
 
-	server, err := newServer(&replyGate{}, trimWhenIdle())
+	server, err := newServer(&replyGate{limit: dispatchLimit}, trimWhenIdle())
 	if err != nil {
 		return err
 	}

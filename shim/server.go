@@ -4,10 +4,15 @@ import (
 	"context"
 	"net"
 	"sync"
+	"time"
 
 	"github.com/containerd/errdefs/pkg/errgrpc"
 	"github.com/containerd/ttrpc"
 )
+
+// dispatchLimit is ample for a reader to record what it has read. One that takes longer
+// is stuck behind a client that does not read, or has quit.
+const dispatchLimit = 100 * time.Millisecond
 
 // newServer returns a ttrpc server that turns error classes into wire codes, and
 // calls answered after each call.
@@ -28,8 +33,9 @@ func newServer(gate *replyGate, answered func()) (*ttrpc.Server, error) {
 // which is a pod's whole life. The goroutine that records is the one that reads, so all
 // is recorded once that asks for more input.
 type replyGate struct {
+	limit time.Duration
 	// dispatching is read-locked by each connection from the end of one Read to the
-	// start of the next.
+	// start of the next, and for no longer than limit.
 	dispatching sync.RWMutex
 }
 
@@ -48,46 +54,22 @@ func (g *replyGate) pass() {
 	defer g.dispatching.Unlock()
 }
 
+// gatedConn must be read by one goroutine only.
 type gatedConn struct {
 	net.Conn
 	gate *replyGate
-
-	mu      sync.Mutex // guards the rest, since Close comes from another goroutine than Read
-	holding bool
-	closed  bool
+	// expiry ends the hold on the gate, unless Read stops it and does so itself.
+	expiry *time.Timer
 }
 
 func (c *gatedConn) Read(p []byte) (int, error) {
-	c.release()
+	if c.expiry != nil && c.expiry.Stop() {
+		c.gate.dispatching.RUnlock()
+	}
 	n, err := c.Conn.Read(p)
 	if err == nil {
-		c.hold()
+		c.gate.dispatching.RLock()
+		c.expiry = time.AfterFunc(c.gate.limit, c.gate.dispatching.RUnlock)
 	}
 	return n, err
-}
-
-func (c *gatedConn) Close() error {
-	c.mu.Lock()
-	c.closed = true
-	c.mu.Unlock()
-	c.release()
-	return c.Conn.Close()
-}
-
-func (c *gatedConn) hold() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.closed {
-		c.gate.dispatching.RLock()
-		c.holding = true
-	}
-}
-
-func (c *gatedConn) release() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.holding {
-		c.gate.dispatching.RUnlock()
-		c.holding = false
-	}
 }

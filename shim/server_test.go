@@ -50,7 +50,7 @@ func dialServer(t *testing.T, gate *replyGate) func(method string) error {
 
 // ttrpc's reader answers unknown methods itself, and waits for its writer to take that answer.
 func TestKnownAndUnknownCallsMix(t *testing.T) {
-	call := dialServer(t, &replyGate{})
+	call := dialServer(t, &replyGate{limit: time.Hour})
 	var callers errgroup.Group
 	for method, expected := range map[string]codes.Code{"Succeed": codes.OK, "Fail": codes.NotFound, "Unknown": codes.Unimplemented} {
 		callers.Go(func() error {
@@ -65,34 +65,43 @@ func TestKnownAndUnknownCallsMix(t *testing.T) {
 	require.NoError(t, callers.Wait())
 }
 
-func TestRepliesWaitForTheReader(t *testing.T) {
-	for name, open := range map[string]func(net.Conn){
-		"until it asks for more":      func(conn net.Conn) { _, _ = conn.Read(make([]byte, 1)) },
-		"until its connection closes": func(conn net.Conn) { _ = conn.Close() },
-	} {
-		t.Run(name, func(t *testing.T) {
-			// A connection of the test's own stands in for a reader that has not yet recorded its call.
-			gate := &replyGate{}
-			far, listener := dial(t)
-			near, err := listener.Accept()
-			require.NoError(t, err)
-			reader, _, err := gate.Handshake(t.Context(), near)
-			require.NoError(t, err)
-			defer reader.Close()
-			_, err = far.Write([]byte{1})
-			require.NoError(t, err)
-			_, err = reader.Read(make([]byte, 1))
-			require.NoError(t, err)
+// midDispatch returns a connection whose reader has input in hand, as ttrpc's has before
+// it records a call.
+func midDispatch(t *testing.T, gate *replyGate) net.Conn {
+	far, listener := dial(t)
+	near, err := listener.Accept()
+	require.NoError(t, err)
+	conn, _, err := gate.Handshake(t.Context(), near)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
+	_, err = far.Write([]byte{1})
+	require.NoError(t, err)
+	_, err = conn.Read(make([]byte, 1))
+	require.NoError(t, err)
+	return conn
+}
 
-			call, answered := dialServer(t, gate), make(chan error, 1)
-			go func() { answered <- call("Succeed") }()
-			select {
-			case err := <-answered:
-				t.Fatalf("the call ended too early, with %v", err)
-			case <-time.After(100 * time.Millisecond):
-			}
-			go open(reader)
-			require.NoError(t, <-answered)
-		})
+func TestRepliesWaitUntilTheReaderAsksForMore(t *testing.T) {
+	gate := &replyGate{limit: time.Hour}
+	conn, call, answered := midDispatch(t, gate), dialServer(t, gate), make(chan error, 1)
+	go func() { answered <- call("Succeed") }()
+	select {
+	case err := <-answered:
+		t.Fatalf("the call ended too early, with %v", err)
+	case <-time.After(100 * time.Millisecond):
 	}
+	go func() { _, _ = conn.Read(make([]byte, 1)) }()
+	require.NoError(t, <-answered)
+}
+
+func TestAReaderThatIsStuckStopsNoReply(t *testing.T) {
+	gate := &replyGate{limit: dispatchLimit}
+	conn, call := midDispatch(t, gate), dialServer(t, gate)
+	require.NoError(t, call("Succeed"))
+
+	// When it comes back, it must not release the gate a second time.
+	require.NoError(t, conn.Close())
+	_, err := conn.Read(make([]byte, 1))
+	require.ErrorIs(t, err, net.ErrClosed)
+	require.NoError(t, call("Succeed"))
 }
