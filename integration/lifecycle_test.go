@@ -140,6 +140,9 @@ func TestSignalsReachOneProcessOrAll(t *testing.T) {
 		h.NoError(running.Kill(h.ctx, unix.SIGKILL, containerd.WithKillAll))
 		h.Equal(137, h.wait(running))
 		h.Equal(137, h.wait(second))
+
+		h.NoError(running.Kill(h.ctx, unix.SIGKILL, containerd.WithKillAll))
+		h.True(errdefs.IsNotFound(running.Kill(h.ctx, unix.SIGKILL)))
 	})
 }
 

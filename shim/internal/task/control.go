@@ -23,6 +23,15 @@ import (
 var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
 
 func (c *container) kill(ctx context.Context, p *process, signal int, all bool) error {
+	err := c.signal(ctx, p, signal, all)
+	// As with runc, all of a container's processes may be none.
+	if errors.Is(err, errFinished) && all && p == c.init && c.phaseNow() == live {
+		return nil
+	}
+	return err
+}
+
+func (c *container) signal(ctx context.Context, p *process, signal int, all bool) error {
 	c.mu.Lock()
 	var err error
 	direct := p != c.init || c.signalsInitDirectly(signal, all)
