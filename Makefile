@@ -49,7 +49,7 @@ CGROUP_TESTS := ItsLife|ReachesItsGPU|Stats|OOM|Update|Signals|EveryForm
 # go-nvml binds the functions that NVIDIA has deprecated too.
 export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
-.PHONY: bench package test-package image manifests test-kubernetes test-docker build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
+.PHONY: bench package test-package image manifests test-kubernetes test-docker build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
 
 build: $(PROGRAMS) ## Build the shim, nvshim and nvshim-runc into bin/
 	ln -sfn containerd-shim-nvidia-v2 $(BIN)/nvshim-runc
@@ -139,6 +139,13 @@ test-systemd: build $(CONTAINERD)/containerd $(TOOLS)/runc-$(FORGETFUL_RUNC_VERS
 test-cgroup2: build $(BED_TOOLS) $(TOOLS)/guest/boot ## Run the cgroup tests on Debian's kernel with all of cgroup v2; needs qemu-system-x86 and kmod
 	$(GO) test -c -tags integration -o $(TOOLS)/integration.test ./integration
 	cd integration && ./vm.sh $(TOOLS)/guest $(TOOLS)/integration.test -test.v -test.parallel=1 -test.run='$(or $(RUN),$(CGROUP_TESTS))' $(BED) -limit=20m
+
+test-upgrade: build $(BED_TOOLS) ## Replace the programs of the git revision FROM under running containers
+	git rev-parse --verify --quiet '$(or $(FROM),$(error name the revision to upgrade from, as in FROM=main))^{commit}'
+	rm -rf $(TOOLS)/earlier && mkdir $(TOOLS)/earlier
+	git archive '$(FROM)' | tar -x -C $(TOOLS)/earlier
+	$(MAKE) -C $(TOOLS)/earlier build VERSION=earlier REVISION='$(FROM)'
+	$(BED_TEST) -tags integration -run OutlivesItsBinary -args $(BED) -earlier=$(TOOLS)/earlier/bin
 
 # gputest's status 3 means that this machine has no GPU.
 test-gpu: bin/gputest.tar.gz ## Pack bin/gputest.tar.gz, which checks a host's real GPUs, and run it here

@@ -3,9 +3,12 @@
 package integration
 
 import (
+	"cmp"
 	"context"
+	"flag"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -20,6 +23,7 @@ import (
 
 	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/sandbox"
+	"nvshim/integration/internal/shell"
 	"nvshim/integration/internal/simgpu"
 )
 
@@ -350,11 +354,20 @@ func (h *host) raceExec(running containerd.Task, i int, killInit bool) error {
 	return err
 }
 
+var earlierRelease = flag.String("earlier", "", "folder with the programs to upgrade from; by default, this build's")
+
 func TestARunningShimOutlivesItsBinary(t *testing.T) {
-	onGPUHost(t, func(h *host) {
+	earlier := cmp.Or(*earlierRelease, programs.Product)
+	onHost(t, hostConfig{sandbox: sandbox.Config{Shared: []string{earlier}}}, func(h *host) {
+		install := func(folder string) {
+			for _, program := range []string{node.Shim, node.Nvshim} {
+				h.NoError(shell.Copy(program, filepath.Join(folder, filepath.Base(program))))
+			}
+		}
+		install(earlier)
 		kept := h.start(task{id: "kept", spec: []oci.SpecOpts{inPod()}})
 		doomed := h.start(task{id: "doomed", spec: withGPUs("0")})
-		h.write(node.Shim, h.read(node.Shim)+"another build")
+		install(programs.Product)
 		exe, err := os.Readlink(fmt.Sprintf("/proc/%d/exe", shimOf(kept)))
 		h.NoError(err)
 		h.Equal(node.Shim+" (deleted)", exe)
@@ -363,6 +376,7 @@ func TestARunningShimOutlivesItsBinary(t *testing.T) {
 		joined := h.start(task{id: "joined", spec: append(withGPUs("1"), inPod())})
 		h.Equal(shimOf(kept), shimOf(joined))
 		h.Contains(h.exec(joined, "nvidia-smi"), simgpu.GPUs()[1].UUID)
+		h.Contains(h.must("nvshim", "ps"), "doomed")
 		events := h.recordEvents()
 		h.NoError(unix.Kill(shimOf(doomed), unix.SIGKILL))
 		events.through("delete doomed")

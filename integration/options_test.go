@@ -73,8 +73,7 @@ func last(lines []string) string {
 	return strings.Join(lines[max(0, len(lines)-1):], "")
 }
 
-// The sandbox has no systemd, and --no-pivot needs a real root, so these are only
-// followed as far as runc's command line.
+// The sandbox has no systemd, so runc is made to fail once it has its command line.
 func TestSystemdCgroupAndNoPivotRootReachRunc(t *testing.T) {
 	onPlainHost(t, func(h *host) {
 		runc := h.wrapRunc(node.Runc)
@@ -92,10 +91,14 @@ func TestSystemdCgroupAndNoPivotRootReachRunc(t *testing.T) {
 		}
 		h.Contains(create("contradicted", systemdPath, &runtimeoptions.Options{ConfigBody: []byte("SystemdCgroup = false")}), "--systemd-cgroup")
 		h.eventuallyLogged("SystemdCgroup is false, but the cgroup path")
+	})
+}
 
-		// This is where the ctr of containerd 1.x sends a message of its own.
-		_, err := ctrRun("--no-pivot", debianImage, "ctr", "true")
-		h.Error(err)
+// This is also where the ctr of containerd 1.x sends a message of its own.
+func TestNoPivotRootIsAmongTheOptionsOfAGPUContainer(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		runc := h.wrapRunc(node.Runc)
+		h.Contains(h.run("--no-pivot", gpus("0"), debianImage, "ctr", "nvidia-smi"), simgpu.GPUs()[0].UUID)
 		h.Contains(last(runc.calls("create")), "--no-pivot ctr")
 	})
 }
