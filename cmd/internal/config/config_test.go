@@ -117,8 +117,11 @@ func TestTheToolkitsFileIsHonouredOnlyInPlaceOfOurs(t *testing.T) {
 		require.NoError(t, os.WriteFile("config.toml", nil, 0o600))
 		settings, err = load("config.toml", "toolkit.toml")
 		require.NoError(t, err)
-		settings.Warnings = nil
-		require.Equal(t, defaultSettings(), settings)
+		defaults := defaultSettings()
+		if expected.Request.IgnoreUnprivilegedEnv {
+			defaults.Warnings = []string{"toolkit.toml keeps unprivileged containers from naming GPUs, but config.toml replaces it: set accept_env_when_unprivileged there"}
+		}
+		require.Equal(t, defaults, settings)
 	}
 }
 
