@@ -67,11 +67,13 @@ func (o *output) copy() {
 func (o *output) move(source int) (int, error) {
 	o.moving.Lock()
 	defer o.moving.Unlock()
-	if held := heldIn(source); o.canSplice && held >= bufferSize {
-		if moved := o.splice(source, held); moved > 0 {
-			return moved, nil
+	if o.canSplice {
+		if held := heldIn(source); held >= bufferSize {
+			if moved := o.splice(source, held); moved > 0 {
+				return moved, nil
+			}
+			o.canSplice = false
 		}
-		o.canSplice = false
 	}
 	if o.buffer == nil {
 		o.buffer = make([]byte, bufferSize)

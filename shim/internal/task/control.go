@@ -38,7 +38,7 @@ func (c *container) signal(ctx context.Context, p *process, signal int, all bool
 	switch {
 	case p.status == tasktypes.Status_STOPPED:
 		err = errFinished
-	case p.pid == 0 || (p != c.init && p.handle == nil):
+	case p.pid == 0:
 		err = fmt.Errorf("process %s has not started: %w", p.id, errdefs.ErrFailedPrecondition)
 	case direct:
 		if err = p.handle.Signal(unix.Signal(signal)); errors.Is(err, os.ErrProcessDone) {
@@ -65,7 +65,7 @@ func (c *container) signal(ctx context.Context, p *process, signal int, all bool
 // processes. Under a sandboxing runtime the pid is not the workload's. mu must be held.
 func (c *container) signalsInitDirectly(signal int, all bool) bool {
 	reachesAll := signal == int(unix.SIGKILL) && c.ownsPIDNamespace
-	return c.init.handle != nil && c.init.status == tasktypes.Status_RUNNING && !c.pausing.Load() &&
+	return c.init.status == tasktypes.Status_RUNNING && !c.pausing.Load() &&
 		c.runtimeConfig.Binary == runc.DefaultCommand && (!all || reachesAll)
 }
 

@@ -44,8 +44,8 @@ type process struct {
 	status tasktypes.Status
 	pid    int
 	exit   bundle.Exit
-	// handle signals the process. It is a pidfd where the kernel has them, and so
-	// cannot hit a later bearer of the pid.
+	// handle signals the process, from when it has a pid until it has stopped. It is a
+	// pidfd where the kernel has them, and so cannot hit a later bearer of the pid.
 	handle      *os.Process
 	streams     *stdio.Streams // set from the launch until Delete
 	stdinClosed bool
