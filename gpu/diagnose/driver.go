@@ -9,8 +9,6 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"nvshim/gpu"
 	"nvshim/gpu/internal/driver"
 	"nvshim/gpu/internal/kernel"
@@ -106,10 +104,10 @@ func checkNodes(check Check, inv *gpu.Inventory) Finding {
 		}
 	}
 	for _, node := range all {
-		if !isDevice(node.Path, node.Major, node.Minor) {
+		if !node.IsAt(node.Path) {
 			return check.Fail(fmt.Sprintf("%s is not the device %d:%d, and cannot be made so", node.Path, node.Major, node.Minor), "remove it, and run nvshim probe")
 		}
-		if link := fmt.Sprintf("/dev/char/%d:%d", node.Major, node.Minor); !isDevice(link, node.Major, node.Minor) {
+		if link := node.CharLink(); !node.IsAt(link) {
 			return check.Fail(fmt.Sprintf("%s does not lead to %s, so a systemd reload may cut containers off", link, node.Path), "remove it, and run nvshim probe")
 		}
 	}
@@ -117,11 +115,6 @@ func checkNodes(check Check, inv *gpu.Inventory) Finding {
 		return check.Warn(fmt.Sprintf("only root can open %s", all[i].Path), "load the module with NVreg_DeviceFileMode=0666, or give the nodes a group")
 	}
 	return check.OK(fmt.Sprintf("%d, each with its /dev/char link", len(all)))
-}
-
-func isDevice(path string, major, minor uint32) bool {
-	var stat unix.Stat_t
-	return unix.Stat(path, &stat) == nil && stat.Mode&unix.S_IFMT == unix.S_IFCHR && stat.Rdev == unix.Mkdev(major, minor)
 }
 
 func checkPersistence(check Check, inv *gpu.Inventory) Finding {

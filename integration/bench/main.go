@@ -13,6 +13,8 @@ import (
 	"regexp"
 	"syscall"
 
+	"github.com/moby/sys/atomicwriter"
+
 	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/sandbox"
 )
@@ -57,10 +59,7 @@ func enterSandbox(programs node.Programs, toolkit, chart string) error {
 	if err := sandbox.Run(ctx, sandbox.Config{Shared: append(folders, toolkit)}, os.Args[1:], &output); err != nil || chart == "" {
 		return err
 	}
-	if err := os.WriteFile(chart+".new", output.after.Bytes(), 0o644); err != nil {
-		return err
-	}
-	return os.Rename(chart+".new", chart)
+	return atomicwriter.WriteFile(chart, output.after.Bytes(), 0o644)
 }
 
 // splitter passes on what precedes chartMark, and keeps the rest.

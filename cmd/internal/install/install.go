@@ -62,12 +62,10 @@ func (p *Plan) addHandler(ctx context.Context, options Options) error {
 	if err != nil {
 		return err
 	}
-	current, originals := map[string]*string{}, map[string]*string{}
-	for _, path := range t.places() {
-		if current[path], err = readFile(path); err != nil {
-			return err
-		}
-		originals[path] = p.record.without(path, current[path])
+	places := t.places()
+	current, originals, err := p.record.read(places)
+	if err != nil {
+		return err
 	}
 	now, err := t.effective(ctx, current)
 	if err != nil {
@@ -92,7 +90,7 @@ func (p *Plan) addHandler(ctx context.Context, options Options) error {
 	}
 
 	var firstObjection error
-	for _, path := range t.places() {
+	for _, path := range places {
 		for _, a := range attempts(t, now, options) {
 			files := maps.Clone(originals)
 			for other, content := range files {
@@ -111,7 +109,7 @@ func (p *Plan) addHandler(ctx context.Context, options Options) error {
 				}
 				continue
 			}
-			for _, other := range t.places() {
+			for _, other := range places {
 				if p.change(other, current[other], files[other]) && files[other] != nil {
 					p.record.add(fileRecord{Path: other, Config: t.host.Config, Original: originals[other], Installed: *files[other]})
 				}

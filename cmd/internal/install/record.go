@@ -56,6 +56,18 @@ func (r record) without(path string, current *string) *string {
 	}
 }
 
+// read returns the files by path, as they are and as they would be without our edits.
+func (r record) read(paths []string) (current, unedited map[string]*string, err error) {
+	current, unedited = map[string]*string{}, map[string]*string{}
+	for _, path := range paths {
+		if current[path], err = readFile(path); err != nil {
+			return nil, nil, err
+		}
+		unedited[path] = r.without(path, current[path])
+	}
+	return current, unedited, nil
+}
+
 func (r *record) add(file fileRecord) {
 	r.Files = append(slices.DeleteFunc(r.Files, func(f fileRecord) bool { return f.Path == file.Path }), file)
 }

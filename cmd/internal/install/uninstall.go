@@ -89,12 +89,9 @@ func (p *Plan) removeHandler(ctx context.Context, host containerd.Host) error {
 			paths = append(paths, file.Path)
 		}
 	}
-	current, restored := map[string]*string{}, map[string]*string{}
-	for _, path := range paths {
-		if current[path], err = readFile(path); err != nil {
-			return err
-		}
-		restored[path] = p.record.without(path, current[path])
+	current, restored, err := p.record.read(paths)
+	if err != nil {
+		return err
 	}
 
 	// A config that is broken already cannot be made worse.

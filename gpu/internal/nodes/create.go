@@ -23,12 +23,12 @@ func (n Node) EnsureUnder(root string) error {
 	name := strings.TrimPrefix(n.Path, "/dev/")
 	n.Path = filepath.Join(root, n.Path)
 	// A node outlives its module, and nvidia-uvm may return with another major.
-	if stat, ok := statDevice(n.Path); !n.Optional && (!ok || stat.Rdev != unix.Mkdev(n.Major, n.Minor)) {
+	if !n.Optional && !n.IsAt(n.Path) {
 		if err := n.create(); err != nil {
 			return fmt.Errorf("create %s: %w", n.Path, err)
 		}
 	}
-	link := filepath.Join(root, fmt.Sprintf("/dev/char/%d:%d", n.Major, n.Minor))
+	link := filepath.Join(root, n.CharLink())
 	if _, err := os.Lstat(link); err == nil {
 		return nil
 	}
@@ -39,6 +39,17 @@ func (n Node) EnsureUnder(root string) error {
 		return err
 	}
 	return nil
+}
+
+// IsAt reports whether path leads to this device.
+func (n Node) IsAt(path string) bool {
+	stat, ok := statDevice(path)
+	return ok && stat.Rdev == unix.Mkdev(n.Major, n.Minor)
+}
+
+// CharLink returns the path by which systemd finds the device.
+func (n Node) CharLink() string {
+	return fmt.Sprintf("/dev/char/%d:%d", n.Major, n.Minor)
 }
 
 // create renames a finished node into place, because other shims may be
