@@ -16,6 +16,12 @@ FORGETFUL_RUNC_VERSION := 1.1.5
 KUBERNETES_VERSION := 1.34.3
 CRITEST_VERSION := 1.37.0
 TOOLKIT_VERSION := 1.20.2
+# Each of NVIDIA's driver branches comes from the Debian suite that has it.
+DRIVER_BRANCHES := 535 550
+DEBIAN_SUITE_535 := bookworm
+DEBIAN_SUITE_550 := trixie
+# The first runs on both branches, and the second only on 535.
+CUDA_COMPAT_VERSIONS := 575.57.08 595.45.04
 NFPM_VERSION := 2.48.0
 # That of RHEL 8.
 GLIBC_VERSION := 2.28
@@ -32,6 +38,8 @@ GOLANGCI_LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 
 TOOLKIT := $(TOOLS)/toolkit-$(TOOLKIT_VERSION)
 NFPM := $(TOOLS)/nfpm-$(NFPM_VERSION)/nfpm
+DRIVERS := $(DRIVER_BRANCHES:%=$(TOOLS)/driver-%)
+CUDA_COMPAT := $(CUDA_COMPAT_VERSIONS:%=$(TOOLS)/cuda-compat-%/cuda-compat)
 
 BIN := bin
 PACKAGES := bin/packages
@@ -49,7 +57,7 @@ CGROUP_TESTS := ItsLife|ReachesItsGPU|Stats|OOM|Update|Signals|EveryForm
 # go-nvml binds the functions that NVIDIA has deprecated too.
 export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
-.PHONY: bench package test-package image manifests test-kubernetes test-docker build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
+.PHONY: bench package test-package image manifests test-kubernetes test-driver test-docker build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
 
 build: $(PROGRAMS) ## Build the shim, nvshim and nvshim-runc into bin/
 	ln -sfn containerd-shim-nvidia-v2 $(BIN)/nvshim-runc
@@ -112,6 +120,10 @@ test-integration: build $(BED_TOOLS) ## Run the integration tests; RUN=regexp pi
 
 test-kubernetes: image $(BED_TOOLS) $(KUBERNETES:=/kubelet) ## Run the tests on a one-node cluster; installs Kubernetes with micromamba
 	$(BED_TEST) -tags integration,kubernetes -run 'Cluster$(RUN)' -parallel=1 -args $(BED) -kubernetes=$(KUBERNETES) -limit=8m
+
+test-driver: image $(BED_TOOLS) $(KUBERNETES:=/kubelet) $(DRIVERS) $(CUDA_COMPAT) ## Run the driver scenarios on NVIDIA's own NVML and nvidia-smi, which it downloads; needs micromamba
+	$(BED_TEST) -tags integration,kubernetes,driver -run 'OnNVIDIAsDriver$(RUN)' -args $(BED) -kubernetes=$(KUBERNETES) -limit=5m \
+		-drivers='$(DRIVERS)' -cuda-compat='$(CUDA_COMPAT)'
 
 test-docker: build $(BED_TOOLS) $(TOOLS)/docker/usr/sbin/dockerd ## Run the tests on Debian's dockerd, which it downloads with apt
 	$(BED_TEST) -tags integration,docker -run Docker -args $(BED) -docker=$(TOOLS)/docker
@@ -182,7 +194,7 @@ bench: build $(BED_TOOLS) $(TOOLKIT)/nvidia-ctk ## Measure beside the stock shim
 
 lint: $(GOLANGCI_LINT) ## Run gofmt, go vet and golangci-lint
 	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l cmd gpu integration shim) && test -z "$$unformatted" || { echo "not gofmt-ed: $$unformatted"; exit 1; }
-	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd,kubernetes,docker,package ./...
+	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd,kubernetes,driver,docker,package ./...
 	$(GOLANGCI_LINT) run
 
 clean: ## Remove bin/ and .tools/
@@ -229,6 +241,12 @@ $(JUDGES)/runc:
 $(TOOLS)/kubernetes-%/bin/kubelet:
 	micromamba create --yes --quiet --prefix $(TOOLS)/kubernetes-$* --override-channels --channel conda-forge \
 		kubernetes-server=$* kubernetes-client=$* kubernetes-helm=4.2.0 etcd=3.4.16 cni-plugins=1.3.0
+
+$(TOOLS)/driver-%:
+	integration/fetch-driver.sh $(DEBIAN_SUITE_$*) $* $@
+
+$(TOOLS)/cuda-compat-%/cuda-compat:
+	micromamba create --yes --quiet --no-deps --prefix $(@D) --override-channels --channel conda-forge cuda-compat-impl=$*
 
 # It is unpacked and not installed, which would start it.
 $(TOOLS)/docker/usr/sbin/dockerd:

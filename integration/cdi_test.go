@@ -68,12 +68,12 @@ func TestCDIGivesWhatTheShimWould(t *testing.T) {
 				h.NoError(simgpu.LoadDRM(renderGroup))
 				h.generateCDI(cdiFile)
 				const survey = "cd /dev; echo nvidia* dri/* dri/*/*; cat /etc/nvidia/*/* /proc/driver/nvidia/params; ldconfig -p; ls /usr/bin"
-				throughCDI := []oci.SpecOpts{h.withDriversProc(), cdiopts.WithCDIDevices("nvidia.com/gpu=1")}
+				throughCDI := []oci.SpecOpts{cdiopts.WithCDIDevices("nvidia.com/gpu=1")}
 				running := h.start(task{id: "cdi", runtime: node.StockRuntime, spec: throughCDI})
-				h.Equal(h.exec(h.start(task{id: "shim", spec: append(withGPUs("1"), h.withDriversProc())}), survey), h.exec(running, survey))
+				h.Equal(h.exec(h.start(task{id: "shim", spec: withGPUs("1")}), survey), h.exec(running, survey))
 				h.manifestsResolve(running)
 
-				confined := h.start(h.inUserNamespace(task{id: "userns", spec: throughCDI[1:]}))
+				confined := h.start(h.inUserNamespace(task{id: "userns", spec: throughCDI}))
 				h.Equal(driverLoaded+"/dev/nvidia3: allowed\n", h.exec(confined, loadDriver+"; check open /dev/nvidia3"))
 			})
 		})

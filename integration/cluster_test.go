@@ -4,18 +4,15 @@ package integration
 
 import (
 	"cmp"
-	"encoding/json"
 	"flag"
 	"fmt"
 	"os"
 	"regexp"
-	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
-	"github.com/opencontainers/runtime-spec/specs-go"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"nvshim/integration/internal/cluster"
@@ -41,11 +38,10 @@ type kube struct {
 	cluster *cluster.Cluster
 }
 
-func onCluster(t *testing.T, test func(k kube)) {
+func onCluster(t *testing.T, config hostConfig, test func(k kube)) {
 	t.Helper()
-	var config hostConfig
 	if *kubernetesFolder != "" {
-		config.sandbox.Shared = []string{*kubernetesFolder + "/.."}
+		config.sandbox.Shared = append(config.sandbox.Shared, *kubernetesFolder+"/..")
 		_ = os.Setenv("PATH", *kubernetesFolder+":"+os.Getenv("PATH"))
 	}
 	if missing := cluster.Missing(); len(missing) > 0 && !sandbox.Inside() {
@@ -60,7 +56,7 @@ func onCluster(t *testing.T, test func(k kube)) {
 		// User namespaces get a copy of the image, since a tmpfs may lack id-mapped overlays.
 		runtime := h.restartWithCRI(criBaseV3 + fmt.Sprintf("[plugins.\"io.containerd.cri.v1.runtime\".cni]\nbin_dirs = [%q]\n", cluster.CNIDir()) +
 			"[plugins.\"io.containerd.snapshotter.v1.overlayfs\"]\nslow_chown = true\n" +
-			h.read("../contrib/containerd/nvidia.toml") + fmt.Sprintf("base_runtime_spec = %q\n", h.simulatorSpec())).runtime
+			h.read("../contrib/containerd/nvidia.toml")).runtime
 		k := kube{host: h}
 		h.Cleanup(k.logState)
 		var err error
@@ -79,27 +75,6 @@ func onCluster(t *testing.T, test func(k kube)) {
 			})
 		}
 	})
-}
-
-// simulatorSpec returns a base spec whose hook shows the plugin's pod the kernel's
-// side of the simulated host, which on a real one every container sees.
-func (h *host) simulatorSpec() string {
-	h.write("/tmp/show-simulator", `#!/bin/sh
-state=$(cat)
-case $state in *'"io.kubernetes.cri.container-name":"plugin"'*) ;; *) exit 0;; esac
-pid=${state##*'"pid":'}; bundle=${state##*'"bundle":"'}
-exec nsenter --mount --target ${pid%%,*} sh -c 'mkdir -p $0/run/simgpu
-	for path in /proc/driver /proc/devices /sys/module /sys/bus /run/simgpu; do mount --bind $path $0$path || exit; done' ${bundle%%'"'*}/rootfs
-`)
-	var spec specs.Spec
-	h.NoError(json.Unmarshal([]byte(h.must("ctr", "oci", "spec")), &spec))
-	spec.Hooks = &specs.Hooks{Prestart: []specs.Hook{{Path: "/tmp/show-simulator", Env: []string{"PATH=/usr/bin:/bin"}}}} //nolint:staticcheck // It must run before the product's.
-	spec.Process.Rlimits = nil
-	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(m specs.Mount) bool { return m.Destination == "/run" })
-	encoded, err := json.Marshal(spec)
-	h.NoError(err)
-	h.write("/tmp/base-spec.json", string(encoded))
-	return "/tmp/base-spec.json"
 }
 
 func (k kube) logState() {
@@ -239,7 +214,7 @@ func (k kube) checkEnforcement() {
 }
 
 func TestClusterWithTheDaemonSet(t *testing.T) {
-	onCluster(t, func(k kube) {
+	onCluster(t, hostConfig{}, func(k kube) {
 		render := func(values ...string) string {
 			return k.must("helm", append([]string{"template", "nvshim", "../contrib/helm/nvshim-device-plugin", "--namespace=kube-system", "--set=runtimeClass.create=false"}, values...)...)
 		}
@@ -306,7 +281,7 @@ func TestClusterWithTheDaemonSet(t *testing.T) {
 }
 
 func TestClusterWithAPluginOnTheHost(t *testing.T) {
-	onCluster(t, func(k kube) {
+	onCluster(t, hostConfig{}, func(k kube) {
 		// This makes it answer as NVIDIA's plugin does by default.
 		plugin := k.startPlugin("--pass-device-specs=false")
 		k.awaitAllocatable("gpu", 8)

@@ -95,7 +95,7 @@ func TestEveryNodeAndMountIsInTheSpec(t *testing.T) {
 		}
 		h.Equal("/usr/lib/nvidia-host", spec.Mounts[len(spec.Mounts)-1].Destination)
 		mounts := func(t containerd.Task) int { return strings.Count(h.exec(t, "cat /proc/self/mountinfo"), "\n") }
-		h.Equal(mounts(plain)+1, mounts(running))
+		h.Equal(mounts(plain)+1+3+1, mounts(running), "the driver's folder, a mask over each other GPU, and the cover of params")
 	})
 }
 

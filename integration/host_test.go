@@ -4,6 +4,7 @@ package integration
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -29,6 +30,9 @@ const (
 	debianImage = "localhost/debian:1"
 	debianRoot  = "/tmp/debian"
 	bundles     = "/run/containerd/io.containerd.runtime.v2.task/" + namespace
+	// wrappedRunc is the real runc behind the test bed's wrapper. The runc on PATH is a
+	// link to it, which a test may replace.
+	wrappedRunc = "/usr/local/libexec/runc"
 
 	// patience bounds a wait for something that is bound to happen.
 	patience = 30 * time.Second
@@ -48,6 +52,8 @@ type host struct {
 type hostConfig struct {
 	sandbox  sandbox.Config
 	noDriver bool
+	// nvidia holds NVIDIA's driver, if the host is to run that in place of our own.
+	nvidia simgpu.Packages
 }
 
 // onGPUHost runs test on a simulated GPU host that has just booted.
@@ -77,7 +83,11 @@ func onHost(t *testing.T, config hostConfig, test func(h *host)) {
 		t.Cleanup(h.checkLog)
 		h.NoError(programs.Install())
 		h.NoError(simgpu.HideDriver())
-		if !config.noDriver {
+		h.NoError(errors.Join(shell.Link(wrappedRunc, filepath.Join(programs.Runc, "runc")), simgpu.WrapRunc(wrappedRunc), shell.Link(node.Runc, wrappedRunc)))
+		switch {
+		case config.nvidia != "":
+			h.NoError(config.nvidia.Boot())
+		case !config.noDriver:
 			h.NoError(simgpu.Boot())
 		}
 		h.NoError(image.Debian(debianRoot))

@@ -127,24 +127,11 @@ func TestA32BitProgramLoadsThe32BitDriver(t *testing.T) {
 	})
 }
 
-// withDriversProc puts the simulated /proc/driver into the container, where the
-// kernel would have it.
-func (h *host) withDriversProc() oci.SpecOpts {
-	h.write("/tmp/show-driver", `#!/bin/sh
-state=$(cat)
-pid=${state##*'"pid":'}; bundle=${state##*'"bundle":"'}
-exec nsenter --mount --target ${pid%%,*} mount --bind /proc/driver ${bundle%%'"'*}/rootfs/proc/driver
-`)
-	return withSpec(func(spec *specs.Spec) {
-		spec.Hooks = &specs.Hooks{Prestart: []specs.Hook{{Path: "/tmp/show-driver", Env: []string{"PATH=/usr/bin:/bin"}}}} //nolint:staticcheck // It must run before the product's.
-	})
-}
-
 func TestProcShowsOnlyTheContainersGPUsAndForbidsMakingNodes(t *testing.T) {
 	onGPUHost(t, func(h *host) {
 		const params = "/proc/driver/nvidia/params"
-		plain := task{id: "c", spec: append(withGPUs("1"), h.withDriversProc())}
-		inUserNamespace := h.inUserNamespace(task{id: "userns", spec: append(withGPUs("1"), h.withDriversProc())})
+		plain := task{id: "c", spec: withGPUs("1")}
+		inUserNamespace := h.inUserNamespace(task{id: "userns", spec: withGPUs("1")})
 		for _, running := range []containerd.Task{h.start(plain), h.start(inUserNamespace)} {
 			h.Equal("/proc/driver/nvidia/gpus/0000:3b:00.0/information\n", h.exec(running, "ls /proc/driver/nvidia/gpus/*/*"))
 			h.Equal(strings.Replace(h.read(params), "ModifyDeviceFiles: 1", "ModifyDeviceFiles: 0", 1), h.exec(running, "cat "+params))
@@ -152,7 +139,7 @@ func TestProcShowsOnlyTheContainersGPUsAndForbidsMakingNodes(t *testing.T) {
 
 			var spec specs.Spec
 			h.NoError(json.Unmarshal([]byte(h.read(filepath.Join(bundles, running.ID(), "config.json"))), &spec))
-			declared := append(append([]string{"/", "/proc/driver"}, spec.Linux.MaskedPaths...), spec.Linux.ReadonlyPaths...)
+			declared := append(append([]string{"/", "/proc/driver", "/proc/devices", "/sys/module", "/sys/bus"}, spec.Linux.MaskedPaths...), spec.Linux.ReadonlyPaths...)
 			for _, mount := range spec.Mounts {
 				declared = append(declared, mount.Destination)
 			}

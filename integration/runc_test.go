@@ -41,7 +41,7 @@ if [ -e $dir/fail-$verb ]; then
 	echo "$verb was told to fail" >&2
 	exit 1
 fi
-exec `+filepath.Join(programs.Runc, filepath.Base(node.Runc))+` "$@"
+exec `+wrappedRunc+` "$@"
 `)
 	return w
 }

@@ -21,7 +21,7 @@ const becomeSystemd = `set -e
 mkdir /run/simulated; mount --bind /proc/driver /run/simulated
 mount -t proc proc /proc
 mount --move /run/simulated /proc/driver
-mount --bind /run/simgpu/devices /proc/devices
+mount --bind /proc/driver/simgpu/devices /proc/devices
 mount --bind -o ro /proc/sys /proc/sys
 mount -o remount,bind,ro /sys
 umount /sys/fs/cgroup; mount -t cgroup2 cgroup2 /sys/fs/cgroup

@@ -27,6 +27,8 @@ jobs:
           key: tools-${{ runner.arch }}-${{ hashFiles('Makefile') }}
       # It calls the make targets, one of which leaves the packages.
       - run: .ci/run
+        env:
+          DEBIAN_MIRROR: https://ftp.debian.org/debian # for the NVIDIA driver's packages
       - uses: actions/upload-artifact@v4
         with:
           name: packages

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	_ "embed"
 	"errors"
 	"fmt"
 	"io"
@@ -16,13 +15,11 @@ import (
 
 	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	containerd "github.com/containerd/containerd/v2/client"
-	"github.com/containerd/containerd/v2/core/containers"
 	cdiopts "github.com/containerd/containerd/v2/pkg/cdi"
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/containerd/v2/pkg/oci"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
-	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"nvshim/integration/internal/image"
 	"nvshim/integration/internal/node"
@@ -49,12 +46,9 @@ var (
 const (
 	// paramsHook of the toolkit fails without a /proc/driver/nvidia in the container.
 	paramsHook = "disable-device-node-modification"
-	// showDriver is a hook that puts the simulated one there.
-	showDriver = "/tmp/show-driver"
+	// wrappedRunc gives containers that folder, at the cost of a hook.
+	wrappedRunc = "/usr/local/libexec/runc"
 )
-
-//go:embed csrc/showdriver.c
-var showDriverSource string
 
 type host struct {
 	ctx    context.Context
@@ -64,18 +58,19 @@ type host struct {
 	images map[int]containerd.Image
 	count  atomic.Int64
 	chart  string
-	// withProc gives every container the hook showDriver.
-	withProc bool
+	// runc is the path of the real one.
+	runc string
 }
 
 func setUp(programs node.Programs, toolkitDir string, rounds int) (*host, error) {
+	runc := filepath.Join(programs.Runc, "runc")
 	err := errors.Join(programs.Install(), simgpu.HideDriver(), simgpu.Installer().Install(simgpu.Version), simgpu.Plug(8), simgpu.LoadDRM(0))
 	for _, name := range []string{"nvidia-container-runtime", "nvidia-ctk", "nvidia-cdi-hook"} {
 		err = errors.Join(err, shell.Link("/usr/bin/"+name, filepath.Join(toolkitDir, name)))
 	}
 	err = errors.Join(err,
 		shell.WriteFile("/etc/nvidia-container-runtime/config.toml", fmt.Sprintf("[nvidia-container-runtime.modes.jit-cdi]\nnvcdi-disable-hooks = [%q]\n", paramsHook), 0o644),
-		shell.Compile(showDriver, showDriverSource, "-static"))
+		shell.Link(wrappedRunc, runc), simgpu.WrapRunc(wrappedRunc))
 	if err != nil {
 		return nil, err
 	}
@@ -88,7 +83,7 @@ func setUp(programs node.Programs, toolkitDir string, rounds int) (*host, error)
 	if _, err := node.StartContainerd(node.WithoutCRI); err != nil {
 		return nil, err
 	}
-	h := &host{ctx: namespaces.WithNamespace(context.Background(), "default"), rounds: rounds, images: map[int]containerd.Image{}}
+	h := &host{ctx: namespaces.WithNamespace(context.Background(), "default"), rounds: rounds, runc: runc, images: map[int]containerd.Image{}}
 	if h.client, err = containerd.New(node.Address); err != nil {
 		return nil, err
 	}
@@ -141,12 +136,6 @@ func (h *host) prepare(j job, command ...string) (*container, error) {
 	} else if j.gpu {
 		spec = append(spec, oci.WithEnv([]string{"NVIDIA_VISIBLE_DEVICES=" + j.devices}))
 	}
-	if h.withProc {
-		spec = append(spec, func(_ context.Context, _ oci.Client, _ *containers.Container, s *specs.Spec) error {
-			s.Hooks = &specs.Hooks{Prestart: []specs.Hook{{Path: showDriver}}} //nolint:staticcheck // It must run before the product's.
-			return nil
-		})
-	}
 	created, err := h.client.NewContainer(h.ctx, id, containerd.WithNewSnapshot(id, rootImage), containerd.WithNewSpec(spec...),
 		containerd.WithRuntime(j.runtime, &runcoptions.Options{BinaryName: j.binary}))
 	return &container{host: h, Container: created, kind: j.kind}, err
@@ -191,6 +180,14 @@ func (c *container) remove() error {
 	return c.Delete(c.ctx, containerd.WithSnapshotCleanup)
 }
 
+// withProc runs work with the simulated /proc/driver/nvidia in every container.
+func (h *host) withProc(work func() error) error {
+	if err := shell.Link(node.Runc, wrappedRunc); err != nil {
+		return err
+	}
+	return errors.Join(work(), shell.Link(node.Runc, h.runc))
+}
+
 // verify makes sure that a kind gives its containers what it is timed for.
 func (h *host) verify(j job) error {
 	script := "test ! -e /dev/nvidiactl"
@@ -199,7 +196,7 @@ func (h *host) verify(j job) error {
 	}
 	c, err := h.prepare(j, "sh", "-c", script)
 	if err == nil {
-		err = c.start(io.Discard)
+		err = h.withProc(func() error { return c.start(io.Discard) })
 	}
 	if err == nil {
 		err = errors.Join(h.finish(c.task, 0), c.remove())

@@ -100,9 +100,10 @@ func (h *host) variants() error {
 	if err := variant("8 GPUs", h.rounds, nothing, "all", stockCDI, toolkit, ours); err != nil {
 		return err
 	}
-	h.withProc = true
-	err := variant("with /proc/driver/nvidia to mask and cover", h.rounds, nothing, "0", ours)
-	if h.withProc = false; err != nil {
+	err := h.withProc(func() error {
+		return variant("with /proc/driver/nvidia to mask and cover", h.rounds, nothing, "0", ours)
+	})
+	if err != nil {
 		return err
 	}
 	err = variant("first start after boot", h.rounds/3, func(j job) error {

@@ -53,12 +53,15 @@ func enterSandbox(programs node.Programs) error {
 }
 
 func demo(programs node.Programs) error {
+	if err := programs.Install(); err != nil {
+		return err
+	}
 	kind, err := chooseGPUs()
 	if err != nil {
 		return err
 	}
 	fmt.Print("Starting a private containerd, in namespaces that end with this demo.\n")
-	if err := errors.Join(programs.Install(), image.Debian("/tmp/rootfs")); err != nil {
+	if err := image.Debian("/tmp/rootfs"); err != nil {
 		return err
 	}
 	if _, err := node.StartContainerd(node.WithoutCRI); err != nil {
@@ -103,7 +106,7 @@ func chooseGPUs() (kind string, err error) {
 	if err := simgpu.HideDriver(); err != nil {
 		return "", err
 	}
-	return "simulated GPUs", simgpu.Boot()
+	return "simulated GPUs", errors.Join(simgpu.Boot(), simgpu.WrapRunc(node.Runc))
 }
 
 // pickMinors returns the minors of GPU 0 and of the next GPU. On a host with one

@@ -1,7 +1,6 @@
 package simgpu
 
 import (
-	_ "embed"
 	"errors"
 	"fmt"
 	"os"
@@ -13,13 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nvshim/integration/internal/shell"
-)
-
-var (
-	//go:embed csrc/nvml.c
-	nvmlSource string
-	//go:embed csrc/smi.c
-	smiSource string
 )
 
 // LibraryDir is where Boot installs the libraries.
@@ -40,21 +32,26 @@ func InstallDriver(version, libraryDir string, without ...string) error {
 }
 
 func (l Layout) installCore(version string, without []string) error {
-	var table strings.Builder
-	for _, gpu := range possibleGPUs() {
-		fmt.Fprintf(&table, "{%q,%d,%d},", gpu.UUID, gpu.Minor, gpu.Bus)
-	}
-	defines := []string{fmt.Sprintf("-DVERSION=%q", version), fmt.Sprintf("-DCONTROL=%q", controlDir), "-DCUDA_VERSION=12040", "-DGPUS=" + table.String()}
+	defines := []string{fmt.Sprintf("-DVERSION=%q", version), "-DCUDA_VERSION=12040"}
 	for _, symbol := range without {
 		defines = append(defines, fmt.Sprintf("-D%s=not_%[1]s", symbol))
 	}
-	library := func(stem, source string) error {
-		file, soname := stem+".so."+version, stem+".so.1"
-		return errors.Join(
-			shell.Compile(l.path(l.Libraries, file), source, append(defines, "-shared", "-fPIC", "-Wl,-soname,"+soname)...),
-			shell.Link(l.path(l.Libraries, soname), file))
-	}
-	modprobe := fmt.Sprintf(`#!/bin/sh
+	nvml, cuda := "libnvidia-ml.so."+version, "libcuda.so."+version
+	return errors.Join(
+		compile(l.path(l.Libraries, nvml), "nvml/*.c", append(defines, "-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1")...),
+		shell.Link(l.path(l.Libraries, "libnvidia-ml.so.1"), nvml),
+		// It answers CUDA_ERROR_NO_DEVICE: there is nothing to compute on.
+		shell.Compile(l.path(l.Libraries, cuda), "int cuInit(unsigned flags) { return 100; }", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"),
+		shell.Link(l.path(l.Libraries, "libcuda.so.1"), cuda),
+		compile(l.path(l.Tools, "nvidia-smi"), "smi.c", slices.Concat(defines, l.ToolFlags, []string{"-ldl"})...),
+		installModprobe(),
+		shell.WriteFile(l.path(l.Firmware, "nvidia", version, "gsp_ga10x.bin"), "simulated firmware "+version+"\n", 0o644),
+	)
+}
+
+// installModprobe installs an nvidia-modprobe that loads simulated modules.
+func installModprobe() error {
+	return shell.WriteFile("/usr/bin/nvidia-modprobe", fmt.Sprintf(`#!/bin/sh
 case $1 in
 --modeset) mkdir /sys/module/nvidia_modeset;;
 --unified-memory)
@@ -62,15 +59,7 @@ case $1 in
 	echo "$loaded" >%[2]s;;
 *) exit 1
 esac
-`, UVMMajor, devicesFile)
-	return errors.Join(
-		library("libnvidia-ml", nvmlSource),
-		// It answers CUDA_ERROR_NO_DEVICE: there is nothing to compute on.
-		library("libcuda", "int cuInit(unsigned flags) { return 100; }"),
-		shell.Compile(l.path(l.Tools, "nvidia-smi"), smiSource, slices.Concat(defines, l.ToolFlags, []string{"-ldl"})...),
-		shell.WriteFile("/usr/bin/nvidia-modprobe", modprobe, 0o755),
-		shell.WriteFile(l.path(l.Firmware, "nvidia", version, "gsp_ga10x.bin"), "simulated firmware "+version+"\n", 0o644),
-	)
+`, UVMMajor, devicesFile), 0o755)
 }
 
 // RemoveDriver removes the versioned files of a driver, as an upgrade does.
@@ -85,7 +74,7 @@ func RemoveDriver(version, libraryDir string) error {
 // removeMachinesDriver takes a real driver's files out of the sandbox's overlay.
 // modprobe goes too: nothing in a test may load a module into the machine's kernel.
 func removeMachinesDriver() error {
-	patterns := []string{"/usr/share/nvidia", "/usr/lib*/xorg", "/usr/lib/nvidia", "/usr/lib/*/nvidia/xorg", "/usr/lib/*/libnvidia-*.so*", "/usr/share/vulkan", "/etc/vulkan"}
+	patterns := []string{"/usr/local/nvidia", "/usr/share/nvidia", "/usr/lib*/xorg", "/usr/lib/nvidia", "/usr/lib/*/nvidia/xorg", "/usr/lib/*/libnvidia-*.so*", "/usr/share/vulkan", "/etc/vulkan"}
 	for dir := range strings.SplitSeq(os.Getenv("PATH")+":/usr/bin:/usr/lib/nvidia/current", ":") {
 		patterns = append(patterns, dir+"/modprobe", dir+"/nvidia-*")
 	}

@@ -1,9 +1,9 @@
 // Package simgpu makes a sandbox look like a host with NVIDIA GPUs.
 //
-// It supplies what the kernel module would publish, and a driver whose NVML
-// describes the GPUs. No GPU is behind the device nodes, but the kernel's device
-// cgroup is real: open fails with ENXIO where it is allowed, and with EPERM where
-// it is not.
+// It supplies what the kernel module would publish, and one of two drivers: our own
+// NVML, or NVIDIA's libraries and tools over a stand-in for the module. No GPU is behind
+// the device nodes, but the kernel's device cgroup is real: open fails with ENXIO where
+// it is allowed, and with EPERM where it is not.
 package simgpu
 
 import (
@@ -11,7 +11,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strconv"
+	"regexp"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -34,59 +34,14 @@ const (
 	imexMajor = 506
 	drmMajor  = 505
 
-	controlDir  = "/run/simgpu"
-	devicesFile = controlDir + "/devices"
-	procDir     = "/proc/driver/nvidia"
-	moduleDir   = "/sys/module/nvidia"
-	pciDir      = "/sys/bus/pci/devices"
+	// stateDir holds the simulated hardware's state. csrc/machine.h reads it.
+	stateDir     = "/proc/driver/simgpu"
+	devicesFile  = stateDir + "/devices"
+	procDir      = "/proc/driver/nvidia"
+	moduleDir    = "/sys/module/nvidia"
+	pciDir       = "/sys/bus/pci/devices"
+	pciDriverDir = "/sys/bus/pci/drivers/nvidia"
 )
-
-// GPU is a simulated GPU.
-type GPU struct {
-	UUID       string
-	Minor, Bus int
-}
-
-// Node returns the path of the GPU's device node.
-func (g GPU) Node() string {
-	return "/dev/nvidia" + strconv.Itoa(g.Minor)
-}
-
-// BusID returns the GPU's PCI address.
-func (g GPU) BusID() string {
-	return fmt.Sprintf("0000:%02x:00.0", g.Bus)
-}
-
-// maxGPUs is the most that Plug accepts.
-const maxGPUs = 16
-
-// GPUs returns the host's GPUs in index order: four, unless Plug was called. No
-// index equals its minor.
-func GPUs() []GPU {
-	content, _ := os.ReadFile(controlDir + "/count")
-	count, err := strconv.Atoi(string(content))
-	if err != nil {
-		count = 4
-	}
-	return possibleGPUs()[:count]
-}
-
-func possibleGPUs() []GPU {
-	gpus := make([]GPU, maxGPUs)
-	for i := range gpus {
-		gpus[i] = GPU{
-			UUID:  fmt.Sprintf("GPU-%s-5151-4000-8000-0000000000%x%x", strings.Repeat(fmt.Sprintf("%x", i), 8), (0xa+i)%16, i),
-			Minor: i ^ 2,
-			Bus:   []int{0x1a, 0x3b, 0x86, 0xaf}[min(i, 3)] + max(0, i-3),
-		}
-	}
-	return gpus
-}
-
-// Plug gives the host this many GPUs, and reloads the module.
-func Plug(count int) error {
-	return errors.Join(setControl("count", count), os.RemoveAll(procDir), LoadModule(Version))
-}
 
 // HideDriver makes the sandbox a host with no NVIDIA driver, whatever the
 // machine has. It must precede the other functions.
@@ -100,11 +55,11 @@ func HideDriver() error {
 		os.RemoveAll("/etc/nvidia-container-runtime"),
 		os.RemoveAll("/etc/cdi"),
 		os.RemoveAll("/var/lib/kubelet"),
-		os.MkdirAll(controlDir, 0o755),
-		setControl("count", 4),
+		sandbox.Mount("tmpfs", "/proc/driver", "tmpfs", 0, "mode=555"),
+		os.Mkdir(stateDir, 0o755),
+		writeGPUs(usualGPUs(4)),
 		writeDevices(""),
 		sandbox.Mount(devicesFile, "/proc/devices", "", unix.MS_BIND, ""),
-		sandbox.Mount("tmpfs", "/proc/driver", "tmpfs", 0, "mode=555"),
 		sandbox.Mount("tmpfs", "/sys/module", "tmpfs", 0, "mode=755"),
 		sandbox.Mount("tmpfs", "/sys/bus", "tmpfs", 0, "mode=755"),
 	)
@@ -117,24 +72,46 @@ func writeDevices(nvidiaLines string) error {
 
 var moduleLines = fmt.Sprintf("195 nvidia\n195 nvidiactl\n%d nvidia-caps-imex-channels\n%d nvidia-caps\n", imexMajor, CapsMajor)
 
+const defaultParams = "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: 438\nImexChannelCount: 2048\nRegistryDwords: \"\"\n"
+
 // LoadModule loads, or reloads, the nvidia module. As after a boot, nvidia-uvm
-// is not loaded and no device node is made.
-func LoadModule(version string) error {
+// is not loaded and no device node is made. params are lines such as
+// "DeviceFileMode: 432", which replace the defaults.
+func LoadModule(version string, params ...string) error {
+	text := defaultParams
+	for _, param := range params {
+		name, _, _ := strings.Cut(param, ":")
+		text = regexp.MustCompile("(?m)^"+name+":.*").ReplaceAllLiteralString(text, param)
+	}
 	errs := []error{
 		os.RemoveAll(moduleDir),
-		os.Mkdir(moduleDir, 0o755),
+		shell.WriteFile(moduleDir+"/version", version+"\n", 0o444),
+		shell.WriteFile(moduleDir+"/initstate", "live\n", 0o444),
 		writeDevices(moduleLines),
 		shell.WriteFile(procDir+"/version", "NVRM version: NVIDIA UNIX x86_64 Kernel Module  "+version+"  Tue Mar  5 22:23:56 UTC 2024\nGCC version:  gcc version 12.2.0\n", 0o444),
-		shell.WriteFile(procDir+"/params", "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: 438\nRegistryDwords: \"\"\n", 0o444),
+		shell.WriteFile(procDir+"/params", text, 0o444),
+		writeMIGFiles(),
+		shell.WriteFile(pciDriverDir+"/bind", "", 0o200),
+		shell.WriteFile(pciDriverDir+"/unbind", "", 0o200),
 	}
-	errs = append(errs, writeMIGFiles())
 	for i, gpu := range GPUs() {
-		bus := gpu.BusID()
-		errs = append(errs, shell.WriteFile(pciDir+"/"+bus+"/numa_node", fmt.Sprintln(i/4), 0o444))
-		information := fmt.Sprintf("Model: \t\t Simulated GPU\nGPU UUID: \t %s\nBus Location: \t %s\nDevice Minor: \t %d\nGPU Excluded:\t No\n", gpu.UUID, bus, gpu.Minor)
-		errs = append(errs, shell.WriteFile(procDir+"/gpus/"+bus+"/information", information, 0o444))
+		device := pciDir + "/" + gpu.BusID()
+		excluded := map[bool]string{true: "Yes", false: "No"}[excludedGPU.value() == i]
+		information := fmt.Sprintf("Model: \t\t %s\nGPU UUID: \t %s\nBus Location: \t %s\nDevice Minor: \t %d\nGPU Excluded:\t %s\n", gpu.Model, gpu.UUID, gpu.BusID(), gpu.Minor, excluded)
+		errs = append(errs,
+			shell.WriteFile(device+"/numa_node", fmt.Sprintln(i/4), 0o444),
+			shell.WriteFile(device+"/config", "", 0o444),
+			shell.WriteFile(device+"/reset", "", 0o200),
+			shell.Link(device+"/driver", "../../drivers/nvidia"),
+			shell.WriteFile(procDir+"/gpus/"+gpu.BusID()+"/information", information, 0o444))
 	}
 	return errors.Join(errs...)
+}
+
+// ModuleVersion returns that of the loaded module, or "".
+func ModuleVersion() string {
+	version, _ := os.ReadFile(moduleDir + "/version")
+	return strings.TrimSpace(string(version))
 }
 
 // LoadUVM loads, or reloads, nvidia-uvm with the given major number.

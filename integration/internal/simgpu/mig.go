@@ -24,6 +24,9 @@ type Slice struct {
 	GPUInstance int
 	// Size is the N of the profile Ng.
 	Size int
+	// Variant ends the profile's name, as "+me" does. Under NVIDIA's NVML, only a slice
+	// of the size 1 can have one, and only "+me".
+	Variant string
 }
 
 // Minors returns those of the GPU instance's capability and of the compute instance's.
@@ -38,15 +41,20 @@ func Partition(index int, slices ...Slice) error {
 	tree := fmt.Sprintf("%s/capabilities/gpu%d", procDir, gpu.Minor)
 	var table strings.Builder
 	for _, s := range slices {
-		fmt.Fprintf(&table, "%s %d 0 %d %[3]dg.%dgb\n", s.UUID, s.GPUInstance, s.Size, 2*s.Size)
+		fmt.Fprintf(&table, "%s %d %d %s\n", s.UUID, s.GPUInstance, s.Size, s.Variant)
 	}
-	errs := []error{replaceControl(fmt.Sprint("mig", index), table.String()), os.RemoveAll(tree)}
+	errs := []error{replaceState(fmt.Sprint("mig", index), table.String()), os.RemoveAll(tree)}
 	for _, s := range slices {
 		outer, inner := s.Minors(gpu)
 		instance := fmt.Sprintf("%s/mig/gi%d", tree, s.GPUInstance)
 		errs = append(errs, writeCapability(instance+"/access", outer, 0o444), writeCapability(instance+"/ci0/access", inner, 0o444))
 	}
 	return errors.Join(errs...)
+}
+
+// Unpartition turns MIG off for the GPU of the given index.
+func Unpartition(index int) error {
+	return errors.Join(Partition(index), os.Remove(fmt.Sprint(stateDir, "/mig", index)))
 }
 
 func writeCapability(path string, minor, mode int) error {

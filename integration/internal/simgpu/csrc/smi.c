@@ -1,12 +1,28 @@
-// A stand-in for nvidia-smi. Like the real one it loads NVML by name, and it
-// prints what the real one does for -L.
+// A stand-in for nvidia-smi. Like the real one it loads NVML by name. It resets a GPU for
+// "-r -i INDEX", and for anything else prints what the real one does for -L.
 #include <dlfcn.h>
-#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "machine.h"
 
 typedef int get_text(void *, char *, unsigned);
 
-int main(void)
+static int reset(const struct gpu *gpu)
 {
+	if (!gpu || is_held(gpu)) {
+		printf("The following GPUs could not be reset:\n  %s\n", gpu ? "In use by another client" : "Not Found");
+		return 255;
+	}
+	rebind(gpu);
+	printf("GPU %08X:%02X:%02X.0 was successfully reset.\n", gpu->domain, gpu->bus, gpu->slot);
+	return 0;
+}
+
+int main(int argc, char **argv)
+{
+	if (argc == 4 && !strcmp(argv[1], "-r") && !strcmp(argv[2], "-i"))
+		return reset(gpu_at(atoi(argv[3])));
 	void *nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW);
 	if (!nvml) {
 		printf("nvidia-smi " VERSION ": %s\n", dlerror());
@@ -17,6 +33,7 @@ int main(void)
 	int (*get_version)(char *, unsigned) = dlsym(nvml, "nvmlSystemGetDriverVersion");
 	int (*get_count)(unsigned *) = dlsym(nvml, "nvmlDeviceGetCount_v2");
 	int (*get_handle)(unsigned, void **) = dlsym(nvml, "nvmlDeviceGetHandleByIndex_v2");
+	int (*get_slice)(void *, unsigned, void **) = dlsym(nvml, "nvmlDeviceGetMigDeviceHandleByIndex");
 	get_text *get_name = dlsym(nvml, "nvmlDeviceGetName");
 	get_text *get_uuid = dlsym(nvml, "nvmlDeviceGetUUID");
 
@@ -31,9 +48,12 @@ int main(void)
 	get_count(&count);
 	printf("Simulated nvidia-smi " VERSION ", driver %s\n", version);
 	for (unsigned i = 0; i < count; i++) {
-		void *gpu;
-		if (!get_handle(i, &gpu) && !get_name(gpu, name, sizeof name) && !get_uuid(gpu, uuid, sizeof uuid))
-			printf("GPU %u: %s (UUID: %s)\n", i, name, uuid);
+		void *gpu, *slice;
+		if (get_handle(i, &gpu) || get_name(gpu, name, sizeof name) || get_uuid(gpu, uuid, sizeof uuid))
+			continue;
+		printf("GPU %u: %s (UUID: %s)\n", i, name, uuid);
+		for (unsigned j = 0; !get_slice(gpu, j, &slice) && !get_uuid(slice, uuid, sizeof uuid); j++)
+			printf("  MIG Device %2u: (UUID: %s)\n", j, uuid);
 	}
 	return 0;
 }

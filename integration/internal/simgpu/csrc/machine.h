@@ -1,0 +1,83 @@
+// The simulated hardware, as our own NVML and the stand-in for the kernel module
+// both see it. Its state is a folder of small files that the tests change while
+// programs run. The folder is under /proc/driver, so containers see it too.
+#pragma once
+#include <stdbool.h>
+#include <stdio.h>
+
+// None of this is part of a library's interface.
+#pragma GCC visibility push(hidden)
+
+#define STATE "/proc/driver/simgpu"
+
+enum { GPU_MAJOR = 195, CAPS_MAJOR = 507, CONTROL_MINOR = 255 };
+enum { MAX_GPUS = 32, MAX_SLICES = 7, NVLINKS = 2, NO_INSTANCE = -1 };
+
+struct gpu {
+	// index is the GPU's place among all that are plugged in. NVML's index is the
+	// same only while NVML lists them all.
+	int index;
+	char uuid[48], name[64];
+	unsigned minor, domain, bus, slot, memory_mib, arch_major, arch_minor;
+};
+
+// A slice is a MIG device that fills its GPU instance.
+struct slice {
+	char uuid[48];
+	unsigned gpu_instance, size;
+	// variant is what follows the memory in the profile's name, such as "+me", or "".
+	char variant[16];
+};
+
+struct xid {
+	int gpu, number, gpu_instance;
+};
+
+int gpu_count(void);
+const struct gpu *gpu_at(int index);
+const struct gpu *gpu_with_minor(unsigned minor);
+const struct gpu *gpu_at_address(unsigned domain, unsigned bus, unsigned slot);
+
+// nvlink_peer returns the GPU at the far end of all of a GPU's NVLinks, or NULL.
+const struct gpu *nvlink_peer(const struct gpu *gpu);
+
+// setting returns the number in a state file, or -1 if there is no such file.
+int setting(const char *name);
+// suffers reports whether the state file of a fault names this GPU.
+bool suffers(const struct gpu *gpu, const char *fault);
+void set_fault(const struct gpu *gpu, const char *fault, bool present);
+// record adds a line to a state file.
+__attribute__((format(printf, 2, 3))) void record(const char *name, const char *format, ...);
+
+// read_slices returns how many slices a GPU has, or -1 if its MIG mode is off.
+int read_slices(const struct gpu *gpu, struct slice slices[MAX_SLICES]);
+
+// A reader's place in the list of Xids is a byte offset. It starts at xids_end, and
+// next_xid moves it.
+long xids_end(void);
+bool next_xid(long *offset, struct xid *xid);
+
+// module_version returns "" while the module is not loaded.
+const char *module_version(void);
+
+bool in_gpu_container(void);
+
+// begin_init counts a start of NVML on the host, and delays or crashes it if a test has
+// asked for that.
+void begin_init(void);
+
+// is_held reports whether any process has the GPU's node open.
+bool is_held(const struct gpu *gpu);
+
+// rebind is the end of a reset: the kernel binds the GPU to the module anew, and the
+// GPU's faults are gone.
+void rebind(const struct gpu *gpu);
+
+// open_node is open(2) with a driver behind the NVIDIA nodes. The node is really
+// opened first, so its mode and the device cgroup decide as they do on a real host.
+// The descriptor then leads to a file of the node's name, which lets the tests see in
+// /proc/PID/fd who holds a GPU. If minor is not NULL, it is set to the minor of a
+// GPU's node or the control node, and to -1 for any other file.
+int open_node(const char *path, int flags, int mode, int *minor);
+
+#pragma GCC visibility pop
