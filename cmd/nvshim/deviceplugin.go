@@ -66,7 +66,7 @@ func readyCommand() *cobra.Command {
 
 func watchCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:    probe.WatchVerb + " NVML UUID...",
+		Use:    probe.WatchVerb + " NVML UUID=NODE...",
 		Short:  "Watch GPUs for the device plugin",
 		Hidden: true,
 		Args:   cobra.MinimumNArgs(2),

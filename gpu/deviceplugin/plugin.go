@@ -235,16 +235,16 @@ func (p *plugin) publish() {
 // keepWatching has the healthy GPUs watched, and lets go of the others.
 func (p *plugin) keepWatching(ctx context.Context) {
 	o, _ := p.board.current()
-	var uuids []string
+	var healthy []string
 	for _, g := range o.gpus {
 		if o.faults[g.UUID] == "" {
-			uuids = append(uuids, g.UUID)
+			healthy = append(healthy, fmt.Sprint(g.UUID, "=/dev/nvidia", g.Minor))
 		}
 	}
 	var subject, nvml string
-	if len(uuids) > 0 {
+	if len(healthy) > 0 {
 		nvml = o.inventory.Driver.Library(driver.NVML)
-		subject = fmt.Sprint(nvml, o.inventory.Facts.Kernel.ModuleLoad, uuids)
+		subject = fmt.Sprint(nvml, o.inventory.Facts.Kernel.ModuleLoad, healthy)
 	}
 
 	old := p.watcher
@@ -262,7 +262,7 @@ func (p *plugin) keepWatching(ctx context.Context) {
 		return
 	}
 	if p.watcher = nil; subject != "" {
-		p.watcher = startWatcher(ctx, subject, nvml, uuids, p.observations)
+		p.watcher = startWatcher(ctx, subject, nvml, healthy, p.observations)
 	}
 	if old != nil {
 		// The two overlap, so that no Xid falls between them.

@@ -25,14 +25,14 @@ type watcher struct {
 	ended chan error
 }
 
-func startWatcher(ctx context.Context, subject, nvmlPath string, uuids []string, observations chan<- inventory.Observation) *watcher {
+func startWatcher(ctx context.Context, subject, nvmlPath string, gpus []string, observations chan<- inventory.Observation) *watcher {
 	ctx, stop := context.WithCancel(ctx)
 	w := &watcher{subject: subject, stop: stop, ended: make(chan error, 1)}
-	go func() { w.ended <- runWatcher(ctx, nvmlPath, uuids, observations) }()
+	go func() { w.ended <- runWatcher(ctx, nvmlPath, gpus, observations) }()
 	return w
 }
 
-func runWatcher(ctx context.Context, nvmlPath string, uuids []string, observations chan<- inventory.Observation) error {
+func runWatcher(ctx context.Context, nvmlPath string, gpus []string, observations chan<- inventory.Observation) error {
 	reader, writer, err := os.Pipe()
 	if err != nil {
 		return err
@@ -41,7 +41,7 @@ func runWatcher(ctx context.Context, nvmlPath string, uuids []string, observatio
 	ctx, kill := context.WithCancel(ctx)
 	defer kill()
 	// The link still leads to this very program after an upgrade has replaced it.
-	child := exec.CommandContext(ctx, "/proc/self/exe", append([]string{inventory.WatchVerb, nvmlPath}, uuids...)...)
+	child := exec.CommandContext(ctx, "/proc/self/exe", append([]string{inventory.WatchVerb, nvmlPath}, gpus...)...)
 	child.Args[0], child.Stderr, child.ExtraFiles = "nvshim", os.Stderr, []*os.File{writer}
 	// Its own group keeps Ctrl-C from passing for a crash.
 	child.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}

@@ -2,18 +2,38 @@ package probe
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
+	"strconv"
+	"strings"
 
 	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/nvml"
 )
 
 // WatchVerb is the command of nvshim that must lead to Watch. Its arguments are
-// NVML's path and the UUIDs.
+// NVML's path and the GPUs.
 const WatchVerb = inventory.WatchVerb
 
-// Watch reports on the GPUs to the device plugin, until that stops listening.
-func Watch(nvmlPath string, uuids []string) error {
+// Watch reports on the GPUs to the device plugin, until that stops listening. Each GPU is
+// given as "UUID=/dev/nvidiaN", and no other GPU is opened. If only UUIDs are given, NVML
+// opens every GPU of the host.
+func Watch(nvmlPath string, gpus []string) error {
+	var uuids []string
+	var minors []int
+	for _, gpu := range gpus {
+		uuid, node, hasNode := strings.Cut(gpu, "=")
+		uuids = append(uuids, uuid)
+		if !hasNode {
+			continue
+		}
+		minor, err := strconv.ParseUint(strings.TrimPrefix(node, "/dev/nvidia"), 10, 8)
+		if err != nil {
+			return fmt.Errorf("%q names no GPU's node: write UUID=/dev/nvidiaN", gpu)
+		}
+		minors = append(minors, int(minor))
+	}
+	nvml.OpenOnly(minors)
 	// The driver's libraries may print to the standard streams.
 	encoder := json.NewEncoder(os.NewFile(3, "observations"))
 	return nvml.Watch(nvmlPath, uuids, func(o inventory.Observation) error { return encoder.Encode(o) })

@@ -1,7 +1,7 @@
 package inventory
 
 // WatchVerb is the command of nvshim that watches GPUs for its parent. It takes
-// NVML's path and the UUIDs, and writes Observations to descriptor 3.
+// NVML's path and each GPU as UUID=/dev/nvidiaN, and writes Observations to descriptor 3.
 const WatchVerb = "nvidia-watch"
 
 // Observation is one piece of news about a GPU.

@@ -12,7 +12,7 @@ import (
 const sampleInterval = 2 * time.Second
 
 // Watch reports the given GPUs' Xids as they come, and their load every few
-// seconds. It runs until report fails. It opens no other GPU, so those can be reset.
+// seconds. It runs until report fails.
 func Watch(libraryPath string, uuids []string, report func(inventory.Observation) error) error {
 	lib, err := start(libraryPath)
 	if err != nil {
