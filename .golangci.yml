@@ -46,7 +46,7 @@ linters:
         cgo:
           files: ["$all", "!${base-path}/gpu/internal/nvml/**"]
           deny:
-            - { pkg: github.com/NVIDIA/go-nvml, desc: only gpu/internal/nvml may need cgo }
+            - { pkg: github.com/NVIDIA, desc: only gpu/internal/nvml may need cgo }
         product:
           files: ["$all", "!${base-path}/integration/**"]
           deny:

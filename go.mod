@@ -3,6 +3,7 @@ module nvshim
 go 1.26.6
 
 require (
+	github.com/NVIDIA/go-nvlib v0.13.0
 	github.com/NVIDIA/go-nvml v0.13.4-1
 	github.com/aymanbagabas/go-udiff v0.4.2
 	github.com/containerd/cgroups/v3 v3.1.3

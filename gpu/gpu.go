@@ -15,6 +15,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"nvshim/gpu/internal/driver"
@@ -23,7 +24,6 @@ import (
 )
 
 const (
-	stateDir     = "/run/containerd-shim-nvidia"
 	probeProgram = "nvshim"
 	shimProgram  = "containerd-shim-nvidia-v2"
 
@@ -44,6 +44,17 @@ func CurrentInventory(ctx context.Context, settings Settings) (*Inventory, error
 	return settings.store().Current(ctx)
 }
 
+// RecentInventory is CurrentInventory for showing to a person. No cheap fact shows that MIG
+// mode was turned on or off, so as root on a host whose GPUs have that mode, it probes unless
+// the last probe is only seconds old.
+func RecentInventory(ctx context.Context, settings Settings) (*Inventory, error) {
+	inv, err := CurrentInventory(ctx, settings)
+	if err != nil || os.Geteuid() != 0 || !slices.ContainsFunc(inv.GPUs, func(g GPU) bool { return g.MIGCapable }) {
+		return inv, err
+	}
+	return settings.store().Recent(ctx)
+}
+
 // Probe takes the inventory anew.
 func Probe(ctx context.Context, settings Settings) (*Inventory, error) {
 	return settings.store().Refresh(ctx)
@@ -51,7 +62,7 @@ func Probe(ctx context.Context, settings Settings) (*Inventory, error) {
 
 func (s Settings) store() inventory.Store {
 	store := inventory.Store{
-		Dir:         stateDir,
+		Dir:         kernel.StateDir,
 		Kernel:      kernel.Host,
 		FindProbe:   findProbe,
 		Locations:   driver.Locations{Root: s.DriverRoot, SearchPaths: s.SearchPaths},

@@ -22,8 +22,8 @@ type plan struct {
 	grant   grant.Grant
 	edits   edits.Edits
 	nvml    string
-	// settingsWarnings are Settings.Warnings.
-	settingsWarnings []string
+	// hostWarnings come from the settings and from the probe.
+	hostWarnings []string
 }
 
 // makePlan goes from a spec to its edits. It may probe, and changes nothing else.
@@ -31,18 +31,12 @@ func makePlan(ctx context.Context, spec *request.Spec, settings Settings) (p pla
 	if p.reading, err = request.Read(spec, settings.Request, kubelet.At(settings.KubeletDir)); err != nil || p.reading.Request == nil {
 		return p, err
 	}
-	p.settingsWarnings = settings.Warnings
 	req := *p.reading.Request
-	take := CurrentInventory
-	// A MIG device can be replaced by another under the same numbers, and no cheap
-	// fact shows that.
-	if req.NamesMIG() {
-		take = Probe
-	}
-	inv, err := take(ctx, settings)
+	inv, err := inventoryFor(ctx, req, settings)
 	if err != nil {
 		return p, err
 	}
+	p.hostWarnings = slices.Concat(settings.Warnings, inv.Warnings)
 	if p.grant, err = grant.Decide(req, inv, settings.Grant); err != nil {
 		return p, err
 	}
@@ -58,8 +52,29 @@ func makePlan(ctx context.Context, spec *request.Spec, settings Settings) (p pla
 	return p, err
 }
 
+// inventoryFor probes where the request depends on a part of MIG that no cheap fact shows.
+func inventoryFor(ctx context.Context, req request.Request, settings Settings) (*Inventory, error) {
+	// A MIG device can be replaced by another under the same numbers.
+	if req.NamesMIG() {
+		return Probe(ctx, settings)
+	}
+	inv, err := CurrentInventory(ctx, settings)
+	if err != nil {
+		return nil, err
+	}
+	// From Hopper on, MIG mode is turned off without a reset, as soon as the GPU has no
+	// instances. Until then such a GPU computes nothing, so few starts ask for one.
+	asked, _ := grant.Decide(request.Request{All: req.All && !req.Management, IDs: req.IDs, Minors: req.Minors}, inv, grant.Policy{})
+	for _, gpu := range asked.GPUs {
+		if gpu.MIGEnabled && len(inv.GPUs[gpu.Index].MIG) == 0 {
+			return settings.store().Recent(ctx)
+		}
+	}
+	return inv, nil
+}
+
 func (p plan) warnings() []string {
-	return slices.Concat(p.settingsWarnings, p.grant.Warnings, p.edits.Warnings)
+	return slices.Concat(p.hostWarnings, p.grant.Warnings, p.edits.Warnings)
 }
 
 // addHooks completes the edits for the container with the given root and log.

@@ -75,7 +75,7 @@ func generateCDI(ctx context.Context, take inventorySource) (*cdi.Spec, error) {
 }
 
 func keepCDICurrent(ctx context.Context, path string) error {
-	follower := gpu.Follower{Interval: time.Minute}
+	follower := gpu.Follower{Interval: time.Minute, UsesIndices: true}
 	var lastFailure string
 	for {
 		spec, err := generateCDI(ctx, follower.Inventory)

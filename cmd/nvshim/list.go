@@ -22,7 +22,7 @@ Use INDEX or UUID in NVIDIA_VISIBLE_DEVICES. If the stored inventory is out of
 date, this probes the GPUs, which needs root.`,
 		Example: "  nvshim list\n  nvshim list --json | jq -r '.gpus[].uuid'",
 		Args:    cobra.NoArgs,
-		RunE:    func(cmd *cobra.Command, _ []string) error { return list(cmd, gpu.CurrentInventory) },
+		RunE:    func(cmd *cobra.Command, _ []string) error { return list(cmd, gpu.RecentInventory) },
 	}
 	addJSONFlag(cmd)
 	return cmd
@@ -63,6 +63,8 @@ type listing struct {
 		WhyNoView   string `json:"whyNoView,omitempty"`
 	} `json:"driver"`
 	GPUs []gpu.GPU `json:"gpus"`
+	// Warnings are the probe's.
+	Warnings []string `json:"warnings,omitempty"`
 }
 
 func list(cmd *cobra.Command, take inventorySource) error {
@@ -74,7 +76,7 @@ func list(cmd *cobra.Command, take inventorySource) error {
 	if err != nil {
 		return err
 	}
-	l, d := listing{GPUs: append([]gpu.GPU{}, inventory.GPUs...)}, inventory.Driver
+	l, d := listing{GPUs: append([]gpu.GPU{}, inventory.GPUs...), Warnings: inventory.Warnings}, inventory.Driver
 	l.Driver.Version, l.Driver.CUDAVersion, l.Driver.HasCUDA = d.Version, inventory.CUDAVersion, d.HasCUDA()
 	l.Driver.Root, l.Driver.Files, l.Driver.View, l.Driver.WhyNoView = d.Root, len(d.Files), d.View, d.WhyNoView
 	return show(cmd, l, tabulateListing)
@@ -89,6 +91,9 @@ func tabulateListing(t *table, l listing) {
 	if !driver.HasCUDA {
 		t.row(fmt.Sprintf("Warning: libcuda.so.%s was not found, so CUDA will not work", driver.Version))
 	}
+	for _, warning := range l.Warnings {
+		t.row("Warning: " + warning)
+	}
 	if driver.View != "" {
 		t.row(fmt.Sprintf("Files:   %d, mounted together from %s", driver.Files, driver.View))
 	} else {
@@ -100,7 +105,7 @@ func tabulateListing(t *table, l listing) {
 	for _, g := range l.GPUs {
 		index, numa := strconv.Itoa(g.Index), unknown
 		if g.Fault != "" {
-			t.row(index, "unusable: "+g.Fault, "-", "-", "-", "-", "-")
+			t.row(index, "unusable: "+g.Fault, "-", "-", cmp.Or(g.BusID, unknown), "-", "-")
 			continue
 		}
 		if g.NUMANode != nil {

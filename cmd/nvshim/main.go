@@ -60,7 +60,7 @@ found a problem.`,
 		},
 	}
 	root.AddCommand(installCommand(), uninstallCommand(), doctorCommand(), listCommand(), probeCommand(), psCommand(), explainCommand(),
-		cdiCommand(), devicePluginCommand(), limitCommand(), watchCommand())
+		cdiCommand(), devicePluginCommand(), healthCommand(), limitCommand(), watchCommand())
 	cmd, err := root.ExecuteC()
 	stop()
 

@@ -41,7 +41,7 @@ func (t *table) print(out io.Writer) error {
 
 // report is what a command can print for scripts.
 type report interface {
-	gpu.Explanation | listing | holders | doctor.Report | outcome
+	gpu.Explanation | listing | holders | doctor.Report | outcome | outages
 }
 
 func addJSONFlag(cmd *cobra.Command) {

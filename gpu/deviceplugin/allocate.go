@@ -1,6 +1,7 @@
 package deviceplugin
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -32,7 +33,7 @@ func (a allocator) pick(o *offer, resource string, ids []string) ([]device, erro
 		case !found:
 			return nil, fmt.Errorf("unknown device %.80q of %s: it has left the node, so delete the pod", id, resource)
 		case !d.healthy:
-			return nil, fmt.Errorf("%s is unhealthy (%s): delete the pod", id, o.faults[d.gpu.UUID])
+			return nil, fmt.Errorf("%s is unhealthy (%s): delete the pod", id, cmp.Or(o.faults[d.gpu.UUID], o.faults[d.uuid()]))
 		case d.replicas > 0 && len(ids) > 1 && a.config.OnePerContainer:
 			return nil, fmt.Errorf("%s is time-sliced, so %d of it are no more than one: request 1", resource, len(ids))
 		}

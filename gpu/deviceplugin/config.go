@@ -65,11 +65,6 @@ type Config struct {
 	NoTimestamp        bool
 }
 
-// DefaultIgnoredXids are errors of an application, after which the GPU works on.
-func DefaultIgnoredXids() []uint64 {
-	return []uint64{13, 31, 43, 45, 68, 94}
-}
-
 // Naming gives a resource name to the devices that match a pattern, in which *
 // stands for any text.
 type Naming struct {

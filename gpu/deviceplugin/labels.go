@@ -139,6 +139,6 @@ func (l labels) describe(prefix string, devices []device, renamed bool) {
 func family(arch string) string {
 	major, _, _ := strings.Cut(arch, ".")
 	exceptions := map[string]string{"7.5": "turing", "8.9": "ada-lovelace"}
-	byMajor := map[string]string{"3": "kepler", "5": "maxwell", "6": "pascal", "7": "volta", "8": "ampere", "9": "hopper", "10": "blackwell", "11": "blackwell", "12": "blackwell"}
+	byMajor := map[string]string{"3": "kepler", "5": "maxwell", "6": "pascal", "7": "volta", "8": "ampere", "9": "hopper", "10": "blackwell", "11": "blackwell", "12": "blackwell", "13": "rubin"}
 	return cmp.Or(exceptions[arch], byMajor[major])
 }

@@ -48,7 +48,7 @@ type offer struct {
 	inventory *inventory.Inventory
 	// gpus include those that no longer answer, as they were last seen.
 	gpus      []inventory.GPU
-	faults    map[string]string // by UUID
+	faults    map[string]string // by the UUID of a GPU or MIG device
 	resources map[string][]device
 	// warnings tell where the Config does not fit the host.
 	warnings []string
@@ -58,6 +58,11 @@ func makeOffer(config Config, inv *inventory.Inventory, gpus []inventory.GPU, fa
 	o := &offer{inventory: inv, gpus: gpus, faults: faults, resources: map[string][]device{}}
 	for _, gpu := range o.strangers() {
 		o.warn("GPU %d is not offered: %s", gpu.Index, gpu.Fault)
+	}
+	for _, gpu := range gpus {
+		if gpu.Advice != "" {
+			o.warn("GPU %d stays in service, but %s", gpu.Index, gpu.Advice)
+		}
 	}
 	excluded := o.uuidsOf(config.Exclude, "the exclusions")
 	for i := range gpus {
@@ -84,7 +89,7 @@ func (o *offer) strangers() []inventory.GPU {
 		return nil
 	}
 	return slices.DeleteFunc(slices.Clone(o.inventory.GPUs), func(gpu inventory.GPU) bool {
-		return gpu.Fault == "" || slices.ContainsFunc(o.gpus, func(known inventory.GPU) bool { return known.Index == gpu.Index })
+		return gpu.Fault == "" || slices.ContainsFunc(o.gpus, func(known inventory.GPU) bool { return known.BusID == gpu.BusID })
 	})
 }
 
@@ -129,7 +134,7 @@ func (o *offer) addGPU(config Config, gpu *inventory.GPU, excluded []string) {
 			name = resourcePrefix + "mig-" + profileLabel(mig.Profile)
 		}
 		migName := nameFor(config.MIGNames, mig.Profile, name, true)
-		o.resources[migName] = append(o.resources[migName], device{id: mig.UUID, gpu: gpu, mig: &gpu.MIG[i], healthy: healthy})
+		o.resources[migName] = append(o.resources[migName], device{id: mig.UUID, gpu: gpu, mig: &gpu.MIG[i], healthy: healthy && o.faults[mig.UUID] == ""})
 	}
 }
 

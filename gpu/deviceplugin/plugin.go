@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/containerd/log"
+	"golang.org/x/sys/unix"
 
 	"nvshim/gpu"
 	"nvshim/gpu/cdi"
@@ -62,6 +63,11 @@ type probeResult struct {
 // Run serves until ctx ends. It waits for a driver and for kubelet, and fails only
 // on what waiting cannot mend.
 func Run(ctx context.Context, config Config) error {
+	if lock, err := lockHealth(config.HealthFile, unix.LOCK_SH); err != nil {
+		log.L.WithError(err).Warn(`"nvshim health clear" will not reach this plugin`)
+	} else {
+		defer lock.Close()
+	}
 	health, err := loadHealth(config.HealthFile, config.ProbeInterval)
 	if err != nil {
 		return err
@@ -92,8 +98,8 @@ func Run(ctx context.Context, config Config) error {
 }
 
 func (p *plugin) loop(ctx context.Context) {
-	probes := make(chan probeResult)
-	go follow(ctx, p.config, probes)
+	probes, probeDue := make(chan probeResult), make(chan struct{}, 1)
+	go follow(ctx, p.config, probeDue, probes)
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
 	for {
@@ -112,7 +118,11 @@ func (p *plugin) loop(ctx context.Context) {
 		case <-ticker.C:
 		}
 		if ctx.Err() == nil {
-			p.sayOnce("health", p.health.save())
+			saveErr := p.health.save()
+			p.sayOnce("health", saveErr)
+			if saveErr == nil && p.health.serveRequests() && len(probeDue) == 0 {
+				probeDue <- struct{}{}
+			}
 			p.keepWatching(ctx)
 			obstacle := cmp.Or(p.hostObstacle, p.keepRegistered(ctx))
 			p.sayOnce("obstacle", obstacle)
@@ -122,9 +132,10 @@ func (p *plugin) loop(ctx context.Context) {
 }
 
 // follow sends each new inventory and each failure, and closes results when ctx ends.
-func follow(ctx context.Context, config Config, results chan<- probeResult) {
+// A value on probeDue makes it probe at once.
+func follow(ctx context.Context, config Config, probeDue <-chan struct{}, results chan<- probeResult) {
 	defer close(results)
-	follower := gpu.Follower{Interval: config.ProbeInterval, Always: true}
+	follower := gpu.Follower{Interval: config.ProbeInterval, Always: true, UsesIndices: config.IDsByIndex}
 	var last *inventory.Inventory
 	for {
 		var result probeResult
@@ -140,6 +151,8 @@ func follow(ctx context.Context, config Config, results chan<- probeResult) {
 		last = result.inventory
 		select {
 		case <-ctx.Done():
+		case <-probeDue:
+			follower.ProbeNext()
 		case <-time.After(tick):
 		}
 	}
@@ -155,6 +168,7 @@ func (p *plugin) takeProbe(result probeResult) {
 	switch {
 	case result.err == nil:
 		p.probed, p.hostObstacle, p.failingSince = result, nil, time.Time{}
+		p.sayAll("probe", result.inventory.Warnings)
 		p.health.review(result.inventory)
 	case p.probed.inventory == nil:
 		p.hostObstacle = explainInPod(result.err)
@@ -201,7 +215,7 @@ func (p *plugin) prepareHost(result probeResult) error {
 	return err
 }
 
-// takeObservation reports whether a GPU has become unhealthy.
+// takeObservation reports whether a device has become unhealthy.
 func (p *plugin) takeObservation(o inventory.Observation) bool {
 	if o.Load != nil {
 		p.board.setLoad(o.UUID, *o.Load)
@@ -209,16 +223,16 @@ func (p *plugin) takeObservation(o inventory.Observation) bool {
 	if o.Deaf {
 		p.sayOnce(o.UUID, fmt.Errorf("%s does not report Xids, so only probes can find its faults", o.UUID))
 	}
-	switch c := p.config; {
+	switch {
 	case o.Trouble != "":
 		return p.health.takeOut(o.UUID, o.Trouble)
 	case o.Xid == 0:
 		return false
-	case !slices.Contains(c.CriticalXids, o.Xid) && (c.IgnoreAllXids || slices.Contains(c.IgnoredXids, o.Xid)):
+	case p.config.ignores(o.Xid):
 		log.L.Infof("%s raised Xid %d, which costs no capacity", o.UUID, o.Xid)
 		return false
 	default:
-		return p.health.takeOut(o.UUID, fmt.Sprint("Xid ", o.Xid))
+		return p.health.takeXid(o.UUID, o.Xid, o.GPUInstance)
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"nvshim/gpu"
 	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/kernel"
 	"nvshim/gpu/internal/nodes"
 	"nvshim/gpu/internal/rootfs"
@@ -25,7 +26,7 @@ func Driver(ctx context.Context, settings gpu.Settings) (*gpu.Inventory, []Findi
 	for _, c := range []struct {
 		check Check
 		run   func(Check, *gpu.Inventory) Finding
-	}{{"GPUs", checkGPUs}, {"device nodes", checkNodes}, {"persistence mode", checkPersistence}} {
+	}{{"probe", checkProbe}, {"GPUs", checkGPUs}, {"fabric", checkFabric}, {"device nodes", checkNodes}, {"persistence mode", checkPersistence}} {
 		if err != nil {
 			findings = append(findings, c.check.Skip("the probe failed"))
 		} else {
@@ -72,23 +73,69 @@ func checkLibraries(inv *gpu.Inventory, probeErr error, module Finding) Finding 
 	if folder, other := driver.Best(inv.Facts.Locations.Searches(d.Version, kernel.Host), d.Version).OtherVersion(d.Version); other != "" {
 		return check.Warn(fmt.Sprintf("the module is %s, but %s has libraries of %s", d.Version, folder, other), "reboot to finish the upgrade, or remove the other version's files")
 	}
+	if !d.HasTool("nvidia-smi") {
+		return check.Warn("nvidia-smi was not found, so containers will lack it", "install it, or add its folder to the search_paths setting")
+	}
 	if d.View == "" {
 		return check.OK(fmt.Sprintf("%d files of %s, mounted one by one because %s", len(d.Files), d.Version, d.WhyNoView))
 	}
 	return check.OK(fmt.Sprintf("%d files of %s, in %s", len(d.Files), d.Version, d.View))
 }
 
+func checkProbe(check Check, inv *gpu.Inventory) Finding {
+	if len(inv.Warnings) > 0 {
+		return check.WarnWith(errors.New(strings.Join(inv.Warnings, "; also ")))
+	}
+	return check.OK("it had no warnings")
+}
+
 func checkGPUs(check Check, inv *gpu.Inventory) Finding {
-	const fix = "look for its Xid in the kernel log, then reset it or reboot"
+	var problems, advice []string
 	for _, g := range inv.GPUs {
-		if problem := cmp.Or(g.Fault, g.Trouble); problem != "" {
-			return check.Fail(fmt.Sprintf("GPU %d is not usable (%s)", g.Index, problem), fix)
+		switch problem := cmp.Or(g.Fault, g.Trouble); {
+		case g.Unlisted:
+			problems = append(problems, problem)
+		case problem != "":
+			problems = append(problems, fmt.Sprintf("GPU %d is not usable (%s) at %s", g.Index, problem, cmp.Or(g.BusID, "an unknown address")))
+		case g.Advice != "":
+			advice = append(advice, fmt.Sprintf("for GPU %d, %s", g.Index, g.Advice))
 		}
 	}
-	if cards := len(inv.Facts.Kernel.Cards); len(inv.GPUs) == 0 || len(inv.GPUs) < cards {
-		return check.Fail(fmt.Sprintf("NVML lists %d GPUs, and the kernel %d", len(inv.GPUs), cards), "check that nvidia-smi lists them, and look for NVRM messages in the kernel log")
+	found := fmt.Sprintf("%d, all answering", len(inv.GPUs))
+	if unused := len(inv.Facts.Kernel.Cards) - len(inv.GPUs); unused > 0 {
+		found += fmt.Sprintf(", and %d excluded by NVreg_ExcludedGpus or a device cgroup", unused)
 	}
-	return check.OK(fmt.Sprintf("%d, all answering", len(inv.GPUs)))
+	switch {
+	case len(problems) > 0:
+		return check.Fail(strings.Join(problems, "; "), "look for its address in the kernel log's NVRM messages, then reset it or reboot")
+	case len(inv.GPUs) == 0:
+		return check.Fail(fmt.Sprintf("NVML lists 0 GPUs, and the kernel %d", len(inv.Facts.Kernel.Cards)), "check that nvidia-smi lists them, and look for NVRM messages in the kernel log")
+	case len(advice) > 0:
+		return check.Warn(strings.Join(advice, "; "), "restart nvidia-imex on the nodes of that domain")
+	}
+	return check.OK(found)
+}
+
+// checkFabric matters because on a host with NVSwitches, CUDA fails with error 802 until the
+// fabric manager has set them up, although nvidia-smi works.
+func checkFabric(check Check, inv *gpu.Inventory) Finding {
+	const fix = "run systemctl enable --now nvidia-fabricmanager, of the driver's own version, and read its log"
+	joined := false
+	for _, g := range inv.GPUs {
+		if g.Fabric != "" && g.Fabric != inventory.FabricReady {
+			return check.Fail(fmt.Sprintf("CUDA cannot start, because GPU %d is %s", g.Index, g.Fabric), fix)
+		}
+		joined = joined || g.Fabric != ""
+	}
+	switch {
+	case joined:
+		return check.OK("the GPUs have joined it")
+	case !kernel.Host.NeedsFabricManager():
+		return check.Skip("this host has no NVSwitch")
+	case !kernel.Host.RunsFabricManager():
+		return check.Fail("CUDA cannot start, because this host has NVSwitches and no fabric manager is running", fix)
+	}
+	return check.OK("the fabric manager is running")
 }
 
 // checkNodes follows the probe, which has made those that it could.

@@ -74,7 +74,7 @@ func createNodes(cards []kernel.Card, driverRoot string) error {
 	}
 	all := append(host.UVM(), host.Control())
 	for _, card := range cards {
-		if card.Minor >= 0 {
+		if card.Minor >= 0 && !card.Excluded {
 			all = append(all, host.GPU(card.Minor))
 		}
 	}

@@ -4,10 +4,10 @@
 package probe
 
 import (
+	"fmt"
 	"io"
 	"slices"
 
-	"github.com/containerd/log"
 	"golang.org/x/sys/unix"
 
 	"nvshim/gpu/internal/driver"
@@ -62,22 +62,28 @@ func take(job inventory.Job) (*inventory.Inventory, error) {
 
 	if files.HasGraphics() {
 		if err := modules.loadModeset(kernel.Host); err != nil {
-			log.L.WithError(err).Warn("cannot load nvidia-modeset")
+			inventory.Warn(fmt.Errorf("cannot load nvidia-modeset, which Vulkan and displays need (%w)", err), "load it on the host")
 		}
+		kernelFacts.ModesetLoaded = kernel.Host.ModesetLoaded()
+	}
+	if err := kernel.Host.CopyConstantFiles(); err != nil {
+		inventory.Warn(fmt.Errorf("cannot copy the module's parameters (%w)", err), "make "+kernel.StateDir+" writable")
 	}
 	// If this fails, NVML may still manage, or else says what it lacks.
 	if err := createNodes(kernelFacts.Cards, files.Root); err != nil {
-		log.L.WithError(err).Warn("cannot create the GPUs' device nodes")
+		inventory.Warn(fmt.Errorf("cannot create the GPUs' device nodes (%w)", err), "remove what is in their place, or make /dev writable")
 	}
-	report, err := nvml.Query(files)
+	kernelFacts.DeniedMinors = deniedMinors(kernelFacts.Cards)
+	report, err := nvml.Query(files, kernelFacts.Cards)
 	if err != nil {
 		return nil, err
 	}
 	if err := views.Prune(version); err != nil {
-		log.L.WithError(err).Warn("cannot remove the views of earlier drivers")
+		inventory.Warn(fmt.Errorf("cannot remove the views of earlier drivers (%w)", err), "remove them by hand")
 	}
-	for i := range report.GPUs {
-		addKernelsKnowledge(&report.GPUs[i], kernelFacts.Cards)
+	gpus := matchCards(report.GPUs, kernelFacts, report.Lost)
+	for i := range gpus {
+		addKernelsKnowledge(&gpus[i])
 	}
 	return &inventory.Inventory{
 		Begun:        begun,
@@ -86,20 +92,6 @@ func take(job inventory.Job) (*inventory.Inventory, error) {
 		Facts:        inventory.Facts{Kernel: kernelFacts, Locations: job.Locations, Folders: folders},
 		Driver:       files,
 		CUDAVersion:  report.CUDAVersion,
-		GPUs:         report.GPUs,
+		GPUs:         gpus,
 	}, nil
-}
-
-func addKernelsKnowledge(gpu *inventory.GPU, cards []kernel.Card) {
-	// Some GPUs do not tell NVML their address.
-	if i := slices.IndexFunc(cards, func(c kernel.Card) bool { return c.Minor == gpu.Minor }); i >= 0 && gpu.Fault == "" {
-		gpu.BusID, gpu.NUMANode = cards[i].BusID, kernel.Host.NUMANode(cards[i].BusID)
-	}
-	for i, mig := range gpu.MIG {
-		for _, name := range kernel.InstanceCapabilities(gpu.Minor, mig.GPUInstance, mig.ComputeInstance) {
-			if minor, _, err := kernel.Host.Capability(name); err == nil {
-				gpu.MIG[i].CapabilityMinors = append(gpu.MIG[i].CapabilityMinors, minor)
-			}
-		}
-	}
 }

@@ -17,6 +17,7 @@ import (
 	"nvshim/cmd/internal/containerd"
 	"nvshim/cmd/internal/version"
 	"nvshim/gpu"
+	"nvshim/gpu/deviceplugin"
 	"nvshim/gpu/diagnose"
 )
 
@@ -49,6 +50,7 @@ func Examine(ctx context.Context, findContainerd func() (containerd.Host, error)
 		diagnose.Cgroups(),
 		checkHandler(host, effective, err, hasKubelet),
 		diagnose.CDI(inventory),
+		checkHealth(),
 		diagnose.Plugin(ctx, settings),
 		checkPolicy(settings, effective, hasKubelet),
 	)}
@@ -152,6 +154,22 @@ func checkHandler(host containerd.Host, effective containerd.Effective, err erro
 		return check.Warn("containerd's config has changed since it started", restart)
 	}
 	return check.OK(fmt.Sprintf("the handler %s in %s", strings.Join(ours, ", "), host.Config))
+}
+
+func checkHealth() diagnose.Finding {
+	const check diagnose.Check = "GPU health"
+	outages, err := deviceplugin.Outages(deviceplugin.DefaultHealthFile)
+	if err != nil {
+		return check.FailWith(err)
+	}
+	if len(outages) == 0 {
+		return check.OK("the device plugin keeps no GPU out of service")
+	}
+	var devices []string
+	for _, o := range outages {
+		devices = append(devices, fmt.Sprintf("%s (%s)", o.UUID, o.Reason))
+	}
+	return check.Warn("the device plugin keeps out "+strings.Join(devices, ", "), "run nvshim health, then reset the GPU or run nvshim health clear")
 }
 
 func checkPolicy(settings gpu.Settings, effective containerd.Effective, hasKubelet bool) diagnose.Finding {

@@ -52,7 +52,7 @@ func Define(set *pflag.FlagSet) *Flags {
 	own.StringSliceVar(&f.ignoredXids, "dp-disable-healthchecks", nil, `more Xids that cost no capacity, or "all"`)
 	own.StringSliceVar(&f.criticalXids, "dp-enable-healthchecks", nil, `Xids that take a GPU out even if they are ignored, or "all"`)
 	own.DurationVar(&c.ProbeInterval, "probe-interval", 30*time.Second, "how often the GPUs are probed, and the least time that a faulty one stays out")
-	own.StringVar(&c.HealthFile, "health-file", "/var/lib/containerd-shim-nvidia/plugin/health.json", "where faults are remembered")
+	own.StringVar(&c.HealthFile, "health-file", deviceplugin.DefaultHealthFile, "where faults are remembered")
 	own.StringVar(&c.KubeletSocket, "kubelet-socket", gpu.DefaultKubeletDir+"/kubelet.sock", "kubelet's socket for device plugins")
 	own.StringVar(&c.PodResourcesSocket, "pod-resources-socket", "/var/lib/kubelet/pod-resources/kubelet.sock", "kubelet's pod-resources API")
 	own.StringVar(&c.LabelsFile, "labels-file", "/etc/kubernetes/node-feature-discovery/features.d/gfd", `the labels for node-feature-discovery, or ""`)

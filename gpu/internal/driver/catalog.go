@@ -15,16 +15,16 @@ const (
 // newer than this list.
 func libraryUse(stem string) capability.Set {
 	switch strings.TrimPrefix(stem, "libnvidia-") {
-	case "ml", "cfg", "nscq", "sandboxutils":
+	case "ml", "cfg", "nscq", "libnvsdm", "sandboxutils":
 		return capability.Utility
 	case "libcuda", "libcudadebugger", "opencl", "ptxjitcompiler", "fatbinaryloader", "compiler",
-		"pkcs11", "pkcs11-openssl3", "nvvm", "nvvm70", "tileiras":
+		"pkcs11", "pkcs11-openssl3", "nvvm", "nvvm70", "tileiras", "libnvcuextend":
 		return computing
 	case "gpucomp", "allocator":
 		return computing | rendering
 	case "libvdpau_nvidia", "encode", "opticalflow", "libnvcuvid":
 		return capability.Video
-	case "eglcore", "glcore", "tls", "glsi", "fbc", "ifr", "rtcore", "libnvoptix", "glvkspirv", "cbl", "present", "api",
+	case "eglcore", "glcore", "tls", "glsi", "fbc", "ifr", "rtcore", "libnvoptix", "glvkspirv", "cbl", "present", "api", "vksc-core",
 		"libGLX_nvidia", "libEGL_nvidia", "libGLESv2_nvidia", "libGLESv1_CM_nvidia", "vulkan-producer",
 		"egl-gbm", "egl-wayland", "egl-wayland2", "egl-xcb", "egl-xlib":
 		return rendering
@@ -93,7 +93,7 @@ const glxServer = "libglxserver_nvidia"
 // hasOwnVersion lists the libraries whose file names need not end in the
 // driver's version.
 func hasOwnVersion(stem string) bool {
-	return strings.HasPrefix(stem, "libnvidia-egl-") || stem == "libnvidia-nvvm70" || stem == "libnvidia-api" || stem == "libGLX_nvidia"
+	return strings.HasPrefix(stem, "libnvidia-egl-") || stem == "libnvidia-nvvm" || stem == "libnvidia-nvvm70" || stem == "libnvidia-api" || stem == "libGLX_nvidia"
 }
 
 // otherNames returns what programs load a library by, besides its SONAME.

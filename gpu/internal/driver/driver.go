@@ -89,6 +89,8 @@ type Driver struct {
 	Root string `json:"root"`
 	// Files are sorted by Path.
 	Files []File `json:"files"`
+	// ManagementFiles are for management containers alone, and so are in no view.
+	ManagementFiles []File `json:"managementFiles,omitempty"`
 	// StorePaths are the folders of a Nix store that the tools need in order to run.
 	StorePaths []string `json:"storePaths,omitempty"`
 	// Foreign names the files that were left out because they are another version's.
@@ -116,6 +118,11 @@ func (d Driver) HasCUDA() bool {
 	return d.Library(CUDA) != ""
 }
 
+// HasTool reports whether containers get the program of the given name.
+func (d Driver) HasTool(name string) bool {
+	return slices.ContainsFunc(d.Files, func(f File) bool { return f.Kind == Tool && f.Name == name })
+}
+
 // HasGraphics is false for the headless packages of data centres.
 func (d Driver) HasGraphics() bool {
 	return d.Library("libnvidia-glcore.so") != "" || d.Library("libnvidia-eglcore.so") != ""
@@ -130,6 +137,19 @@ func (d Driver) Only(capabilities capability.Set) Driver {
 	if !capabilities.Any(capability.Utility | capability.Compute) {
 		d.StorePaths = nil
 	}
+	return d
+}
+
+// ForManagement returns the driver with its ManagementFiles among its Files.
+func (d Driver) ForManagement() Driver {
+	if len(d.ManagementFiles) == 0 {
+		return d
+	}
+	files := fileSet{}
+	for _, f := range slices.Concat(d.ManagementFiles, d.Files) {
+		files[f.identity()] = f
+	}
+	d.Files, d.View, d.WhyNoView = files.sorted(), "", "a management container gets more than the view holds"
 	return d
 }
 

@@ -45,6 +45,7 @@ func (l Locations) Searches(version string, host kernel.Root) []Search {
 		}
 		if _, err := os.Stat(root); err == nil {
 			search.addUsualPlaces(version, host.Release())
+			search.addPrefixes(version)
 		}
 		searches = append(searches, search)
 	}
@@ -87,13 +88,13 @@ func (s Search) addUsualPlaces(version, kernelRelease string) {
 	s.add(Library, s.Root, append(libraries, s.cachedFolders()...)...)
 	s.add(Library, s.Root, multiarch+"/vdpau", "/usr/lib64/vdpau", "/usr/lib/vdpau", "/lib64/vdpau", nixos+"/lib/vdpau")
 	s.add(Library32, s.Root, multiarch32, multiarch32+"/nvidia/current", "/usr/lib32", "/usr/lib", nixos+"-32/lib")
-	s.add(Tool, s.Root, "/usr/bin", "/usr/lib/nvidia/current", "/usr/sbin", "/usr/local/bin", "/bin", "/run/current-system/sw/bin")
+	s.add(Tool, s.Root, "/usr/bin", "/usr/lib/nvidia/current", "/usr/sbin", "/usr/local/bin", "/bin", "/opt/bin", "/run/current-system/sw/bin")
 	for _, folder := range []string{
 		"/lib/firmware/updates/" + kernelRelease, "/lib/firmware/updates", "/lib/firmware/" + kernelRelease, "/lib/firmware", "/usr/lib/firmware", "/firmware",
 	} {
 		s.add(Firmware, s.Root, path.Join(folder, "nvidia", version))
 	}
-	s.add(Shared, s.Root, sharedSubfolders("/etc", "/usr/local/share", "/usr/share", nixos+"/share", "/")...)
+	s.add(Shared, s.Root, sharedSubfolders("/etc", "/usr/local/share", "/usr/share", nixos+"/share", "/share", "/")...)
 	s.add(XorgModule, s.Root, multiarch+"/nvidia/xorg", "/usr/lib/nvidia/current", "/usr/lib64/nvidia/xorg", "/usr/lib/nvidia/xorg")
 	for _, folder := range []string{"/usr/lib", "/usr/lib64", nixos + "/lib"} {
 		s.add(XorgModule, s.Root, folder+"/xorg/modules/drivers", folder+"/xorg/modules/extensions")

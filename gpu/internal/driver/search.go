@@ -18,11 +18,16 @@ import (
 // Place is a folder, and the root within which the links in it resolve.
 type Place struct {
 	Root, Folder string
+	// OnlyIfRoots hides the entries that someone other than root could have written.
+	OnlyIfRoots bool
 }
 
 // resolve returns the host path of an entry, free of links, or "" if there is
 // none. The name "" stands for the folder.
 func (p Place) resolve(name string) string {
+	if p.OnlyIfRoots && p.whoElseWrites(name) != "" {
+		return ""
+	}
 	if p.Root == "/" {
 		resolved, _ := filepath.EvalSymlinks(path.Join(p.Folder, name))
 		return resolved
@@ -49,11 +54,13 @@ func (p Place) resolveInside(name string) string {
 type Search struct {
 	Root   string
 	Places map[Kind][]Place
+	// watched are further host folders whose changes bear on the search.
+	watched []string
 }
 
 // Folders returns, each once, the host folders whose changes bear on the search.
 func (s Search) Folders() []string {
-	var folders []string
+	folders := slices.Clone(s.watched)
 	if s.Root != "/" {
 		folders = append(folders, s.Root)
 	}
@@ -102,6 +109,35 @@ func (s Search) find(version string) fileSet {
 		}
 	}
 	return files
+}
+
+// findManagement returns the libraries that only a management container gets. They carry no
+// driver version. The last two belong to the host's rdma-core, and in any other container
+// they would hide the image's own.
+func (s Search) findManagement() []File {
+	var files []File
+	for _, name := range []string{"libnvsdm.so.1", "libibmad.so.5", "libibumad.so.3"} {
+		for _, place := range s.Places[Library] {
+			if file := (File{Kind: Library, Name: name, Source: place.resolve(name)}); isNativeLibrary(file.Source) {
+				files = append(files, file)
+				break
+			}
+		}
+		if len(files) == 0 {
+			return nil
+		}
+	}
+	return files
+}
+
+func isNativeLibrary(path string) bool {
+	library, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer library.Close()
+	_, err = elf.Soname(library)
+	return err == nil
 }
 
 // namesIn takes an unreadable folder for an empty one: on any one host, most
@@ -183,6 +219,10 @@ func (s Search) missingNVML(version string) error {
 	if folder, other := s.OtherVersion(version); other != "" {
 		return fmt.Errorf("the loaded NVIDIA kernel module is version %s, but the libraries in %s are version %s: reboot or reload the module to finish the driver upgrade",
 			version, folder, other)
+	}
+	if place, culprit := s.distrusted(version); culprit != "" {
+		return fmt.Errorf("the NVIDIA driver in %s is not used, because users other than root can write to %s: leave that to root alone, or name the driver's folder in the driver_root setting",
+			path.Join(place.Root, place.Folder), culprit)
 	}
 	return fmt.Errorf("the NVIDIA kernel module %s is loaded, but %s.%s was not found under %s: install the driver's libraries, or say where they are in the driver_root or search_paths setting",
 		version, NVML, version, s.Root)

@@ -61,7 +61,7 @@ func (v Views) Assemble(version string, search Search) (Driver, error) {
 	slices.Sort(foreign)
 	files.writeManifests()
 
-	driver := Driver{Version: version, Root: search.Root, Files: files.sorted(), Foreign: foreign}
+	driver := Driver{Version: version, Root: search.Root, Files: files.sorted(), ManagementFiles: search.findManagement(), Foreign: foreign}
 	driver.StorePaths = storePaths(driver.Files)
 	if driver.Library(NVML) == "" {
 		return Driver{}, search.missingNVML(version)

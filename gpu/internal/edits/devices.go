@@ -39,7 +39,7 @@ func (b *builder) addGPUs() error {
 	}
 	// NVML numbers only the GPUs that it can open, and a faulty one may recover.
 	for _, card := range b.Inventory.Facts.Kernel.Cards {
-		if node := b.host.GPU(card.Minor); b.grant.Management && card.Minor >= 0 && !slices.Contains(b.Nodes, node) {
+		if node := b.host.GPU(card.Minor); b.grant.Management && card.Minor >= 0 && !card.Excluded && !slices.Contains(b.Nodes, node) {
 			b.Nodes = append(b.Nodes, node)
 		}
 	}
@@ -143,12 +143,15 @@ func (b *builder) addMIGManagement() error {
 func (b *builder) addIMEXChannels() error {
 	for _, channel := range b.grant.IMEXChannels {
 		node, exists := b.host.IMEXChannel(channel)
+		count, counted := b.Kernel.IMEXChannelCount()
 		switch {
 		case b.Policy.IMEX == IgnoreChannels:
 			b.warn(`leaving out the IMEX channels: the imex_channels setting is "ignore"`)
 			return nil
-		case b.host.Majors.IMEX == 0:
+		case b.host.Majors.IMEX == 0 || (counted && count == 0):
 			return fmt.Errorf("NVIDIA driver %s has no IMEX channels: unset NVIDIA_IMEX_CHANNELS", b.driver.Version)
+		case counted && channel >= count:
+			return fmt.Errorf("the driver has no IMEX channel %d: use one from 0 to %d, or load the module with a higher NVreg_ImexChannelCount", channel, count-1)
 		case !exists && b.Policy.IMEX == ExistingChannels:
 			return fmt.Errorf(`IMEX channel %d does not exist: create %s on the host, or change the imex_channels setting to "create"`, channel, node.Path)
 		}

@@ -87,6 +87,9 @@ func For(granted grant.Grant, target Target) (Edits, error) {
 		return Edits{}, err
 	}
 	b := builder{Target: target, grant: granted, driver: target.Inventory.Driver.Only(granted.Capabilities)}
+	if granted.Management {
+		b.driver = b.driver.ForManagement()
+	}
 	var err error
 	if b.host, err = nodes.ReadHost(target.Kernel, b.driver.Root); err != nil {
 		return Edits{}, err

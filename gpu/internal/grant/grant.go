@@ -76,6 +76,9 @@ func (g *Grant) choose(req request.Request, gpus []inventory.GPU) error {
 			return err
 		}
 		named = append(named, found)
+		if warning := shiftWarning(id, gpus[found.gpu], gpus); warning != "" {
+			g.Warnings = append(g.Warnings, warning)
+		}
 	}
 	present, err := resolveNodes(req, gpus)
 	if err != nil {

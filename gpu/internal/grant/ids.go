@@ -25,17 +25,16 @@ func resolve(id, source string, gpus []inventory.GPU) (device, error) {
 	var prefixedUUIDs []string
 	for i, gpu := range gpus {
 		if gpu.Fault != "" {
-			if index, mig, _ := strings.Cut(spelling, ":"); index == strconv.Itoa(gpu.Index) && !strings.Contains(mig, ":") {
+			if index, named := indexIn(spelling); (named && index == gpu.Index) || (gpu.BusID != "" && spelling == normalize(gpu.BusID)) {
 				return device{}, fmt.Errorf("GPU %d is not usable (%s): request another GPU, and look for its Xid error in the kernel log", gpu.Index, gpu.Fault)
 			}
 			continue
 		}
 		for _, c := range candidates(i, gpu) {
-			uuid := strings.ToLower(c.uuid)
-			if spelling == uuid || slices.Contains(c.spellings, spelling) {
+			if spelling == strings.ToLower(c.uuid) || slices.Contains(c.spellings, spelling) {
 				return c.device, nil
 			}
-			if len(spelling) > len("gpu-") && strings.HasPrefix(uuid, spelling) {
+			if startsUUID(spelling, c.uuid) {
 				prefixed, prefixedUUIDs = append(prefixed, c.device), append(prefixedUUIDs, c.uuid)
 			}
 		}
@@ -51,6 +50,23 @@ func resolve(id, source string, gpus []inventory.GPU) (device, error) {
 	default:
 		return device{}, fmt.Errorf("ambiguous GPU %.80q in %s: write more of %s", id, source, strings.Join(prefixedUUIDs, " or "))
 	}
+}
+
+// indexIn returns the GPU's index in a normalized id that names a device by one.
+func indexIn(spelling string) (index int, named bool) {
+	gpu, mig, _ := strings.Cut(strings.TrimPrefix(strings.TrimPrefix(spelling, "gpu"), "mig"), ":")
+	number, err := strconv.ParseUint(gpu, 10, 31)
+	return int(number), err == nil && !strings.Contains(mig, ":")
+}
+
+// shiftWarning returns "" unless id is an index that leads to another GPU than usual,
+// because NVML has dropped one before it.
+func shiftWarning(id string, found inventory.GPU, gpus []inventory.GPU) string {
+	dropped := slices.IndexFunc(gpus, func(gpu inventory.GPU) bool { return gpu.Unlisted && gpu.BusID < found.BusID })
+	if _, named := indexIn(normalize(id)); !named || dropped < 0 {
+		return ""
+	}
+	return fmt.Sprintf("the index %d leads to %s only while NVML does not list %s: name GPUs by UUID", found.Index, found.UUID, gpus[dropped].BusID)
 }
 
 // resolveNodes returns the devices whose nodes the container has already.
@@ -79,6 +95,16 @@ func Find(id, source string, gpus []inventory.GPU) (string, error) {
 		return "", err
 	}
 	return cmp.Or(found.mig, gpus[found.gpu].UUID), nil
+}
+
+// Names reports whether id names the device with the given index, UUID and bus id.
+func Names(id, index, uuid, busID string) bool {
+	spelling := normalize(strings.TrimSpace(id))
+	return spelling == index || (busID != "" && spelling == normalize(busID)) || startsUUID(spelling, uuid)
+}
+
+func startsUUID(spelling, uuid string) bool {
+	return len(spelling) > len("gpu-") && strings.HasPrefix(strings.ToLower(uuid), spelling)
 }
 
 // candidate is a device and the normalized ids that name it.
@@ -145,7 +171,7 @@ func remedyForUnknown(id string, gpus []inventory.GPU) string {
 		choices = append(choices[:shown], `and the others in "nvshim list"`)
 	}
 	remedy := `use "all", "none", or an index or UUID from ` + strings.Join(choices, ", ")
-	// A GPU that does not answer tells neither its UUID nor its address.
+	// A GPU that does not answer does not tell its UUID.
 	if i := slices.IndexFunc(gpus, func(gpu inventory.GPU) bool { return gpu.Fault != "" }); i >= 0 {
 		remedy += fmt.Sprintf("; it may be GPU %d, which is not usable (%s)", gpus[i].Index, gpus[i].Fault)
 	}

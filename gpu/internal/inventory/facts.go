@@ -1,6 +1,7 @@
 package inventory
 
 import (
+	"fmt"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -19,19 +20,42 @@ type Facts struct {
 
 // KernelFacts change when the GPUs, or their numbering, may have.
 type KernelFacts struct {
-	BootID           string        `json:"bootID"`
-	ModuleVersion    string        `json:"moduleVersion"`
-	ModuleLoad       uint64        `json:"moduleLoad"`
-	UVMLoaded        bool          `json:"uvmLoaded"`
-	SELinuxEnforcing bool          `json:"selinuxEnforcing"`
-	Cards            []kernel.Card `json:"cards"`
-	MIGInstances     []string      `json:"migInstances,omitempty"`
+	BootID           string           `json:"bootID"`
+	ModuleLoad       uint64           `json:"moduleLoad"`
+	UVMLoaded        bool             `json:"uvmLoaded"`
+	ModesetLoaded    bool             `json:"modesetLoaded,omitempty"`
+	SELinuxEnforcing bool             `json:"selinuxEnforcing"`
+	Bindings         []kernel.Binding `json:"bindings"`
+	MIGInstances     []string         `json:"migInstances,omitempty"`
+
+	// Reading the next two takes the driver's locks, so only the probe does. They cannot
+	// change unless ModuleLoad or Bindings does.
+	ModuleVersion string        `json:"moduleVersion"`
+	Cards         []kernel.Card `json:"cards"`
+
+	// DeniedMinors are those of the GPUs that the probe's device cgroup kept it from.
+	// They are missing from the inventory, which therefore serves only processes that
+	// are kept from them too.
+	DeniedMinors []int `json:"deniedMinors,omitempty"`
 }
 
-// ReadKernelFacts returns the facts as they are now.
+// ReadKernelFacts returns the facts as they are now, without DeniedMinors. It is for the probe.
 func ReadKernelFacts(root kernel.Root) (KernelFacts, error) {
+	facts, err := readLockFreeFacts(root)
+	if err != nil {
+		return KernelFacts{}, err
+	}
+	if facts.ModuleVersion, err = root.ModuleVersion(); err != nil {
+		return KernelFacts{}, err
+	}
+	facts.Cards, err = root.Cards()
+	return facts, err
+}
+
+func readLockFreeFacts(root kernel.Root) (KernelFacts, error) {
 	facts := KernelFacts{
 		ModuleLoad:       root.ModuleLoad(),
+		ModesetLoaded:    root.ModesetLoaded(),
 		SELinuxEnforcing: root.SELinuxEnforcing(),
 		MIGInstances:     root.MIGInstances(),
 	}
@@ -43,23 +67,27 @@ func ReadKernelFacts(root kernel.Root) (KernelFacts, error) {
 	if facts.BootID, err = root.BootID(); err != nil {
 		return KernelFacts{}, err
 	}
-	if facts.ModuleVersion, err = root.ModuleVersion(); err != nil {
-		return KernelFacts{}, err
-	}
-	if facts.Cards, err = root.Cards(); err != nil {
-		return KernelFacts{}, err
-	}
-	return facts, nil
+	facts.Bindings, err = root.Bindings()
+	return facts, err
 }
 
-func (f KernelFacts) equal(other KernelFacts) bool {
-	return f.BootID == other.BootID &&
-		f.ModuleVersion == other.ModuleVersion &&
-		f.ModuleLoad == other.ModuleLoad &&
-		f.UVMLoaded == other.UVMLoaded &&
-		f.SELinuxEnforcing == other.SELinuxEnforcing &&
-		slices.Equal(f.Cards, other.Cards) &&
-		slices.Equal(f.MIGInstances, other.MIGInstances)
+func (f KernelFacts) hold(root kernel.Root) bool {
+	now, err := readLockFreeFacts(root)
+	// Without sysfs, only its version tells one load of the module from another.
+	if err == nil && now.ModuleLoad == 0 {
+		if version, _ := root.ModuleVersion(); version != f.ModuleVersion {
+			return false
+		}
+	}
+	return err == nil &&
+		f.BootID == now.BootID &&
+		f.ModuleLoad == now.ModuleLoad &&
+		f.UVMLoaded == now.UVMLoaded &&
+		f.ModesetLoaded == now.ModesetLoaded &&
+		f.SELinuxEnforcing == now.SELinuxEnforcing &&
+		slices.Equal(f.Bindings, now.Bindings) &&
+		slices.Equal(f.MIGInstances, now.MIGInstances) &&
+		!slices.ContainsFunc(f.DeniedMinors, func(minor int) bool { return !root.DeniesNode(fmt.Sprint("/dev/nvidia", minor)) })
 }
 
 // Now reads the clock of Inventory.Begun.
@@ -96,8 +124,7 @@ func stamp(path string) FolderStamp {
 
 // hold reports whether the facts are still true.
 func (f Facts) hold(root kernel.Root, locations driver.Locations) bool {
-	now, err := ReadKernelFacts(root)
-	return err == nil && now.equal(f.Kernel) &&
+	return f.Kernel.hold(root) &&
 		f.Locations.Equal(locations) &&
 		!slices.ContainsFunc(f.Folders, func(then FolderStamp) bool { return stamp(then.Path) != then })
 }

@@ -30,11 +30,13 @@ type Inventory struct {
 	LimitsMemory bool `json:"limitsMemory,omitempty"`
 	// GPUs are in index order.
 	GPUs []GPU `json:"gpus"`
+	// Warnings say what the probe could not do, each as "cause: remedy".
+	Warnings []string `json:"warnings,omitempty"`
 }
 
 // GPU is one physical GPU.
 type GPU struct {
-	// Index is NVML's, the one that nvidia-smi shows.
+	// Index is NVML's, the one that nvidia-smi shows. Unlisted GPUs follow NVML's last.
 	Index int    `json:"index"`
 	UUID  string `json:"uuid"`
 	// Minor is the N of /dev/nvidiaN. It need not equal Index.
@@ -56,12 +58,25 @@ type GPU struct {
 	MIG []MIGDevice `json:"mig,omitempty"`
 	// Links lead to the other GPUs.
 	Links []Link `json:"links,omitempty"`
+	// Fabric is FabricReady, or says why the GPU has not joined its NVSwitch fabric. It is
+	// empty if there is none, and on GPUs before Hopper, which do not tell.
+	Fabric string `json:"fabric,omitempty"`
 	// Trouble says why a GPU that does answer should take no new work.
 	Trouble string `json:"trouble,omitempty"`
-	// Fault says why NVML could not identify the GPU. If it is set, only Index
-	// is meaningful.
+	// AsksForReset is set if the Trouble is one that only a reset or a reboot ends.
+	AsksForReset bool `json:"asksForReset,omitempty"`
+	// Advice is a request of the driver's that does not keep the GPU from working.
+	Advice string `json:"advice,omitempty"`
+	// Fault says why NVML could not identify the GPU. If it is set, only Index, BusID,
+	// NUMANode and Unlisted are meaningful.
 	Fault string `json:"fault,omitempty"`
+	// Unlisted is set for a faulty GPU that the kernel has and NVML has dropped. Until it
+	// returns, each GPU with a higher bus id has an index that is one lower than usual.
+	Unlisted bool `json:"unlisted,omitempty"`
 }
+
+// FabricReady is the value of GPU.Fabric for a GPU that has joined its fabric.
+const FabricReady = "ready"
 
 // MIGDevice is a compute instance within a GPU instance.
 type MIGDevice struct {
@@ -105,8 +120,13 @@ const (
 	SameSystem      PCIePath = "SYS"
 )
 
-// complete reports whether the inventory is worth keeping. No cheap fact shows
-// that a faulty GPU has recovered, so only another probe can.
+// Renumbered reports whether NVML has dropped a GPU, so that indices may have moved.
+func (inv *Inventory) Renumbered() bool {
+	return slices.ContainsFunc(inv.GPUs, func(gpu GPU) bool { return gpu.Unlisted })
+}
+
+// complete reports whether every GPU that the kernel has, and that nobody has excluded,
+// answered. Only such an inventory is kept for as long as its facts hold.
 func (inv *Inventory) complete() bool {
 	return len(inv.GPUs) > 0 && !slices.ContainsFunc(inv.GPUs, func(gpu GPU) bool { return gpu.Fault != "" })
 }

@@ -9,6 +9,8 @@ type Observation struct {
 	UUID string `json:"uuid"`
 	// Xid is the number of an error that the driver has raised, or 0.
 	Xid uint64 `json:"xid,omitempty"`
+	// GPUInstance is set if the driver attributes the Xid to one MIG instance.
+	GPUInstance *int `json:"gpuInstance,omitempty"`
 	// Trouble is as in GPU.
 	Trouble string `json:"trouble,omitempty"`
 	// Deaf means that the GPU's Xids will not be reported.

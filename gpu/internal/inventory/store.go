@@ -2,7 +2,6 @@ package inventory
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -11,7 +10,6 @@ import (
 	"time"
 
 	"github.com/containerd/log"
-	"github.com/moby/sys/atomicwriter"
 	"golang.org/x/sys/unix"
 
 	"nvshim/gpu/internal/driver"
@@ -52,9 +50,16 @@ func (s Store) Refresh(ctx context.Context) (*Inventory, error) {
 	return s.since(ctx, Now())
 }
 
+// Recent is Current, except that it also probes if the last probe is older than PartialLife.
+func (s Store) Recent(ctx context.Context) (*Inventory, error) {
+	return s.since(ctx, Now()-int64(PartialLife))
+}
+
+// since returns the result of a probe that began at the given time or later.
 func (s Store) since(ctx context.Context, begun int64) (*Inventory, error) {
+	asked := Now()
 	return s.bounded(ctx, func(ctx context.Context) (*Inventory, error) {
-		if inv, err := s.stored(ctx, begun); inv != nil || err != nil {
+		if inv, err := s.stored(ctx, begun, asked); inv != nil || err != nil {
 			return inv, err
 		}
 		lock, err := s.lock(ctx)
@@ -63,7 +68,7 @@ func (s Store) since(ctx context.Context, begun int64) (*Inventory, error) {
 		}
 		defer lock.Close()
 		// Whoever held the lock has probably done the work.
-		if inv, err := s.stored(ctx, begun); inv != nil || err != nil {
+		if inv, err := s.stored(ctx, begun, asked); inv != nil || err != nil {
 			return inv, err
 		}
 		return s.probe(ctx, lock)
@@ -80,18 +85,27 @@ func (s Store) bounded(ctx context.Context, work func(context.Context) (*Invento
 	return inv, err
 }
 
-// stored returns nil unless there is an inventory that is still true. The file
-// is a cache, so a damaged one is no error.
-func (s Store) stored(ctx context.Context, begun int64) (*Inventory, error) {
-	var inv Inventory
-	content, _ := os.ReadFile(filepath.Join(s.Dir, inventoryFile))
-	if usable := json.Unmarshal(content, &inv) == nil && inv.Format == Format && inv.Begun >= begun; !usable {
+// stored returns the result of an earlier probe, or nil and nil if none serves a caller
+// who asked at the given time.
+func (s Store) stored(ctx context.Context, begun, asked int64) (*Inventory, error) {
+	if inv, found := readCache[Inventory](s.Dir, inventoryFile); found && inv.Format == Format && inv.Begun >= begun {
+		if holds, err := s.holds(ctx, &inv); err != nil {
+			return nil, err
+		} else if holds {
+			return &inv, nil
+		}
+	}
+	last, found := readCache[attempt](s.Dir, attemptFile)
+	if !found || last.Begun < begun || !last.serves(s.job(), asked) {
 		return nil, nil
 	}
-	if holds, err := s.holds(ctx, &inv); !holds {
+	if last.Inventory == nil {
+		return nil, errors.New(last.Error)
+	}
+	if holds, err := s.holds(ctx, last.Inventory); !holds {
 		return nil, err
 	}
-	return &inv, nil
+	return last.Inventory, nil
 }
 
 // Holds reports whether the cheap facts behind an inventory are still true.
@@ -102,7 +116,7 @@ func (s Store) Holds(ctx context.Context, inv *Inventory) (bool, error) {
 }
 
 func (s Store) holds(ctx context.Context, inv *Inventory) (bool, error) {
-	// A stuck driver blocks even the reading of its files in /proc.
+	// A driver on a network filesystem can block even the check of its folders.
 	holds := make(chan bool, 1)
 	go func() { holds <- inv.Facts.hold(s.Kernel, s.Locations) }()
 	select {
@@ -146,29 +160,40 @@ func (s Store) lock(ctx context.Context) (*os.File, error) {
 	}
 }
 
+func (s Store) job() Job {
+	return Job{Format: Format, Locations: s.Locations, LoadModules: s.LoadModules, Timeout: s.Timeout}
+}
+
 func (s Store) probe(ctx context.Context, lock *os.File) (*Inventory, error) {
 	program, err := s.FindProbe()
 	if err != nil {
 		return nil, err
 	}
-	inv, err := runWorker(ctx, program, lock, Job{Format: Format, Locations: s.Locations, LoadModules: s.LoadModules, Timeout: s.Timeout})
+	result := attempt{Job: s.job(), Begun: Now()}
+	result.Inventory, err = runWorker(ctx, program, lock, result.Job)
 	if err != nil {
-		return nil, err
+		// A probe that this caller gave up on says nothing to those who have more time.
+		if ctx.Err() != nil {
+			return nil, err
+		}
+		result.Error = err.Error()
 	}
-	if err := s.save(inv); err != nil {
+	result.Ended = Now()
+	if err := s.save(&result); err != nil {
 		log.G(ctx).WithError(err).Warn("cannot store the GPU inventory, so the next start will probe again")
 	}
-	return inv, nil
+	return result.Inventory, err
 }
 
-func (s Store) save(inv *Inventory) error {
-	path := filepath.Join(s.Dir, inventoryFile)
-	if !inv.complete() {
-		return os.RemoveAll(path)
+// save leaves a stored inventory in place if the probe failed: while its facts hold,
+// containers can still start.
+func (s Store) save(result *attempt) error {
+	switch inv := result.Inventory; {
+	case inv == nil:
+		return writeCache(s.Dir, attemptFile, result)
+	case inv.complete():
+		return errors.Join(writeCache(s.Dir, inventoryFile, inv), os.RemoveAll(filepath.Join(s.Dir, attemptFile)))
+	default:
+		return errors.Join(os.RemoveAll(filepath.Join(s.Dir, inventoryFile)), writeCache(s.Dir, attemptFile, result))
 	}
-	content, err := json.Marshal(inv)
-	if err != nil {
-		return err
-	}
-	return atomicwriter.WriteFile(path, content, 0o644)
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
+	"slices"
 	"strconv"
 	"sync"
 	"testing"
@@ -38,9 +40,14 @@ func fakeProbe(job Job) (*Inventory, error) {
 	if err := os.Mkdir(root+"/probes/"+strconv.Itoa(os.Getpid()), 0o700); err != nil {
 		return nil, err
 	}
+	begun := Now()
+	for _, err := os.Stat(root + "/gate"); err == nil; _, err = os.Stat(root + "/gate") {
+		time.Sleep(time.Millisecond)
+	}
 	facts, err := ReadKernelFacts(kernel.Root(root))
 	inv := &Inventory{
 		Format: Format,
+		Begun:  begun,
 		Facts:  Facts{Kernel: facts, Locations: job.Locations, Folders: StampFolders([]string{root + "/lib", root + "/absent"})},
 		GPUs:   []GPU{{UUID: "GPU-a"}},
 	}
@@ -50,6 +57,12 @@ func fakeProbe(job Job) (*Inventory, error) {
 	case "fail":
 		return nil, errors.New("the cause: the remedy")
 	case "crash":
+		panic("in the library")
+	case "warn":
+		Warn(errors.New("two\nlines"), "the remedy")
+	case "warn and crash":
+		Warn(errors.New("no modeset"), "load it")
+		fmt.Fprintln(os.Stderr, "chatter of a library")
 		panic("in the library")
 	case "partial":
 		inv.GPUs = append(inv.GPUs, GPU{Index: 1, Fault: "lost"})
@@ -87,27 +100,36 @@ func TestEachChangedFactCausesOneProbe(t *testing.T) {
 	h := newHost(t)
 	h.current()
 	write := func(path, content string) func() { return func() { fixture.File(t, h.root+path, content) } }
-	for name, change := range map[string]func(){
-		"reboot":         write("/proc/sys/kernel/random/boot_id", "second boot"),
-		"module version": write("/proc/driver/nvidia/version", "NVRM version: 560.1\n"),
-		"module reload": func() {
-			require.NoError(t, os.Rename(h.root+"/sys/module/nvidia", h.root+"/sys/old"))
-			write("/sys/module/nvidia/refcnt", "0")()
-		},
-		"uvm unloaded":   write("/proc/devices", "195 nvidia\n"),
-		"minor":          write("/proc/driver/nvidia/gpus/0000:06:00.0/information", "Device Minor: 1\n"),
-		"GPU added":      write("/proc/driver/nvidia/gpus/0000:07:00.0/information", "Device Minor: 2\n"),
-		"MIG":            write("/proc/driver/nvidia/capabilities/gpu0/mig/gi1/ci0/access", ""),
-		"SELinux":        write("/sys/fs/selinux/enforce", "1"),
-		"folder changed": write("/lib/libnew.so", ""),
-		"folder made":    write("/absent/libnew.so", ""),
-		"settings":       func() { h.store.Locations.SearchPaths = []string{"/opt"} },
-		"other format":   write("/state/inventory.json", `{"format": 2}`),
+	// The old file is kept, so that the new one cannot get its inode.
+	renew := func(path string) func() {
+		return func() {
+			require.NoError(t, os.Rename(h.root+path, h.root+path+".old"))
+			write(path+"/file", "")()
+		}
+	}
+	for _, c := range []struct {
+		name   string
+		change func()
+	}{
+		{"reboot", write("/proc/sys/kernel/random/boot_id", "second boot")},
+		{"module reload", renew("/sys/module/nvidia")},
+		{"uvm unloaded", write("/proc/devices", "195 nvidia\n")},
+		{"modeset loaded", write("/sys/module/nvidia_modeset/refcnt", "0")},
+		{"GPU bound anew", renew("/sys/bus/pci/devices/0000:06:00.0/driver")},
+		{"GPU added", write("/proc/driver/nvidia/gpus/0000:07:00.0/information", "Device Minor: 2\n")},
+		{"MIG", write("/proc/driver/nvidia/capabilities/gpu0/mig/gi1/ci0/access", "")},
+		{"SELinux", write("/sys/fs/selinux/enforce", "1")},
+		{"folder changed", write("/lib/libnew.so", "")},
+		{"folder made", write("/absent/libnew.so", "")},
+		{"settings", func() { h.store.Locations.SearchPaths = []string{"/opt"} }},
+		{"other format", write("/state/inventory.json", `{"format": 2}`)},
+		{"no sysfs", func() { require.NoError(t, os.RemoveAll(h.root+"/sys")) }},
+		{"module version, without sysfs", write("/proc/driver/nvidia/version", "NVRM version: 560.1\n")},
 	} {
 		before := len(h.probes())
-		change()
+		c.change()
 		require.Equal(t, h.current(), h.current())
-		require.Len(t, h.probes(), before+1, name)
+		require.Len(t, h.probes(), before+1, c.name)
 	}
 }
 
@@ -124,31 +146,104 @@ func TestConcurrentReadersShareOneProbe(t *testing.T) {
 	require.Len(t, h.probes(), 1)
 }
 
-func TestAPartialProbeIsUsedButNotKept(t *testing.T) {
+// age makes the last attempt seem older.
+func (h *host) age(by time.Duration) {
+	h.Helper()
+	last, found := readCache[attempt](h.store.Dir, attemptFile)
+	require.True(h, found)
+	last.Begun, last.Ended = last.Begun-int64(by), last.Ended-int64(by)
+	require.NoError(h, writeCache(h.store.Dir, attemptFile, &last))
+}
+
+func TestAPartialProbeIsKeptOnlyBriefly(t *testing.T) {
 	h := newHost(t)
 	h.current()
 	fixture.File(t, h.root+"/behaviour", "partial")
 	_, err := h.store.Refresh(t.Context())
 	require.NoError(t, err)
+	require.NoFileExists(t, h.store.Dir+"/"+inventoryFile, "an earlier release would keep it for good")
+
+	fixture.File(t, h.root+"/behaviour", "")
 	require.Len(t, h.current().GPUs, 2)
+	h.age(PartialLife)
+	require.Len(t, h.current().GPUs, 1)
 	require.Len(t, h.probes(), 3)
+}
+
+// waiters counts this process's descriptors for the lock file.
+func (h *host) waiters() (count int) {
+	links, _ := filepath.Glob("/proc/self/fd/*")
+	for _, link := range links {
+		if target, _ := os.Readlink(link); target == h.store.Dir+"/"+lockFile {
+			count++
+		}
+	}
+	return count
+}
+
+func TestWaitersShareWhateverAProbeComesTo(t *testing.T) {
+	for _, behaviour := range []string{"partial", "fail", "crash"} {
+		t.Run(behaviour, func(t *testing.T) {
+			h := newHost(t)
+			fixture.File(t, h.root+"/behaviour", behaviour)
+			fixture.File(t, h.root+"/gate", "")
+			errs := make([]error, 10)
+			var readers sync.WaitGroup
+			for i := range errs {
+				readers.Go(func() { _, errs[i] = h.store.Current(t.Context()) })
+			}
+			require.Eventually(t, func() bool { return h.waiters() == len(errs) }, time.Minute, time.Millisecond)
+			require.NoError(t, os.Remove(h.root+"/gate"))
+			readers.Wait()
+			require.Len(t, h.probes(), 1)
+			require.Equal(t, behaviour != "partial", errs[0] != nil)
+			require.Equal(t, slices.Repeat(errs[:1], len(errs)), errs)
+		})
+	}
+}
+
+func TestAFailureIsNotServedToThoseWhoAskLater(t *testing.T) {
+	h := newHost(t)
+	for _, age := range []time.Duration{0, -time.Hour} {
+		fixture.File(t, h.root+"/behaviour", "fail")
+		_, err := h.store.Refresh(t.Context())
+		require.Error(t, err)
+		// A time in the future comes from an earlier boot.
+		h.age(age)
+		fixture.File(t, h.root+"/behaviour", "")
+		_, err = h.store.Refresh(t.Context())
+		require.NoError(t, err)
+	}
+}
+
+func TestWarningsAreStoredWithTheInventory(t *testing.T) {
+	h := newHost(t)
+	fixture.File(t, h.root+"/behaviour", "warn")
+	for range 2 {
+		require.Equal(t, []string{"two; lines: the remedy"}, h.current().Warnings)
+	}
+	require.Len(t, h.probes(), 1)
 }
 
 func TestFailuresComeBackAsOneLine(t *testing.T) {
 	h := newHost(t)
-	for behaviour, message := range map[string]string{"fail": `^the cause: the remedy$`, "crash": `^the GPU probe .* saying "panic: in the library.*release$`} {
+	for behaviour, message := range map[string]string{
+		"fail":           `^the cause: the remedy$`,
+		"crash":          `^the GPU probe .* saying "panic: in the library.*release$`,
+		"warn and crash": `^no modeset: load it; then the GPU probe .* saying "panic: in the library.*release$`,
+	} {
 		fixture.File(t, h.root+"/behaviour", behaviour)
 		_, err := h.store.Current(t.Context())
 		require.Regexp(t, message, err)
 	}
 }
 
-func TestAStuckDriverCannotBlockTheCheckForEver(t *testing.T) {
+func TestAStuckReadCannotBlockTheCheckForEver(t *testing.T) {
 	h := newHost(t)
 	h.current()
-	information := h.root + "/proc/driver/nvidia/gpus/0000:06:00.0/information"
-	require.NoError(t, errors.Join(os.Remove(information), unix.Mkfifo(information, 0o600)))
-	silentWriter, err := os.OpenFile(information, os.O_RDWR, 0)
+	stuck := h.root + "/proc/devices"
+	require.NoError(t, errors.Join(os.Remove(stuck), unix.Mkfifo(stuck, 0o600)))
+	silentWriter, err := os.OpenFile(stuck, os.O_RDWR, 0)
 	require.NoError(t, err)
 	defer silentWriter.Close()
 

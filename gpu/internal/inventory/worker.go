@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -28,6 +29,10 @@ const (
 	// signal reaches it, it keeps the lock, and no more probes pile up behind it.
 	lockFD   = 3
 	reportFD = 4
+
+	// warningPrefix begins each line of the child's stderr that holds a warning. They go
+	// there, and not into the report, so that those from before a crash arrive too.
+	warningPrefix = "nvshim: warning: "
 
 	// killGrace is how long a killed child gets to disappear.
 	killGrace = time.Second
@@ -95,14 +100,43 @@ func runWorker(ctx context.Context, program string, lock *os.File, job Job) (*In
 		return nil, context.Cause(ctx)
 	}
 
+	warnings, lastWords := readStderr(stderr.String())
 	switch {
 	case result.Error != "":
-		return nil, errors.New(result.Error)
 	case decodeErr != nil || result.Inventory == nil:
-		firstLine, _, _ := strings.Cut(strings.TrimSpace(stderr.String()), "\n")
-		return nil, fmt.Errorf("the GPU probe %s ended without a result, saying %.200q: check that nvidia-smi works and that nvshim and the shim are from one release", program, firstLine)
+		result.Error = fmt.Sprintf("the GPU probe %s ended without a result, saying %.200q: check that nvidia-smi works and that nvshim and the shim are from one release", program, lastWords)
+	default:
+		result.Inventory.Warnings = warnings
+		return result.Inventory, nil
 	}
-	return result.Inventory, nil
+	// What the probe could not do is often why it failed.
+	return nil, errors.New(strings.Join(append(warnings, result.Error), "; then "))
+}
+
+// readStderr returns the child's warnings, and the line that best says why it died: the
+// one with which Go's runtime reports a crash, or else the first.
+func readStderr(text string) (warnings []string, lastWords string) {
+	var others []string
+	for line := range strings.Lines(text) {
+		line = strings.TrimSpace(line)
+		if warning, found := strings.CutPrefix(line, warningPrefix); found {
+			warnings = append(warnings, warning)
+		} else if line != "" {
+			others = append(others, line)
+		}
+	}
+	crash := slices.IndexFunc(others, func(line string) bool {
+		return strings.HasPrefix(line, "SIG") || strings.HasPrefix(line, "panic: ") || strings.HasPrefix(line, "fatal error: ")
+	})
+	if len(others) == 0 {
+		return warnings, ""
+	}
+	return warnings, others[max(crash, 0)]
+}
+
+// Warn is how the child tells its parent of something that it could not do.
+func Warn(cause error, remedy string) {
+	fmt.Fprintf(os.Stderr, "\n%s%s: %s\n", warningPrefix, strings.ReplaceAll(cause.Error(), "\n", "; "), remedy)
 }
 
 // ServeWorker is the child's side: it runs probe on the job that it was given.

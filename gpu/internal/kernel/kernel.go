@@ -1,5 +1,6 @@
 // Package kernel reads what the NVIDIA kernel modules publish in /proc and
-// /sys. Nothing here initialises a GPU, so all of it may run at every start.
+// /sys. Nothing here initialises a GPU. Only Cards and ModuleVersion take the driver's
+// locks once a probe has run, so the rest may run at every start.
 package kernel
 
 import (
@@ -108,39 +109,6 @@ func (r Root) ModesetLoaded() bool {
 	return r.exists("sys/module/nvidia_modeset")
 }
 
-// CardFolder is where /proc describes the GPU with the given bus id.
-func CardFolder(busID string) string {
-	return filepath.Join("/", driverDir, "gpus", busID)
-}
-
-// Card is a GPU as the kernel sees it. Its UUID is left out because the
-// kernel only knows it while the GPU is initialised.
-type Card struct {
-	BusID string `json:"busID"`
-	// Minor is -1 if the driver does not tell, as for a GPU that it cannot wake.
-	Minor int `json:"minor"`
-}
-
-// Cards lists the GPUs that the module has bound, in order of bus id. Reading
-// their files takes the driver's locks, and so can block if the driver is stuck.
-func (r Root) Cards() ([]Card, error) {
-	entries, err := os.ReadDir(r.path(driverDir, "gpus"))
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
-	}
-	var cards []Card
-	for _, entry := range entries {
-		card := Card{BusID: entry.Name(), Minor: -1}
-		// One failing GPU must not take the others with it.
-		text, _ := r.read(driverDir, "gpus", entry.Name(), "information")
-		if minor, ok := numberField(text, "Device Minor"); ok {
-			card.Minor = int(minor)
-		}
-		cards = append(cards, card)
-	}
-	return cards, nil
-}
-
 // Majors are the major numbers of the driver's character devices.
 type Majors struct {
 	// GPU serves the GPUs and the control node.
@@ -190,7 +158,7 @@ type NodeAccess struct {
 
 // Params returns the text of the module's parameters.
 func (r Root) Params() (string, error) {
-	return r.read(driverDir, "params")
+	return r.readConstant(paramsFile)
 }
 
 // NodeAccess returns what the module's parameters prescribe for new nodes.
@@ -208,13 +176,24 @@ func (r Root) NodeAccess() (NodeAccess, error) {
 	return NodeAccess{UID: uid, GID: gid, Mode: fs.FileMode(mode).Perm()}, nil
 }
 
-// numberField finds the decimal value of key among "Key: value" lines.
-func numberField(text, key string) (uint32, bool) {
+// IMEXChannelCount returns how many IMEX channels the module has, if it tells.
+func (r Root) IMEXChannelCount() (count uint32, known bool) {
+	text, _ := r.Params()
+	return numberField(text, "ImexChannelCount")
+}
+
+// field finds the value of key among "Key: value" lines, or returns "".
+func field(text, key string) string {
 	for line := range strings.Lines(text) {
 		if value, found := strings.CutPrefix(line, key+":"); found {
-			number, err := strconv.ParseUint(strings.TrimSpace(value), 10, 32)
-			return uint32(number), err == nil
+			return strings.TrimSpace(value)
 		}
 	}
-	return 0, false
+	return ""
+}
+
+// numberField is field for a decimal value.
+func numberField(text, key string) (uint32, bool) {
+	number, err := strconv.ParseUint(field(text, key), 10, 32)
+	return uint32(number), err == nil
 }

@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"os"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -35,12 +36,12 @@ func TestModuleVersion(t *testing.T) {
 
 func TestCardsNeedNeitherUUIDNorAnAnswer(t *testing.T) {
 	cards, err := rootWith(t, map[string]string{
-		driverDir + "/gpus/0000:3b:00.0/information": "Model: \t\t Unknown\nGPU UUID: \t GPU-????????-????\nDevice Minor: \t 0\n",
+		driverDir + "/gpus/0000:3b:00.0/information": "Model: \t\t Unknown\nGPU UUID: \t GPU-????????-????\nDevice Minor: \t 0\nGPU Excluded:\t Yes\n",
 		driverDir + "/gpus/0000:06:00.0/information": "Model: \t\t Tesla V100\nBus Location: \t 0000:06:00.0\nDevice Minor: \t 11\nGPU Excluded:\t No\n",
 		driverDir + "/gpus/0000:af:00.0/information": "",
 	}).Cards()
 	require.NoError(t, err)
-	require.Equal(t, []Card{{"0000:06:00.0", 11}, {"0000:3b:00.0", 0}, {"0000:af:00.0", -1}}, cards)
+	require.Equal(t, []Card{{"0000:06:00.0", 11, false}, {"0000:3b:00.0", 0, true}, {"0000:af:00.0", -1, false}}, cards)
 }
 
 func TestMajorsMatchWholeNamesOfCharacterDevices(t *testing.T) {
@@ -63,6 +64,21 @@ func TestNodeAccessIsDecimalAndNeverGuessed(t *testing.T) {
 
 	_, err = rootWith(t, map[string]string{driverDir + "/params": "DeviceFileUID: 0\n"}).NodeAccess()
 	require.Error(t, err)
+}
+
+func TestACopyOfTheParametersLastsAsLongAsTheModule(t *testing.T) {
+	root := rootWith(t, map[string]string{paramsFile: "first", "sys/module/nvidia/refcnt": ""})
+	require.NoError(t, root.CopyConstantFiles())
+	fixture.File(t, root.path(paramsFile), "second")
+	params, err := root.Params()
+	require.NoError(t, err)
+	require.Equal(t, "first", params)
+
+	require.NoError(t, os.Rename(root.path("sys/module/nvidia"), root.path("sys/module/old")))
+	fixture.File(t, root.path("sys/module/nvidia/refcnt"), "")
+	params, err = root.Params()
+	require.NoError(t, err)
+	require.Equal(t, "second", params)
 }
 
 func FuzzReaders(f *testing.F) {

@@ -48,7 +48,7 @@ func (r Root) Capability(name string) (minor uint32, mode fs.FileMode, err error
 // InstanceMinors returns, by GPU minor, the minors of all instances that could
 // ever exist. It is empty where the driver has no MIG.
 func (r Root) InstanceMinors() (map[int][]uint32, error) {
-	text, err := r.read("proc/driver/nvidia-caps/mig-minors")
+	text, err := r.readConstant(migMinorsFile)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}

@@ -87,11 +87,13 @@ func (h Host) Control() Node {
 	return h.node("/dev/nvidiactl", h.Majors.GPU, controlMinor, h.defaults)
 }
 
-// UVM returns the nodes that CUDA needs.
+// UVM returns the nodes that CUDA needs. The nvidia module's parameters do not apply to
+// them: nvidia-modprobe makes them for everyone, and so do we.
 func (h Host) UVM() []Node {
+	everyone := kernel.NodeAccess{Mode: 0o666}
 	return []Node{
-		h.node("/dev/nvidia-uvm", h.Majors.UVM, uvmMinor, h.defaults),
-		h.node("/dev/nvidia-uvm-tools", h.Majors.UVM, uvmToolsMinor, h.defaults),
+		h.node("/dev/nvidia-uvm", h.Majors.UVM, uvmMinor, everyone),
+		h.node("/dev/nvidia-uvm-tools", h.Majors.UVM, uvmToolsMinor, everyone),
 	}
 }
 

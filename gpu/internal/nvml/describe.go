@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 
+	nvlib "github.com/NVIDIA/go-nvlib/pkg/nvlib/device"
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 
 	"nvshim/gpu/internal/inventory"
@@ -27,7 +28,8 @@ func (l library) describe(index int) (inventory.GPU, gonvml.Device) {
 		return inventory.GPU{Index: index, Fault: ret.Error()}, nil
 	}
 
-	gpu.Trouble = l.trouble(device)
+	l.addCondition(&gpu, device)
+	gpu.Fabric = l.fabric(device)
 	gpu.Model, _ = optional(l, "nvmlDeviceGetName", device.GetName)
 	memory, _ := optional(l, "nvmlDeviceGetMemoryInfo", device.GetMemoryInfo)
 	gpu.MemoryBytes = memory.Total
@@ -118,9 +120,7 @@ func (l library) describeMIG(parent gonvml.Device, index int) (inventory.MIGDevi
 	if ret != gonvml.SUCCESS {
 		return mig, ret
 	}
-	// The name is the GPU's, then "MIG" and the profile.
-	name, _ := optional(l, "nvmlDeviceGetName", device.GetName)
-	_, mig.Profile, _ = strings.Cut(name, " MIG ")
+	mig.Profile = l.migProfile(device)
 	if a, known := optional(l, "nvmlDeviceGetAttributes_v2", device.GetAttributes); known {
 		mig.MemoryBytes, mig.Multiprocessors = a.MemorySizeMB<<20, int(a.MultiprocessorCount)
 		mig.GPUSlices, mig.ComputeSlices = int(a.GpuInstanceSliceCount), int(a.ComputeInstanceSliceCount)
@@ -130,4 +130,22 @@ func (l library) describeMIG(parent gonvml.Device, index int) (inventory.MIGDevi
 		}
 	}
 	return mig, gonvml.SUCCESS
+}
+
+// migProfile names a MIG device's profile by its ids, as NVIDIA's own tools do. The device's
+// name is the last resort, for a caller that may not look at instances: it lacks suffixes
+// such as "+gfx", and on driver 470 the whole profile.
+func (l library) migProfile(device gonvml.Device) string {
+	if l.has("nvmlDeviceIsMigDeviceHandle", "nvmlDeviceGetDeviceHandleFromMigDeviceHandle", "nvmlDeviceGetMemoryInfo", "nvmlDeviceGetAttributes_v2",
+		"nvmlDeviceGetGpuInstanceById", "nvmlGpuInstanceGetComputeInstanceById", "nvmlGpuInstanceGetInfo", "nvmlComputeInstanceGetInfo_v2",
+		"nvmlDeviceGetGpuInstanceProfileInfo", "nvmlGpuInstanceGetComputeInstanceProfileInfo") {
+		if mig, err := nvlib.New(l.Interface).NewMigDevice(device); err == nil {
+			if profile, err := mig.GetProfile(); err == nil {
+				return profile.String()
+			}
+		}
+	}
+	name, _ := optional(l, "nvmlDeviceGetName", device.GetName)
+	_, profile, _ := strings.Cut(name, " MIG ")
+	return profile
 }

@@ -5,12 +5,14 @@ package nvml
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/NVIDIA/go-nvml/pkg/dl"
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 
 	"nvshim/gpu/internal/driver"
 	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/kernel"
 )
 
 const limitSymbol = "nvmlDeviceSetMemoryLimits_v1"
@@ -20,10 +22,13 @@ type Report struct {
 	CUDAVersion  string
 	LimitsMemory bool
 	GPUs         []inventory.GPU
+	// Lost holds the bus ids of the cards that NVML lists, but that do not answer. Their
+	// entries in GPUs have no bus id.
+	Lost []string
 }
 
 // Query loads the given driver's NVML and lists the GPUs.
-func Query(d driver.Driver) (Report, error) {
+func Query(d driver.Driver, cards []kernel.Card) (Report, error) {
 	// NVML loads libcuda.so.1 by name to learn the CUDA version. After a package
 	// upgrade that would be the new one, unless the right one is loaded already.
 	if path := d.Library(driver.CUDA); path != "" {
@@ -47,7 +52,23 @@ func Query(d driver.Driver) (Report, error) {
 		report.GPUs = append(report.GPUs, gpu)
 	}
 	lib.addLinks(report.GPUs, devices)
+	if slices.Contains(devices, nil) {
+		report.Lost = lib.lost(cards, devices)
+	}
 	return report, nil
+}
+
+// lost finds the cards that NVML knows by their address, but that are not among those
+// that answered.
+func (l library) lost(cards []kernel.Card, answering []gonvml.Device) []string {
+	var busIDs []string
+	for _, card := range cards {
+		device, ret := l.DeviceGetHandleByPciBusId(card.BusID)
+		if ret != gonvml.ERROR_NOT_FOUND && (ret != gonvml.SUCCESS || !slices.Contains(answering, device)) {
+			busIDs = append(busIDs, card.BusID)
+		}
+	}
+	return busIDs
 }
 
 // LimitMemory limits what the cgroup at the given path may use of each GPU.
@@ -104,7 +125,7 @@ func (l library) has(symbols ...string) bool {
 }
 
 // optional makes a call that the driver may lack or a GPU may not support.
-func optional[T string | int | gonvml.Memory | gonvml.PciInfo | gonvml.BrandType | gonvml.EnableState | gonvml.DeviceAttributes | gonvml.Utilization](
+func optional[T string | int | gonvml.Memory | gonvml.PciInfo | gonvml.BrandType | gonvml.EnableState | gonvml.DeviceAttributes | gonvml.Utilization | gonvml.GpuFabricInfo](
 	l library, symbol string, call func() (T, gonvml.Return),
 ) (value T, known bool) {
 	if !l.has(symbol) {

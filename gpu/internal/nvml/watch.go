@@ -1,7 +1,7 @@
 package nvml
 
 import (
-	"encoding/binary"
+	"math"
 	"time"
 
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -30,10 +30,13 @@ func Watch(libraryPath string, uuids []string, report func(inventory.Observation
 	for _, uuid := range uuids {
 		device, ret := lib.DeviceGetHandleByUUID(uuid)
 		observation := inventory.Observation{UUID: uuid}
-		if ret == gonvml.SUCCESS {
+		switch ret {
+		case gonvml.SUCCESS:
 			devices[uuid] = device
 			observation.Deaf = events == nil || device.RegisterEvents(gonvml.EventTypeXidCriticalError, events) != gonvml.SUCCESS
-		} else {
+		case gonvml.ERROR_NOT_FOUND:
+			observation.Trouble = "NVML does not list it any more"
+		default:
 			observation.Trouble = ret.Error()
 		}
 		if err := report(observation); err != nil {
@@ -61,10 +64,14 @@ func awaitXids(events gonvml.EventSet, devices map[string]gonvml.Device, report 
 			events = nil
 			continue
 		}
+		var instance *int
+		if event.GpuInstanceId != math.MaxUint32 {
+			instance = new(int(event.GpuInstanceId))
+		}
 		// A GPU that has fallen off the bus no longer tells its UUID.
 		for uuid, device := range devices {
 			if device == event.Device {
-				if err := report(inventory.Observation{UUID: uuid, Xid: event.EventData}); err != nil {
+				if err := report(inventory.Observation{UUID: uuid, Xid: event.EventData, GPUInstance: instance}); err != nil {
 					return err
 				}
 			}
@@ -75,7 +82,9 @@ func awaitXids(events gonvml.EventSet, devices map[string]gonvml.Device, report 
 }
 
 func (l library) sample(uuid string, device gonvml.Device) inventory.Observation {
-	observation := inventory.Observation{UUID: uuid, Trouble: l.trouble(device), Load: &inventory.Load{}}
+	var condition inventory.GPU
+	l.addCondition(&condition, device)
+	observation := inventory.Observation{UUID: uuid, Trouble: condition.Trouble, Load: &inventory.Load{}}
 	if memory, known := optional(l, "nvmlDeviceGetMemoryInfo", device.GetMemoryInfo); known {
 		observation.Load.UsedBytes = &memory.Used
 	}
@@ -83,26 +92,4 @@ func (l library) sample(uuid string, device gonvml.Device) inventory.Observation
 		observation.Load.BusyPercent = &rates.Gpu
 	}
 	return observation
-}
-
-// trouble returns why a GPU should take no new work, or "".
-func (l library) trouble(device gonvml.Device) string {
-	if l.has("nvmlDeviceGetMemoryInfo") {
-		if _, ret := device.GetMemoryInfo(); ret == gonvml.ERROR_GPU_IS_LOST || ret == gonvml.ERROR_RESET_REQUIRED || ret == gonvml.ERROR_UNKNOWN {
-			return ret.Error()
-		}
-	}
-	if l.has("nvmlDeviceGetFieldValues") {
-		fields := []gonvml.FieldValue{{FieldId: gonvml.FI_DEV_GET_GPU_RECOVERY_ACTION}}
-		if device.GetFieldValues(fields) == gonvml.SUCCESS && gonvml.Return(fields[0].NvmlReturn) == gonvml.SUCCESS &&
-			binary.LittleEndian.Uint32(fields[0].Value[:]) != uint32(gonvml.GPU_RECOVERY_ACTION_NONE) {
-			return "the driver asks for a reset or another recovery action"
-		}
-	}
-	if l.has("nvmlDeviceGetRemappedRows") {
-		if _, _, _, failed, ret := device.GetRemappedRows(); ret == gonvml.SUCCESS && failed {
-			return "the driver failed to remap a damaged memory row"
-		}
-	}
-	return ""
 }

@@ -1,0 +1,102 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"nvshim/cmd/internal/text"
+	"nvshim/gpu/deviceplugin"
+)
+
+// releaseTimeout outlasts a probe that is under way and the one that follows it.
+const releaseTimeout = 3 * time.Minute
+
+type outages struct {
+	Unhealthy []deviceplugin.Outage `json:"unhealthy"`
+}
+
+func healthCommand() *cobra.Command {
+	var file string
+	cmd := &cobra.Command{
+		Use:   "health",
+		Short: "List the GPUs that the device plugin keeps out of service",
+		Long: `List the GPUs and MIG devices that the device plugin keeps out of service, and why.
+Run it on the node or in the plugin's pod. The exit status is 3 if there are any.`,
+		Example: "  nvshim health\n  sudo nvshim health clear 0",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			unhealthy, err := deviceplugin.Outages(file)
+			if err != nil {
+				return err
+			}
+			if err := show(cmd, outages{Unhealthy: unhealthy}, tabulateOutages); err != nil || len(unhealthy) == 0 {
+				return err
+			}
+			return errFinding
+		},
+	}
+	cmd.PersistentFlags().StringVar(&file, "health-file", cmp.Or(os.Getenv("HEALTH_FILE"), deviceplugin.DefaultHealthFile), "the plugin's file of the same flag")
+	addJSONFlag(cmd)
+	cmd.AddCommand(&cobra.Command{
+		Use:   "clear DEVICE",
+		Short: "Return a GPU or MIG device to service",
+		Long: `Return a GPU or MIG device to service, without a reset and without waiting. Name it by
+the index, UUID or bus id that "nvshim health" shows. The plugin probes it at once.
+If it fails that probe, it stays out and the exit status is 3. This needs root.`,
+		Example: "  sudo nvshim health clear 0\n  kubectl exec --namespace kube-system PLUGIN_POD -- nvshim health clear 0",
+		Args:    cobra.ExactArgs(1),
+		RunE:    func(cmd *cobra.Command, args []string) error { return clearOutage(cmd, file, args[0]) },
+	})
+	return cmd
+}
+
+func tabulateOutages(t *table, report outages) {
+	if len(report.Unhealthy) == 0 {
+		t.row("The device plugin keeps no GPU out of service.")
+		return
+	}
+	t.row("INDEX", "UUID", "BUS ID", "SINCE", "RETURNS AFTER", "REASON")
+	for _, o := range report.Unhealthy {
+		until := "a passed probe"
+		if o.NeedsReset {
+			until = "a reset"
+		}
+		t.row(o.Index, o.UUID, cmp.Or(o.BusID, unknown), o.Since.Format(time.RFC3339), until, o.Reason)
+	}
+}
+
+func clearOutage(cmd *cobra.Command, file, id string) error {
+	unhealthy, err := deviceplugin.Outages(file)
+	if err != nil {
+		return err
+	}
+	named := slices.DeleteFunc(unhealthy, func(o deviceplugin.Outage) bool { return !o.IsNamed(id) })
+	if len(named) == 0 {
+		return fmt.Errorf(`no device named %.80q is out of service: "nvshim health" lists those that are`, id)
+	}
+	if len(named) > 1 {
+		return fmt.Errorf(`%d devices that are out of service go by %.80q: name one by the UUID that "nvshim health" shows`, len(named), id)
+	}
+
+	ctx, cancel := context.WithTimeout(cmd.Context(), releaseTimeout)
+	defer cancel()
+	probed, err := deviceplugin.Release(ctx, file, named[0])
+	news := "is back in service."
+	switch {
+	case errors.Is(err, deviceplugin.ErrStillFaulty):
+		news, err = `has failed a probe and stays out. "nvshim doctor" says what is wrong with it.`, errFinding
+	case err != nil:
+		return err
+	case !probed:
+		news = "is no longer marked unhealthy. No device plugin is running, and the next one will probe it."
+	}
+	_, printErr := fmt.Fprintln(cmd.OutOrStdout(), text.Printable(named[0].UUID), news)
+	return cmp.Or(printErr, err)
+}

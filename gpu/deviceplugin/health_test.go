@@ -1,0 +1,112 @@
+package deviceplugin
+
+import (
+	"os"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/kernel"
+)
+
+// probed returns the inventory of a host with one GPU, which has one MIG device.
+func probed(change func(*inventory.Inventory)) *inventory.Inventory {
+	inv := &inventory.Inventory{
+		Begun: inventory.Now(),
+		GPUs:  []inventory.GPU{{UUID: "GPU-a", BusID: "0000:06:00.0", MIG: []inventory.MIGDevice{{UUID: "MIG-a", GPUInstance: 3}}}},
+	}
+	inv.Facts.Kernel = inventory.KernelFacts{BootID: "first", ModuleLoad: 1, Bindings: []kernel.Binding{{BusID: "0000:06:00.0", Inode: 1}}}
+	if change != nil {
+		change(inv)
+	}
+	return inv
+}
+
+func TestWhatReturnsADeviceToService(t *testing.T) {
+	review := func(change func(*inventory.Inventory)) func(*health) {
+		return func(h *health) { h.review(probed(change)) }
+	}
+	xid := func(number uint64, instance *int) func(*health) {
+		return func(h *health) { h.takeXid("GPU-a", number, instance) }
+	}
+	wait := func(h *health) {
+		for uuid, f := range h.faults {
+			f.Since = f.Since.Add(-h.quiet - time.Second)
+			h.faults[uuid] = f
+		}
+	}
+	release := func(h *health) { h.released["GPU-a"] = inventory.Now() }
+	pass := review(nil)
+	rebound := review(func(inv *inventory.Inventory) { inv.Facts.Kernel.Bindings[0].Inode = 2 })
+	asksForReset := review(func(inv *inventory.Inventory) { inv.GPUs[0].Trouble, inv.GPUs[0].AsksForReset = "reset me", true })
+	lost := review(func(inv *inventory.Inventory) { inv.GPUs = []inventory.GPU{{BusID: "0000:06:00.0", Fault: "lost"}} })
+
+	for _, c := range []struct {
+		claim string
+		steps []func(*health)
+		out   []string
+	}{
+		{"a probe alone does not", []func(*health){xid(48, nil), pass}, []string{"GPU-a"}},
+		{"time and a probe do", []func(*health){xid(48, nil), wait, pass}, nil},
+		{"a relapse takes longer", []func(*health){xid(48, nil), wait, pass, xid(48, nil), wait, pass}, []string{"GPU-a"}},
+		{"time does not if a reset is needed", []func(*health){xid(95, nil), wait, pass}, []string{"GPU-a"}},
+		{"time does not if a later Xid needs a reset", []func(*health){xid(48, nil), xid(95, nil), xid(48, nil), wait, pass}, []string{"GPU-a"}},
+		{"being lost for a while is no reset", []func(*health){xid(95, nil), wait, lost, pass}, []string{"GPU-a"}},
+		{"a new binding does", []func(*health){xid(95, nil), rebound}, nil},
+		{"the end of the driver's own request for a reset does", []func(*health){xid(95, nil), asksForReset, pass}, nil},
+		{"an operator does", []func(*health){xid(95, nil), release, pass}, nil},
+		{"an operator does not against the driver", []func(*health){xid(95, nil), release, asksForReset}, []string{"GPU-a"}},
+		{"a refused release does not count later", []func(*health){xid(95, nil), release, lost, pass}, []string{"GPU-a"}},
+		{"a release does not cover a later Xid", []func(*health){xid(48, nil), release, xid(95, nil), pass}, []string{"GPU-a"}},
+		{"a MIG device waits by itself", []func(*health){xid(48, new(3)), pass}, []string{"MIG-a"}},
+		{"a MIG device returns by itself", []func(*health){xid(48, new(3)), wait, pass}, nil},
+		{"an unknown instance stands for the whole GPU", []func(*health){xid(48, new(4))}, []string{"GPU-a"}},
+		{"a destroyed MIG device is forgotten", []func(*health){xid(48, new(3)), review(func(inv *inventory.Inventory) { inv.GPUs[0].MIG = nil })}, nil},
+	} {
+		t.Run(c.claim, func(t *testing.T) {
+			h, err := loadHealth(t.TempDir()+"/health.json", time.Minute)
+			require.NoError(t, err)
+			pass(h)
+			for _, step := range c.steps {
+				step(h)
+			}
+			require.NoError(t, h.save())
+			outages, err := Outages(h.path)
+			require.NoError(t, err)
+			var out []string
+			for _, outage := range outages {
+				out = append(out, outage.UUID)
+			}
+			require.Equal(t, c.out, out)
+		})
+	}
+}
+
+func TestARequestThatWasLeftBehindReleasesNoLaterFault(t *testing.T) {
+	h, err := loadHealth(t.TempDir()+"/health.json", time.Minute)
+	require.NoError(t, err)
+	h.review(probed(nil))
+	h.takeXid("GPU-a", 95, nil)
+	request := h.path + requestsSuffix + "/GPU-a"
+	require.NoError(t, writeFile(request, []byte(requestText(time.Now().Add(-time.Hour)))))
+	require.False(t, h.serveRequests())
+	_, err = os.Stat(request)
+	require.ErrorIs(t, err, os.ErrNotExist)
+	h.review(probed(nil))
+	require.Contains(t, h.faults, "GPU-a")
+}
+
+func TestNoXidIsBothIgnoredAndInNeedOfAReset(t *testing.T) {
+	for _, xid := range DefaultIgnoredXids() {
+		require.False(t, needsReset(xid), xid)
+	}
+	require.Subset(t, DefaultIgnoredXids(), []uint64{13, 31, 43, 45, 68, 94}, "those of the last release")
+}
+
+func TestEachComputeCapabilityHasItsFamily(t *testing.T) {
+	for arch, expected := range map[string]string{"7.0": "volta", "7.5": "turing", "8.9": "ada-lovelace", "12.0": "blackwell", "13.0": "rubin", "": ""} {
+		require.Equal(t, expected, family(arch), arch)
+	}
+}

@@ -1,0 +1,69 @@
+package deviceplugin
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+
+	"github.com/moby/sys/atomicwriter"
+)
+
+const healthFormat = 1
+
+type healthFile struct {
+	Format int `json:"format"`
+	// Faults are those of whole GPUs, and MIGFaults those of single MIG devices. They are
+	// apart because earlier releases take each key of Faults for a GPU's UUID.
+	Faults    map[string]fault `json:"faults"`
+	MIGFaults map[string]fault `json:"migFaults,omitempty"`
+}
+
+// readFaults returns the faults by UUID. It fails on a file that it cannot read, since
+// going on would clear faults unchecked.
+func readFaults(path string) (map[string]fault, error) {
+	faults := map[string]fault{}
+	content, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return faults, nil
+	}
+	var file healthFile
+	if err == nil {
+		err = json.Unmarshal(content, &file)
+	}
+	if err == nil && file.Format != healthFormat {
+		err = fmt.Errorf("its format is %d, not %d", file.Format, healthFormat)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot read %s (%w): remove it to forget which GPUs were faulty", path, err)
+	}
+	maps.Copy(faults, file.Faults)
+	maps.Copy(faults, file.MIGFaults)
+	return faults, nil
+}
+
+func writeFaults(path string, faults map[string]fault) error {
+	file := healthFile{Format: healthFormat, Faults: map[string]fault{}, MIGFaults: map[string]fault{}}
+	for uuid, f := range faults {
+		if uuid == f.GPU.UUID {
+			file.Faults[uuid] = f
+		} else {
+			file.MIGFaults[uuid] = f
+		}
+	}
+	content, err := json.Marshal(file)
+	if err != nil {
+		return err
+	}
+	return writeFile(path, content)
+}
+
+func writeFile(path string, content []byte) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return err
+	}
+	return atomicwriter.WriteFile(path, content, 0o644)
+}

@@ -1,0 +1,105 @@
+package driver
+
+import (
+	"path"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"nvshim/gpu/internal/platform"
+)
+
+// A prefix is a folder that holds a driver of its own, in lib64, bin, share and the like.
+// Nobody has told us to trust what is there, and the probe runs it as root, so a prefix is
+// searched only as far as nobody but root can write to it.
+
+// usualPrefixes are where cloud providers mount the driver.
+func usualPrefixes() []string {
+	return []string{"/usr/local/nvidia", "/home/kubernetes/bin/nvidia"}
+}
+
+// prefixOf returns the folder that a library folder such as /opt/nvidia/lib64 lies in.
+// It returns "" for a folder of another name, and for the system's own.
+func prefixOf(libraryFolder string) string {
+	folder := strings.TrimSuffix(path.Clean(libraryFolder), "/"+platform.Triplet)
+	prefix := path.Dir(folder)
+	if base := path.Base(folder); (base != "lib" && base != "lib64") || prefix == "/" || prefix == "/usr" {
+		return ""
+	}
+	return prefix
+}
+
+// addPrefixes adds the usual prefixes, and those of the folders in which libraries are
+// sought already.
+func (s *Search) addPrefixes(version string) {
+	var prefixes []Place
+	for _, folder := range usualPrefixes() {
+		prefixes = append(prefixes, Place{Root: s.Root, Folder: folder})
+	}
+	for _, place := range s.Places[Library] {
+		if prefix := (Place{Root: place.Root, Folder: prefixOf(place.Folder)}); prefix.Folder != "" && !slices.Contains(prefixes, prefix) && place.resolve(NVML+"."+version) != "" {
+			prefixes = append(prefixes, prefix)
+		}
+	}
+	for _, prefix := range prefixes {
+		// Its stamp shows when it appears or is mounted over.
+		s.watched = append(s.watched, path.Join(prefix.Root, prefix.Folder))
+		if prefix.resolve("") == "" {
+			continue
+		}
+		add := func(kind Kind, folders ...string) {
+			for _, folder := range folders {
+				s.Places[kind] = append(s.Places[kind], Place{Root: prefix.Root, Folder: path.Join(prefix.Folder, folder), OnlyIfRoots: true})
+			}
+		}
+		add(Library, "lib64", "lib", "lib/"+platform.Triplet, "lib64/vdpau", "lib/vdpau")
+		add(Library32, "lib32", "lib", "lib/"+platform.Triplet32)
+		add(Tool, "bin", "sbin")
+		add(Firmware, "firmware/nvidia/"+version, "lib/firmware/nvidia/"+version)
+		add(Shared, sharedSubfolders("/share", "/etc", "/")...)
+	}
+}
+
+// writableByOthers returns the first of file and the folders above it that someone other
+// than root can change, or "".
+func writableByOthers(file string) string {
+	for ; ; file = path.Dir(file) {
+		var stat unix.Stat_t
+		var filesystem unix.Statfs_t
+		if unix.Stat(file, &stat) != nil || unix.Statfs(file, &filesystem) != nil {
+			return file
+		}
+		othersWrite := stat.Uid != 0 || stat.Mode&0o022 != 0
+		if othersWrite && filesystem.Flags&unix.ST_RDONLY == 0 {
+			return file
+		}
+		if file == "/" {
+			return ""
+		}
+	}
+}
+
+// distrusted finds an NVML that the search has passed over, and the file or folder that
+// is the reason.
+func (s Search) distrusted(version string) (place Place, culprit string) {
+	for _, place := range s.Places[Library] {
+		if culprit := place.whoElseWrites(NVML + "." + version); place.OnlyIfRoots && culprit != "" {
+			return place, culprit
+		}
+	}
+	return Place{}, ""
+}
+
+// whoElseWrites is writableByOthers for an entry, by its name and by where its links lead.
+// It returns "" if there is no such entry.
+func (p Place) whoElseWrites(name string) string {
+	resolved := Place{Root: p.Root, Folder: p.Folder}.resolve(name)
+	if resolved == "" {
+		return ""
+	}
+	if culprit := writableByOthers(resolved); culprit != "" || p.Root != "/" {
+		return culprit
+	}
+	return writableByOthers(p.Folder)
+}

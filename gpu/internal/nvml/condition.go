@@ -1,0 +1,61 @@
+package nvml
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"nvshim/gpu/internal/inventory"
+)
+
+// addCondition fills in what the driver has to say about a GPU's health.
+func (l library) addCondition(gpu *inventory.GPU, device gonvml.Device) {
+	_, ret := l.memoryInfo(device)
+	switch action := l.recoveryAction(device); {
+	case ret == gonvml.ERROR_GPU_IS_LOST || ret == gonvml.ERROR_UNKNOWN:
+		gpu.Trouble = ret.Error()
+	case ret == gonvml.ERROR_RESET_REQUIRED:
+		gpu.Trouble, gpu.AsksForReset = ret.Error(), true
+	case action == gonvml.GPU_RECOVERY_ACTION_RECOVER_IMEX_DOMAIN:
+		// Every GPU of the domain says this at once, and each still computes.
+		gpu.Advice = "the driver asks for its IMEX domain to be recovered"
+	case action != gonvml.GPU_RECOVERY_ACTION_NONE:
+		gpu.Trouble, gpu.AsksForReset = "the driver asks for a reset or another recovery action", action != gonvml.GPU_RECOVERY_ACTION_DRAIN_P2P
+	}
+	if gpu.Trouble == "" && l.has("nvmlDeviceGetRemappedRows") {
+		if _, _, _, failed, ret := device.GetRemappedRows(); ret == gonvml.SUCCESS && failed {
+			gpu.Trouble = "the driver failed to remap a damaged memory row"
+		}
+	}
+}
+
+func (l library) memoryInfo(device gonvml.Device) (gonvml.Memory, gonvml.Return) {
+	if !l.has("nvmlDeviceGetMemoryInfo") {
+		return gonvml.Memory{}, gonvml.ERROR_FUNCTION_NOT_FOUND
+	}
+	return device.GetMemoryInfo()
+}
+
+// recoveryAction is none on drivers before 565, which lack the field.
+func (l library) recoveryAction(device gonvml.Device) gonvml.DeviceGpuRecoveryAction {
+	fields := []gonvml.FieldValue{{FieldId: gonvml.FI_DEV_GET_GPU_RECOVERY_ACTION}}
+	if !l.has("nvmlDeviceGetFieldValues") || device.GetFieldValues(fields) != gonvml.SUCCESS || gonvml.Return(fields[0].NvmlReturn) != gonvml.SUCCESS {
+		return gonvml.GPU_RECOVERY_ACTION_NONE
+	}
+	return gonvml.DeviceGpuRecoveryAction(binary.LittleEndian.Uint32(fields[0].Value[:]))
+}
+
+// fabric returns the value for GPU.Fabric.
+func (l library) fabric(device gonvml.Device) string {
+	info, known := optional(l, "nvmlDeviceGetGpuFabricInfo", device.GetGpuFabricInfo)
+	switch status := gonvml.Return(info.Status); {
+	case !known || info.State == gonvml.GPU_FABRIC_STATE_NOT_SUPPORTED:
+		return ""
+	case info.State != gonvml.GPU_FABRIC_STATE_COMPLETED:
+		return "waiting for the fabric manager"
+	case status != gonvml.SUCCESS:
+		return fmt.Sprintf("refused by the fabric manager (%v)", status)
+	}
+	return inventory.FabricReady
+}
