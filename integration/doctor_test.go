@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"os"
+	"os/exec"
 	"strings"
 	"testing"
 	"time"
@@ -93,6 +94,18 @@ func TestDoctorNamesEachBreakOfTheChainAndItsFix(t *testing.T) {
 			`warn libraries: the module is 550.990.07, .* of 551.1 => re`: replacing(simgpu.LibraryDir()+"/libnvidia-ml.so.551.1", "newer"),
 			`fail GPUs: GPU 2 is not usable \(GPU is lost\)`:              func() func() { return h.fault(simgpu.LostGPU, 2) },
 			`fail GPUs: GPU 1 is not usable \(the driver asks for a res`:  func() func() { return h.fault(simgpu.NeedsReset, 1) },
+			`fail fabric: .* has NVSwitches and no fabric manager is running`: func() func() {
+				h.write("/proc/driver/nvidia-nvswitch/devices/0000:c0:00.0/information", "")
+				return func() {
+					h.NoError(shell.Copy("/tmp/nv-fabricmanager", debianRoot+"/usr/bin/sleep"))
+					manager := exec.Command("/tmp/nv-fabricmanager", "1000")
+					h.NoError(manager.Start())
+					h.Regexp("ok +fabric +the fabric manager is running", h.must("nvshim", "doctor"))
+					h.NoError(errors.Join(manager.Process.Kill(), os.RemoveAll("/proc/driver/nvidia-nvswitch")))
+					_ = manager.Wait()
+				}
+			},
+			`fail GPU health: cannot read .*health.json`: replacing(healthFile, "{"),
 			`fail device nodes: /dev/nvidia-uvm is not the device`: func() func() {
 				h.NoError(errors.Join(os.Remove("/dev/nvidia-uvm"), os.Mkdir("/dev/nvidia-uvm", 0o755)))
 				return func() { h.NoError(os.Remove("/dev/nvidia-uvm")) }

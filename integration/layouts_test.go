@@ -28,6 +28,19 @@ func (h *host) install(layout simgpu.Layout, readOnlyTree string) {
 	}
 }
 
+const cloudPrefix = "/usr/local/nvidia"
+
+// inPrefix is the layout of a driver that has a folder to itself.
+func inPrefix(root string) simgpu.Layout {
+	return simgpu.Layout{Root: root, Libraries: "lib64", Tools: "bin", Firmware: "firmware", Shared: "share"}
+}
+
+func (h *host) addToLinkerCache(folder string) {
+	h.Helper()
+	h.write("/etc/ld.so.conf.d/driver.conf", folder+"\n")
+	h.must("ldconfig")
+}
+
 // installAsDebian splits the libraries, and reaches files through alternatives.
 func (h *host) installAsDebian(root string) {
 	h.Helper()
@@ -92,8 +105,25 @@ func TestEachHostLayoutServesADebianStyleImage(t *testing.T) {
 		"GKE": func(h *host) {
 			const root = "/home/kubernetes/bin/nvidia"
 			h.install(simgpu.Layout{Root: root, Libraries: "lib64", Tools: "bin", Firmware: "firmware", Shared: "/", VulkanLibrary: "/usr/local/nvidia/lib64/libGLX_nvidia.so.0"}, root)
+		},
+		"a root named in NVIDIA's settings": func(h *host) {
+			const root = "/opt/nvidia"
+			h.install(inPrefix(root), root)
 			h.Contains(h.refusal(gpus("0")), "say where they are in the driver_root or search_paths setting")
 			h.write("/etc/nvidia-container-runtime/config.toml", fmt.Sprintf("[nvidia-container-cli]\nroot = %q\n", root))
+		},
+		"a mount at /usr/local/nvidia": func(h *host) { h.install(inPrefix(cloudPrefix), cloudPrefix) },
+		"a mount at /usr/local/nvidia, in the linker cache": func(h *host) {
+			h.install(inPrefix(cloudPrefix), cloudPrefix)
+			h.addToLinkerCache(cloudPrefix + "/lib64")
+		},
+		"another prefix in the linker cache": func(h *host) {
+			h.install(inPrefix("/opt/nvidia"), "")
+			h.addToLinkerCache("/opt/nvidia/lib64")
+		},
+		"another prefix whose libraries are in search_paths": func(h *host) {
+			h.install(inPrefix("/opt/nvidia"), "")
+			h.configure(`search_paths = ["/opt/nvidia/lib64"]`)
 		},
 		"Talos": func(h *host) {
 			h.install(simgpu.Layout{Libraries: "/usr/local/glibc/usr/lib", Tools: "/usr/local/bin", Firmware: "/usr/lib/firmware", Shared: "/usr/local/share"}, "/usr/local")
@@ -115,6 +145,48 @@ func TestEachHostLayoutServesADebianStyleImage(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAPrefixIsSearchedOnlyWhereRootAloneCanWrite(t *testing.T) {
+	onPlainHost(t, func(h *host) {
+		h.NoError(simgpu.LoadModule(simgpu.Version))
+		h.install(inPrefix(cloudPrefix), "")
+		for _, c := range []struct{ culprit, loosen, tighten string }{
+			{cloudPrefix, "chown 1000", "chown 0"},
+			{"/usr/local", "chmod g+w", "chmod g-w"},
+			{cloudPrefix + "/lib64", "chmod o+w", "chmod o-w"},
+			{cloudPrefix + "/lib64/libnvidia-ml.so." + simgpu.Version, "chown 1000", "chown 0"},
+		} {
+			h.must("sh", "-c", c.loosen+" "+c.culprit)
+			h.Contains(h.refusal(gpus("0")), "is not used, because users other than root can write to "+c.culprit+":")
+			h.must("sh", "-c", c.tighten+" "+c.culprit)
+		}
+		h.Zero(simgpu.Inits())
+
+		h.must("chown", "1000", cloudPrefix+"/bin/nvidia-smi")
+		h.Contains(h.diagnose(), "warn libraries: nvidia-smi was not found, so containers will lack it")
+		h.configure(`driver_root = "` + cloudPrefix + `"`)
+		h.Contains(h.smi("0"), simgpu.GPUs()[0].UUID, "the operator's word is enough")
+	})
+}
+
+func TestLibrariesWithUnusualNamesAreInjected(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		for file, soname := range map[string]string{
+			"libnvcuextend.so." + simgpu.Version: "libnvcuextend.so", "libnvidia-vksc-core.so." + simgpu.Version: "libnvidia-vksc-core.so.1",
+			"libnvidia-nvvm.so.4.0.0": "libnvidia-nvvm.so.4", "libnvidia-nvvm.so.535.1.2": "libnvidia-nvvm.so.4",
+			"libnvsdm.so.1": "libnvsdm.so.1", "libibmad.so.5": "libibmad.so.5", "libibumad.so.3": "libibumad.so.3",
+		} {
+			h.compileLibrary(simgpu.LibraryDir()+"/"+file, soname)
+		}
+		const forManagement = "check load libnvsdm.so.1 libibmad.so.5 libibumad.so.3"
+		h.Equal(3, strings.Count(h.sh(forManagement, gpus("management.nvidia.com/gpu=all")), "=> /usr/lib/nvidia-host/lib/"))
+		h.Equal(3, strings.Count(h.sh("ldconfig; "+forManagement+"; true", gpus("all")), "cannot open"))
+
+		h.configure("strict_capabilities = true")
+		h.Contains(h.sh("check load libnvcuextend.so libnvidia-nvvm.so.4; ls /usr/lib/nvidia-host/lib", gpus("0")), "libnvidia-nvvm.so.4.0.0")
+		h.sh("check load libnvidia-vksc-core.so.1", gpus("0"), env("NVIDIA_DRIVER_CAPABILITIES=graphics"))
+	})
 }
 
 func TestAFullDriverSurvivesAnUpgradeUnderItsModule(t *testing.T) {

@@ -138,16 +138,18 @@ func (k *fakeKubelet) listed(resource string) []*api.Device {
 	return k.devices[resource]
 }
 
-// awaitHealth takes a letter for each device: H for healthy, U for unhealthy.
+// health returns a letter for each device: H for healthy, U for unhealthy.
+func (k *fakeKubelet) health(resource string) string {
+	var letters strings.Builder
+	for _, device := range k.listed(resource) {
+		letters.WriteString(device.GetHealth()[:1])
+	}
+	return letters.String()
+}
+
 func (k *fakeKubelet) awaitHealth(resource, expected string) {
 	k.h.Helper()
-	k.h.eventually(resource+" is "+expected, func() bool {
-		var actual strings.Builder
-		for _, device := range k.listed(resource) {
-			actual.WriteString(device.GetHealth()[:1])
-		}
-		return actual.String() == expected && k.client(resource) != nil
-	})
+	k.h.eventually(resource+" is "+expected, func() bool { return k.health(resource) == expected && k.client(resource) != nil })
 }
 
 func (k *fakeKubelet) allocate(resource string, ids ...string) (*api.ContainerAllocateResponse, error) {
@@ -283,11 +285,11 @@ func TestAnXidTakesOutItsGPUUntilAProbePasses(t *testing.T) {
 			_, metrics := httpGet(pluginHTTP + "/metrics")
 			return strings.Count(metrics, "nvshim_gpu_memory_used_bytes{") == 4
 		})
-		for index, xid := range []int{94, 109, 79} {
+		for index, xid := range []int{94, 48, 79} {
 			h.NoError(simgpu.RaiseXid(index, xid))
 		}
 		kubelet.awaitHealth(gpuResource, "HHUUUUHH")
-		h.Contains(p.log.String(), "is unhealthy: Xid 109")
+		h.Contains(p.log.String(), "is unhealthy: Xid 48")
 		p.stop()
 
 		// A probe would pass, but the GPUs have not been quiet for long enough.

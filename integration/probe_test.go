@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"strings"
 	"sync"
 	"testing"
@@ -134,9 +135,7 @@ func TestABurstOfStartsSharesOneProbe(t *testing.T) {
 		for i := range errs {
 			starts.Go(func() { _, errs[i] = ctrRun(gpus("0"), debianImage, fmt.Sprint("gpu", i), "nvidia-smi") })
 		}
-		h.eventually("all are waiting for the probe", func() bool {
-			return simgpu.Inits() > 0 && len(pidsOf(node.Shim+" -namespace default -id gpu")) == len(errs)
-		})
+		h.awaitProbeWaiters(len(errs))
 		h.Equal("not held up\n", h.run(debianImage, "plain", "sh", "-c", "echo not held up"))
 
 		h.NoError(simgpu.InitDelay.Clear())
@@ -195,8 +194,7 @@ func TestADriverInAnUnusualFolderIsFound(t *testing.T) {
 
 		h.configure("")
 		h.NoError(os.RemoveAll(views))
-		h.write("/etc/ld.so.conf.d/driver.conf", "/opt/driver/lib\n")
-		h.must("ldconfig")
+		h.addToLinkerCache("/opt/driver/lib")
 		h.Contains(h.smi("0"), simgpu.GPUs()[0].UUID, "through the host's linker cache")
 	})
 }
@@ -213,6 +211,31 @@ func TestALostGPUCostsOnlyItself(t *testing.T) {
 
 		h.NoError(errors.Join(simgpu.LostGPU.Clear(), simgpu.LoadModule(simgpu.Version)))
 		h.Contains(h.smi("1"), simgpu.GPUs()[1].UUID)
+	})
+}
+
+func TestTheProbesWarningsReachTheLogAndDoctor(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.installFullDriver()
+		h.NoError(errors.Join(simgpu.LoadUVM(simgpu.UVMMajor), os.MkdirAll("/dev/nvidia-uvm-tools/in-the-way", 0o755)))
+		h.write("/usr/bin/nvidia-modprobe", "#!/bin/sh\necho no such module\n")
+		const modeset, nodes = "cannot load nvidia-modeset, which Vulkan and displays need (no such module)", "cannot create the GPUs' device nodes"
+		h.sh("true", gpus("0"))
+		h.eventuallyLogged(modeset)
+		h.eventuallyLogged(nodes)
+		h.Regexp("warn probe: "+regexp.QuoteMeta(modeset)+".*"+nodes, h.diagnose())
+
+		h.NoError(simgpu.Crash.Set(1))
+		h.Regexp(regexp.QuoteMeta(modeset)+`.* ended without a result, saying "SIGSEGV`, h.nvshimFails(1, "probe"))
+	})
+}
+
+func TestUVMNodesAreForEveryoneWhateverTheModulesMode(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.NoError(simgpu.LoadModule(simgpu.Version, "DeviceFileMode: 432", "DeviceFileGID: 44"))
+		const modes, expected = "cd /dev; stat -c '%n %a %g' nvidiactl nvidia-uvm*", "nvidiactl 660 44\nnvidia-uvm 666 0\nnvidia-uvm-tools 666 0\n"
+		h.Equal(expected, h.sh(modes, gpus("0")))
+		h.Equal(expected, h.must("sh", "-c", modes))
 	})
 }
 

@@ -3,6 +3,7 @@
 package integration
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -133,6 +134,24 @@ func TestAMIGDeviceGetsItsOwnCapabilitiesAlone(t *testing.T) {
 	})
 }
 
+func TestAMIGProfileIsNamedByItsIDs(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.NoError(simgpu.LoadDRM(0))
+		// As on driver 470, the name does not tell the profile.
+		h.NoError(simgpu.FailingCall("nvmlDeviceGetName").Set(simgpu.NotSupported))
+		for _, variant := range []string{"", "+gfx", "-me", "+me.all"} {
+			slice := slice2g
+			slice.Variant = variant
+			h.NoError(simgpu.Partition(0, slice))
+			h.Equal(variant == "+gfx", h.sh("test -e /dev/dri/card1 && printf renders; true", gpus("0:0")) == "renders", variant)
+			h.Equal("2g.4gb"+variant, h.listed()[0].MIG[0].Profile)
+		}
+
+		h.NoError(errors.Join(simgpu.FailingCall("nvmlDeviceGetName").Clear(), simgpu.FailingCall("nvmlDeviceGetGpuInstanceById").Set(simgpu.NotSupported)))
+		h.Contains(h.must("nvshim", "probe"), "MIG 2g.4gb ", "the name is the last resort")
+	})
+}
+
 func TestManagingMIGNeedsPrivilegeAndCoversOnlyTheGrantedGPUs(t *testing.T) {
 	onGPUHost(t, func(h *host) {
 		config := env("NVIDIA_MIG_CONFIG_DEVICES=all")
@@ -161,6 +180,8 @@ func TestIMEXChannelsAreGivenByNumber(t *testing.T) {
 			h.Equal(nothing, h.sh(list, gpus("0"), channels(value)), value)
 		}
 		h.Contains(h.refusal(gpus("0"), channels("1048576")), `unknown IMEX channel "1048576"`)
+		h.Contains(h.refusal(gpus("0"), channels("5000")), "the driver has no IMEX channel 5000: use one from 0 to 2047")
+		h.NoFileExists("/dev/nvidia-caps-imex-channels/channel5000")
 
 		h.configure(`imex_channels = "existing"`)
 		h.Equal(seven, h.sh(list, gpus("0"), channels("7")))

@@ -50,7 +50,12 @@ func Missing() []string {
 
 // CNIDir returns the folder of the CNI plugins, or "".
 func CNIDir() string {
-	for _, folder := range append(filepath.SplitList(os.Getenv("PATH")), "/opt/cni/bin", "/usr/lib/cni") {
+	folders := []string{"/opt/cni/bin"}
+	// Debian and conda-forge both put them in lib/cni, beside bin.
+	for _, bin := range filepath.SplitList(os.Getenv("PATH")) {
+		folders = append(folders, bin, filepath.Join(bin, "../lib/cni"))
+	}
+	for _, folder := range folders {
 		if _, err := os.Stat(folder + "/host-local"); err == nil {
 			return folder
 		}

@@ -14,7 +14,8 @@ static const struct gpu *gpu_with_id(uint32_t id)
 	return id & 0xff ? NULL : gpu_at((id >> 8) - 1);
 }
 
-// A GPU is attached while any process holds it. nvidia-smi resets no GPU that is.
+// A GPU counts as attached, and as in use, while any process holds it. nvidia-smi resets no
+// GPU that is in use.
 static bool is_attached(const struct gpu *gpu)
 {
 	return gpu && is_held(gpu);
@@ -129,11 +130,12 @@ struct id_info {
 
 static enum status get_id_info(const struct object *client, void *parameters)
 {
+	enum { IN_USE = 1 };
 	struct id_info *p = parameters;
 	const struct gpu *gpu = gpu_with_id(p->id);
 	if (!is_attached(gpu))
 		return INVALID_ARGUMENT;
-	*p = (struct id_info){.id = p->id, .device_instance = gpu->index, .name = p->name, .board_id = p->id, .gpu_instance = gpu->index, .numa_node = -1};
+	*p = (struct id_info){.id = p->id, .flags = IN_USE, .device_instance = gpu->index, .name = p->name, .board_id = p->id, .gpu_instance = gpu->index, .numa_node = -1};
 	return OK;
 }
 

@@ -75,7 +75,11 @@ EXPORT FILE *fopen(const char *path, const char *mode)
 		return fopencookie(NULL, mode, (cookie_io_functions_t){.write = bind_gpu});
 	FILE *file = ((FILE *(*)(const char *, const char *))dlsym(RTLD_NEXT, "fopen"))(path, mode);
 	int fd = file || errno != ENXIO ? -1 : open_node(path, O_RDONLY, 0, NULL);
-	return fd < 0 ? file : fdopen(fd, "r");
+	if (fd < 0)
+		return file;
+	// No client is behind that stream, so it does not put the GPU in use.
+	fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
+	return fdopen(fd, "r");
 }
 
 EXPORT int close(int fd)
