@@ -93,15 +93,45 @@ type Containerd struct {
 
 // StartContainerd returns when the daemon accepts connections.
 func StartContainerd(config string) (*Containerd, error) {
-	if err := shell.WriteFile(configFile, config, 0o644); err != nil {
+	return Places{Config: configFile, Address: Address, Log: LogFile}.start(config)
+}
+
+// Places are the files by which a containerd is known.
+type Places struct {
+	Config, Address, Log string
+}
+
+// PlacesIn returns those of the containerd that StartContainerdIn starts.
+func PlacesIn(dir string) Places {
+	return Places{Config: dir + "/config.toml", Address: dir + "/containerd.sock", Log: dir + "/containerd.log"}
+}
+
+// StartContainerdIn starts a daemon without CRI that keeps its config, socket and
+// state in dir, so that it can run beside the machine's own.
+func StartContainerdIn(dir string) (*Containerd, error) {
+	places := PlacesIn(dir)
+	return places.start(fmt.Sprintf(`version = 2
+root = %q
+state = %q
+imports = []
+disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.nri.v1.nri", "io.containerd.internal.v1.opt"]
+[grpc]
+address = %[3]q
+[ttrpc]
+address = %[4]q
+`, dir+"/root", dir+"/state", places.Address, places.Address+".ttrpc"))
+}
+
+func (p Places) start(config string) (*Containerd, error) {
+	if err := shell.WriteFile(p.Config, config, 0o644); err != nil {
 		return nil, err
 	}
-	log, err := os.OpenFile(LogFile, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
+	log, err := os.OpenFile(p.Log, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
 	if err != nil {
 		return nil, err
 	}
 	defer log.Close()
-	c := &Containerd{cmd: exec.Command("containerd", "--config", configFile), exited: make(chan struct{})}
+	c := &Containerd{cmd: exec.Command("containerd", "--config", p.Config), exited: make(chan struct{})}
 	c.cmd.Stdout, c.cmd.Stderr = log, log
 	if err := c.cmd.Start(); err != nil {
 		return nil, err
@@ -112,7 +142,7 @@ func StartContainerd(config string) (*Containerd, error) {
 	}()
 
 	for timeout := time.After(time.Minute); ; {
-		if conn, err := net.Dial("unix", Address); err == nil {
+		if conn, err := net.Dial("unix", p.Address); err == nil {
 			return c, conn.Close()
 		}
 		select {
@@ -121,7 +151,8 @@ func StartContainerd(config string) (*Containerd, error) {
 		case <-c.exited:
 		case <-timeout:
 		}
-		output, _ := os.ReadFile(LogFile)
+		_ = c.cmd.Process.Kill()
+		output, _ := os.ReadFile(p.Log)
 		return nil, fmt.Errorf("containerd did not come up:\n%s", output)
 	}
 }

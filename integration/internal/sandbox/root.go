@@ -45,6 +45,11 @@ func (b *rootBuilder) mount(source, target, kind string, flags uintptr, data str
 	b.do(func() error { return Mount(source, newRoot+target, kind, flags, data) })
 }
 
+func (b *rootBuilder) share(source, target string) {
+	b.mount(source, target, "", unix.MS_BIND, "")
+	b.mount("", target, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, "")
+}
+
 func (b *rootBuilder) overlay(dir string) {
 	layer := filepath.Join(scratch, "layers", filepath.Base(dir))
 	b.do(func() error { return os.MkdirAll(layer+"/upper", 0o755) })
@@ -57,6 +62,18 @@ func buildRoot(s setup) error {
 	workDir, err := os.Getwd()
 	b := rootBuilder{err: err}
 	b.do(func() error { return Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") })
+	// A shared folder may be one that the scratch space is about to cover.
+	sources := make([]string, len(s.Shared))
+	for i, dir := range s.Shared {
+		b.do(func() error {
+			fd, err := unix.Open(dir, unix.O_PATH|unix.O_CLOEXEC, 0)
+			if err != nil {
+				return fmt.Errorf("share %s: %w", dir, err)
+			}
+			sources[i] = fmt.Sprint("/proc/self/fd/", fd)
+			return nil
+		})
+	}
 	b.do(func() error { return Mount("tmpfs", scratch, "tmpfs", 0, "mode=755") })
 	// One overlay serves /usr and /var, so that hard links between them work.
 	b.overlay("/")
@@ -76,10 +93,18 @@ func buildRoot(s setup) error {
 		b.mount("sysfs", prefix+"/sys", "sysfs", 0, "")
 	}
 	b.devices()
+	for _, path := range s.Devices {
+		b.do(func() error { return copyDevice(path, newRoot+path) })
+	}
+	if s.KernelMounts {
+		b.do(keepKernelMounts)
+	}
 	b.cgroups(s)
-	for _, dir := range s.Shared {
-		b.mount(dir, dir, "", unix.MS_BIND, "")
-		b.mount("", dir, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, "")
+	for i, dir := range s.Shared {
+		b.share(sources[i], dir)
+	}
+	if s.ShowMachine {
+		b.share("/", MachineRoot)
 	}
 
 	b.do(func() error { return os.Chdir(newRoot) })

@@ -35,7 +35,18 @@ type Config struct {
 	Shared []string
 	// CgroupV2 hides the v1 hierarchies of a machine that has both.
 	CgroupV2 bool
+	// Devices are character devices of the machine that the sandbox's /dev has too.
+	Devices []string
+	// KernelMounts keeps what is mounted below the machine's /proc and /sys, so that
+	// the kernel looks the same inside. Cgroups and sysctls stay the sandbox's own.
+	KernelMounts bool
+	// ShowMachine shows the machine's root filesystem, read-only, at MachineRoot.
+	ShowMachine bool
 }
+
+// MachineRoot serves as the lower layer of further overlays. The sandbox's own root
+// may not, because the kernel stacks overlays only two deep.
+const MachineRoot = "/run/machine"
 
 // setup is what Run tells the sandbox's init.
 type setup struct {
