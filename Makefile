@@ -163,11 +163,15 @@ test-upgrade: build $(BED_TOOLS) ## Replace the programs of the git revision FRO
 test-gpu: bin/gputest.tar.gz ## Pack bin/gputest.tar.gz, which checks a host's real GPUs, and run it here
 	$(SUDO) $(TOOLS)/gputest/gputest || test $$? = 3
 
-bin/gputest.tar.gz: build $(CONTAINERD)/containerd $(TOOLS)/static-runc-$(RUNC_VERSION)/runc
+# The integration tests rehearse it.
+test-integration test-race: bin/gputest
+bin/gputest: FORCE
+	CGO_ENABLED=0 $(GO) build -trimpath -ldflags '-s -w' -o $@ ./integration/gputest
+
+bin/gputest.tar.gz: build bin/gputest $(CONTAINERD)/containerd $(TOOLS)/static-runc-$(RUNC_VERSION)/runc
 	rm -rf $(TOOLS)/gputest && mkdir $(TOOLS)/gputest
-	CGO_ENABLED=0 $(GO) build -trimpath -ldflags '-s -w' -o $(TOOLS)/gputest/ ./integration/gputest
-	$(TOOLS)/gputest/gputest -pack-image $(TOOLS)/gputest/image.tar
-	install -s $(PROGRAMS) $(CONTAINERD)/containerd $(CONTAINERD)/ctr $(TOOLS)/static-runc-$(RUNC_VERSION)/runc $(TOOLS)/gputest/
+	install -s bin/gputest $(PROGRAMS) $(CONTAINERD)/containerd $(CONTAINERD)/ctr $(TOOLS)/static-runc-$(RUNC_VERSION)/runc $(TOOLS)/gputest/
+	$(TOOLS)/gputest/gputest -pack
 	tar -czf $@.new -C $(TOOLS) --owner=0 --group=0 gputest
 	test $$(stat -c %s $@.new) -lt $$((50 << 20))
 	mv $@.new $@

@@ -11,9 +11,9 @@ import (
 	"os/signal"
 	"path/filepath"
 	"syscall"
+	"time"
 
 	"nvshim/integration/internal/gpucheck"
-	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/sandbox"
 )
 
@@ -22,21 +22,35 @@ const exitNoGPU = 3
 
 func main() {
 	sandbox.Init()
+	var options gpucheck.Options
+	flag.StringVar(&options.Folder, "folder", "", "the folder with the programs and image.tar, if not this program's")
+	flag.StringVar(&options.Output, "output", "", "the folder for "+gpucheck.ReportFile+" and "+gpucheck.CaptureFile+" (default: a new temporary one)")
+	flag.BoolVar(&options.NoSandbox, "no-sandbox", false, "run containers directly on this machine; for throw-away machines, because it leaves files behind")
+	flag.DurationVar(&options.Limit, "limit", 7*time.Minute, "time limit of all steps together; cleaning up can take 40s more")
+	flag.DurationVar(&options.StepLimit, "step-limit", 40*time.Second, "time limit of one step; copying the driver gets twice as long, and PyTorch four times")
+	pack := flag.Bool("pack", false, "add the image and the helpers to the programs' folder, and check nothing")
 	packImage := flag.String("pack-image", "", "write the image's archive to this file, and check nothing")
-	folder := flag.String("folder", "", "the folder with the programs and image.tar, if not this program's")
+	phase := flag.String(gpucheck.PhaseFlag, "", "for this program's own use")
 	flag.Parse()
 
+	// Catching SIGPIPE lets a phase clean up after its parent was killed.
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
 	var err error
-	switch cards, _ := filepath.Glob("/proc/driver/nvidia/gpus/*"); {
+	options.Folder, err = programsFolder(options.Folder)
+	switch {
+	case err != nil:
 	case *packImage != "":
 		err = gpucheck.PackImage(*packImage)
-	case len(cards) == 0:
-		fmt.Println("This machine has no NVIDIA GPU with a loaded driver, so nothing was checked.")
-		os.Exit(exitNoGPU)
-	case sandbox.Inside():
-		err = check(*folder)
+	case *pack:
+		err = gpucheck.Pack(options.Folder)
+	case *phase != "":
+		err = gpucheck.RunPhase(ctx, *phase, os.Stdout)
 	default:
-		err = enterSandbox(*folder)
+		err = check(ctx, options)
+	}
+	stop()
+	if errors.Is(err, gpucheck.ErrNoGPU) {
+		os.Exit(exitNoGPU)
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "gputest:", err)
@@ -44,35 +58,27 @@ func main() {
 	}
 }
 
-func enterSandbox(folder string) error {
+func programsFolder(given string) (string, error) {
+	if given != "" {
+		return filepath.Abs(given)
+	}
 	self, err := os.Executable()
-	if folder == "" {
-		folder = filepath.Dir(self)
-	}
-	folder, absErr := filepath.Abs(folder)
-	if err := errors.Join(err, absErr); err != nil {
-		return err
-	}
-	shared := []string{folder}
-	// The sandbox shows only the root filesystem, and has a /run of its own.
-	for _, driver := range []string{"/run/nvidia/driver", "/run/opengl-driver", "/run/current-system", "/nix/store", "/home/kubernetes/bin/nvidia"} {
-		if _, err := os.Stat(driver); err == nil {
-			shared = append(shared, driver)
-		}
-	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	defer stop()
-	return sandbox.Run(ctx, sandbox.Config{Shared: shared}, []string{"-folder", folder}, os.Stdout)
+	return filepath.Dir(self), err
 }
 
-func check(folder string) error {
-	if err := (node.Programs{Product: folder, Containerd: folder, Runc: folder}).Install(); err != nil {
-		return err
+func check(ctx context.Context, options gpucheck.Options) error {
+	if options.Output == "" {
+		folder, err := os.MkdirTemp("", "gputest-results-")
+		if err != nil {
+			return err
+		}
+		// The person who ran sudo has to be able to read the results.
+		if err := os.Chmod(folder, 0o755); err != nil {
+			return err
+		}
+		options.Output = folder
 	}
-	if _, err := node.StartContainerd(node.WithoutCRI); err != nil {
-		return err
-	}
-	fmt.Println("```")
-	defer fmt.Println("```")
-	return gpucheck.Run(os.Stdout, folder+"/image.tar")
+	fmt.Fprintf(os.Stderr, "The results go to %s. %s can be pasted in public; %s has serial numbers and the host's name.\n",
+		options.Output, gpucheck.ReportFile, gpucheck.CaptureFile)
+	return gpucheck.Run(ctx, options, os.Stdout)
 }

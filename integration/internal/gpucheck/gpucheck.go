@@ -1,134 +1,145 @@
-// Package gpucheck checks that containers work with the host's GPUs, and writes a
-// report for a bug. It only reads the GPUs' settings.
+// Package gpucheck checks that containers work with the host's GPUs. It writes a
+// report for a bug, and a capture of the host's facts. It only reads the GPUs'
+// settings.
+//
+// A faulty driver can leave a thread stuck in the kernel, and a process with such
+// a thread cannot even exit. So the process that writes the results never touches
+// the driver. It runs each phase as a child, and records the child's messages.
 package gpucheck
 
 import (
-	_ "embed"
+	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
+	"os/exec"
 	"slices"
-	"strings"
+	"syscall"
+	"time"
 
-	oci "github.com/opencontainers/image-spec/specs-go/v1"
-
-	"nvshim/integration/internal/image"
-	"nvshim/integration/internal/node"
-	"nvshim/integration/internal/shell"
+	"nvshim/integration/internal/capture"
+	"nvshim/integration/internal/sandbox"
 )
 
-const imageName = "localhost/gpucheck:1"
+// PhaseFlag is the flag of the calling program whose value must be passed to
+// RunPhase.
+const PhaseFlag = "phase"
 
-//go:embed csrc/vectoradd.c
-var vectorAddSource string
+// ErrNoGPU means that the capture was written, and that nothing could be checked.
+var ErrNoGPU = errors.New("this machine has no NVIDIA GPU with a loaded driver")
 
-// PackImage writes the archive of the image that Run needs. It needs gcc.
-func PackImage(archive string) error {
-	root, err := os.MkdirTemp("", "gpucheck")
+// stopGrace is how long a phase gets to clean up after it was told to stop.
+const stopGrace = 20 * time.Second
+
+// Options say what to run, where, and for how long.
+type Options struct {
+	// Folder is the absolute path of the programs and of what Pack wrote.
+	Folder string
+	// Output is the folder for the report and the capture.
+	Output    string
+	NoSandbox bool
+	// Limit is for the whole run. StepLimit is for one ordinary step.
+	Limit, StepLimit time.Duration
+}
+
+type phase string
+
+const (
+	// hostPhase leaves the machine as it is, so it needs no sandbox.
+	hostPhase      phase = "host"
+	containerPhase phase = "container"
+)
+
+// job is what a child is asked to do.
+type job struct {
+	Phase     phase
+	Folder    string
+	StepLimit time.Duration
+	Deadline  time.Time
+	Sandboxed bool
+	// Findings are those of the host phase.
+	Findings findings
+}
+
+// Run runs all checks, and prints the report as it grows. It fails if a check does.
+func Run(ctx context.Context, options Options, out io.Writer) error {
+	r, err := newResults(options.Output, out)
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(root)
-	if err := errors.Join(image.Debian(root), shell.Compile(root+"/usr/bin/vectoradd", vectorAddSource, "-ldl")); err != nil {
-		return err
-	}
-	packed, err := image.Pack(root, oci.ImageConfig{})
-	if err != nil {
-		return err
-	}
-	return packed.WriteArchive(archive, imageName)
-}
+	j := job{Phase: hostPhase, Folder: options.Folder, StepLimit: options.StepLimit, Deadline: time.Now().Add(options.Limit)}
+	// A phase keeps to the deadline by itself, unless it is stuck.
+	ctx, cancel := context.WithDeadline(ctx, j.Deadline.Add(stopGrace))
+	defer cancel()
 
-type gpu struct {
-	UUID, Fault string
-	Minor       int
-	MIG         []struct{ UUID string }
-}
-
-// report prints each check as it ends.
-type report struct {
-	out    io.Writer
-	failed int
-}
-
-// Run needs a node whose containerd is running. It fails if a check does.
-func Run(out io.Writer, archive string) error {
-	r := &report{out: out}
-	r.describeHost()
-	if _, err := shell.Run("ctr", "images", "import", archive); err != nil {
-		return err
-	}
-	var listing struct{ GPUs []gpu }
-	output, err := shell.Run("nvshim", "list", "--json")
-	if err == nil {
-		err = json.Unmarshal([]byte(output), &listing)
-	}
-	r.record("the probe lists GPUs", err == nil && len(listing.GPUs) > 0, output)
-	for index, g := range listing.GPUs {
-		if g.Fault != "" {
-			r.record(fmt.Sprintf("GPU %d answers", index), false, g.Fault)
-			continue
+	r.supervise(ctx, "the checks on the host run to their end", j, runChild)
+	j.Phase, j.Findings, j.Sandboxed = containerPhase, r.findings, !options.NoSandbox
+	switch {
+	case r.findings.NoGPU:
+		return cmp.Or(r.close("This machine has no NVIDIA GPU with a loaded driver, so nothing was checked."), ErrNoGPU)
+	case ctx.Err() != nil || time.Now().After(j.Deadline):
+		r.record(capture.Step{Claim: "containers are checked", Verdict: capture.Fail, Detail: "the run was cut short"}, nil)
+	case options.NoSandbox:
+		r.print("\nWithout a sandbox, which is for throw-away machines: files may be left in /dev, /etc, /run and /var/lib.")
+		r.supervise(ctx, "the checks of containers run to their end", j, runChild)
+	default:
+		r.print("\nIn a sandbox:")
+		began := r.supervise(ctx, "the sandbox is built, and the checks in it run to their end", j, j.runInSandbox)
+		if !began {
+			r.print("No container was started. On a throw-away machine, --no-sandbox goes on without the sandbox.")
 		}
-		r.checkGPU(index, g, listing.GPUs)
 	}
-	if r.failed > 0 {
-		return fmt.Errorf("%d checks failed", r.failed)
+	if err := r.close(r.summary()); err != nil {
+		return err
+	}
+	if failed := r.count(capture.Fail); failed > 0 {
+		return fmt.Errorf("checks that failed: %d", failed)
 	}
 	return nil
 }
 
-func (r *report) describeHost() {
-	for _, command := range [][]string{
-		{"uname", "-srm"}, {"grep", "PRETTY_NAME", "/etc/os-release"}, {"stat", "-fc", "cgroups: %T", "/sys/fs/cgroup"}, {"head", "-n1", "/proc/driver/nvidia/version"},
-		{node.Shim, "-version"}, {"containerd", "--version"}, {"runc", "--version"}, {"nvshim", "list"},
-	} {
-		output, _ := shell.Run(command[0], command[1:]...)
-		_, _ = fmt.Fprint(r.out, output)
+// RunPhase is the child's side of Run. It writes its messages to out.
+func RunPhase(ctx context.Context, encodedJob string, out io.Writer) error {
+	var j job
+	if err := json.Unmarshal([]byte(encodedJob), &j); err != nil {
+		return fmt.Errorf("decode the phase's job: %w", err)
 	}
-	_, _ = fmt.Fprintln(r.out)
+	ctx, cancel := context.WithDeadline(ctx, j.Deadline)
+	defer cancel()
+	r := &runner{ctx: ctx, job: j, sender: &sender{encoder: json.NewEncoder(out)}}
+	switch j.Phase {
+	case hostPhase:
+		checkHost(r)
+	case containerPhase:
+		checkContainers(r)
+	default:
+		return fmt.Errorf("unknown phase %q", j.Phase)
+	}
+	r.undoAll()
+	if err := ctx.Err(); err != nil {
+		return fmt.Errorf("the run was cut short: %w", context.Cause(ctx))
+	}
+	return nil
 }
 
-func (r *report) checkGPU(index int, g gpu, all []gpu) {
-	device := g.UUID
-	if len(g.MIG) > 0 {
-		device = g.MIG[0].UUID
-	}
-	output, ran := inContainer(device, "nvidia-smi", "-L")
-	r.record(fmt.Sprintf("GPU %d: nvidia-smi shows it alone", index), ran && strings.Contains(output, g.UUID) && strings.Count(output, "UUID: GPU-") == 1, output)
+// launcher runs this program again with args, and stops it when ctx ends.
+type launcher func(ctx context.Context, args []string, output io.Writer) error
 
-	// With one GPU, a number that no GPU has shows that the kernel checks.
-	others := []int{(g.Minor + 1) % 254}
-	for _, other := range all {
-		if other.Fault == "" && other.Minor != g.Minor && !slices.Contains(others, other.Minor) {
-			others = append(others, other.Minor)
-		}
-	}
-	command := []string{"check", "mknod", fmt.Sprint("195:", g.Minor)}
-	for _, minor := range others {
-		command = append(command, fmt.Sprint("195:", minor))
-	}
-	output, ran = inContainer(device, command...)
-	r.record(fmt.Sprintf("GPU %d: the kernel allows it and denies the others", index),
-		ran && strings.HasPrefix(output, command[2]+": allowed\n") && strings.Count(output, "denied (EPERM)") == len(others), output)
-
-	output, ran = inContainer(device, "vectoradd")
-	r.record(fmt.Sprintf("GPU %d: CUDA adds two vectors", index), ran && strings.Contains(output, "sums are right"), output)
+func runChild(ctx context.Context, args []string, output io.Writer) error {
+	cmd := exec.CommandContext(ctx, "/proc/self/exe", args...)
+	cmd.Stdout, cmd.Stderr = output, output
+	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
+	return cmd.Run()
 }
 
-func (r *report) record(claim string, holds bool, output string) {
-	if holds {
-		_, _ = fmt.Fprintln(r.out, "PASS", claim)
-		return
+func (j job) runInSandbox(ctx context.Context, args []string, output io.Writer) error {
+	if os.Geteuid() != 0 {
+		return errors.New("the checks need root: run this with sudo")
 	}
-	r.failed++
-	_, _ = fmt.Fprintf(r.out, "FAIL %s\n     %s\n", claim, strings.ReplaceAll(strings.TrimSpace(output), "\n", "\n     "))
-}
-
-func inContainer(device string, command ...string) (output string, succeeded bool) {
-	// The host's settings may heed the variable only with this capability.
-	args := []string{"run", "--rm", "--runtime", node.Runtime, "--cpu-shares", "0", "--cap-add", "CAP_SYS_ADMIN", "--env", "NVIDIA_VISIBLE_DEVICES=" + device, imageName, "gpucheck"}
-	output, err := shell.Run("ctr", append(args, command...)...)
-	return output, err == nil
+	config := sandbox.Config{Shared: slices.Concat(j.Findings.Mounts, []string{j.Folder}), Devices: j.Findings.Nodes, KernelMounts: true, ShowMachine: true}
+	return sandbox.Run(ctx, config, args, output)
 }

@@ -1,0 +1,83 @@
+package gpucheck
+
+import (
+	"debug/elf"
+	_ "embed"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	oci "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"nvshim/integration/internal/image"
+	"nvshim/integration/internal/shell"
+)
+
+const imageName = "localhost/gpucheck:1"
+
+// The files that Pack writes.
+const (
+	imageFile     = "image.tar"
+	vectorAddFile = "vectoradd"
+	tracerFile    = "nvmltrace.so"
+)
+
+var (
+	//go:embed csrc/vectoradd.c
+	vectorAddSource string
+	//go:embed csrc/nvmltrace.c
+	tracerSource string
+)
+
+// Pack adds to a folder with nvshim all that Run needs besides the programs. It
+// needs gcc, which Run does not.
+func Pack(folder string) error {
+	return errors.Join(
+		PackImage(filepath.Join(folder, imageFile)),
+		shell.Compile(filepath.Join(folder, vectorAddFile), vectorAddSource, "-ldl"),
+		compileTracer(filepath.Join(folder, tracerFile), filepath.Join(folder, "nvshim")))
+}
+
+// PackImage writes the archive of the image that Run needs. It needs gcc.
+func PackImage(archive string) error {
+	root, err := os.MkdirTemp("", "gpucheck")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(root)
+	if err := errors.Join(os.Chmod(root, 0o755), image.Debian(root), shell.Compile(root+"/usr/bin/vectoradd", vectorAddSource, "-ldl")); err != nil {
+		return err
+	}
+	packed, err := image.Pack(root, oci.ImageConfig{})
+	if err != nil {
+		return err
+	}
+	return packed.WriteArchive(archive, imageName)
+}
+
+// compileTracer builds a library that defines each NVML function that program
+// leaves to the dynamic linker.
+func compileTracer(library, program string) error {
+	file, err := elf.Open(program)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	symbols, err := file.DynamicSymbols()
+	if err != nil {
+		return fmt.Errorf("read the symbols of %s: %w", program, err)
+	}
+	var traced strings.Builder
+	for _, symbol := range symbols {
+		// nvmlErrorString is the only function that returns something other than a code.
+		if symbol.Section == elf.SHN_UNDEF && strings.HasPrefix(symbol.Name, "nvml") && symbol.Name != "nvmlErrorString" {
+			fmt.Fprintf(&traced, "TRACE(%s)\n", symbol.Name)
+		}
+	}
+	if traced.Len() == 0 {
+		return fmt.Errorf("%s imports no NVML function, so its calls cannot be traced", program)
+	}
+	return shell.Compile(library, tracerSource+traced.String(), "-shared", "-fPIC", "-s", "-ldl")
+}
