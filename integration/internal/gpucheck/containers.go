@@ -125,13 +125,13 @@ func checkVariants(r *runner, g *rig, w way, gpu capture.ListedGPU) {
 	checkUse(r, g, fmt.Sprintf("%s, CDI", w), container{flags: []string{"--device", "nvidia.com/gpu=" + device}}, gpu)
 
 	r.check(fmt.Sprintf("%s: the libraries are told not to create nodes", w), func(s *step) error {
-		// The rest of the output shows the container's view in the capture.
-		const survey = "ls -lR /dev/nvidia* /proc/driver " + injectedDir + "; cat /proc/self/mountinfo /proc/driver/nvidia/params"
+		// The rest of the output puts what the container sees into the capture.
+		const survey = "ls -lR /dev/nvidia* /proc/driver " + injectedDir + "; cat /proc/self/mountinfo /proc/driver/nvidia/params; true"
 		output, err := g.run(s, container{device: device}, "sh", "-c", survey)
-		if !strings.Contains(output, "\nModifyDeviceFiles: 0\n") {
-			return errors.Join(errors.New("the container's /proc/driver/nvidia/params does not say ModifyDeviceFiles: 0"), err)
+		if err == nil && !strings.Contains(output, "\nModifyDeviceFiles: 0\n") {
+			return errors.New("the container's /proc/driver/nvidia/params does not say ModifyDeviceFiles: 0")
 		}
-		return nil
+		return err
 	})
 	r.check(fmt.Sprintf("%s: the injected libraries load by name", w), func(s *step) error { return loadLibraries(s, g, device) })
 	r.check(fmt.Sprintf("%s: the start is timed", w), func(s *step) error { return timeStarts(s, g, device) })
