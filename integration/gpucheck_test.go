@@ -52,7 +52,7 @@ func onCloudVM(t *testing.T, test func(h *host)) {
 		} {
 			h.NoError(shell.Copy(filepath.Join(gputestFolder, name), filepath.Join(folder, name)))
 		}
-		//WRAP
+		h.NoError(simgpu.WrapRunc(gputestFolder + "/runc"))
 		test(h)
 	})
 }
@@ -195,12 +195,15 @@ func TestTheHardwareCheckRunsWithoutItsSandboxBesideAContainerd(t *testing.T) {
 		h.NoError(os.Setenv("PATH", os.Getenv("PATH")+":/srv/accelerator/bin"))
 		h.must(gputestFolder+"/gputest", "-pack")
 		config := h.read("/etc/containerd/config.toml")
+		// This ctr acts as on a kernel without overlayfs.
+		h.write(gputestFolder+"/ctr", "#!/bin/sh\ncase $* in *overlayfs*) exit 1; esac\nexec "+programs.Containerd+"/ctr \"$@\"\n")
 
 		o := h.gputest("--no-sandbox")
 		const byItself = "nvshim finds the driver and the GPUs by itself"
 		h.rehearsed(o, byItself)
 		h.Equal(capture.Fail, o.step(byItself).Verdict)
 		h.Contains(o.report, "for throw-away machines")
+		h.Contains(o.report, "snapshotter: native")
 		h.Equal(config, h.read("/etc/containerd/config.toml"))
 		h.NoFileExists("/etc/containerd-shim-nvidia/config.toml")
 		h.NotContains(h.read("/proc/self/mountinfo"), "gputest")

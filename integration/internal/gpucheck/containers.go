@@ -80,13 +80,13 @@ func checkGPU(r *runner, g *rig, label string, gpu capture.ListedGPU, all []capt
 			}
 		}
 		command := []string{"check", "mknod", fmt.Sprint("195:", gpu.Minor)}
-		expected := command[2] + ": allowed\n"
+		expected := []string{command[2] + ": allowed\n"}
 		for _, minor := range others {
 			command = append(command, fmt.Sprint("195:", minor))
-			expected += fmt.Sprintf("195:%d: denied (EPERM)\n", minor)
+			expected = append(expected, fmt.Sprintf("195:%d: denied (EPERM)\n", minor))
 		}
 		output, err := g.run(s, c, command...)
-		if err == nil && output != expected {
+		if err == nil && output != strings.Join(expected, "") {
 			return errors.New(output)
 		}
 		return err

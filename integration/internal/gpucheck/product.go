@@ -23,7 +23,10 @@ func checkProduct(r *runner, g *rig) capture.Listing {
 			return captureListing(s)
 		})
 	}
-	r.check("nvshim lists each GPU that the kernel shows, as usable", func(s *step) error {
+	r.check("nvshim lists each GPU that the kernel shows, as usable", func(*step) error {
+		if len(listing.GPUs) == 0 {
+			return skipped("nvshim gave no list")
+		}
 		var errs []error
 		for _, gpu := range listing.GPUs {
 			if gpu.Fault != "" {

@@ -141,17 +141,11 @@ func (r *results) record(s capture.Step, output []byte) {
 		r.print("The capture cannot be saved: " + err.Error())
 	}
 
-	text := fmt.Sprintf("%s %s\n", s.Verdict, s.Claim)
-	lines := strings.Split(strings.TrimSpace(s.Detail), "\n")
+	lines := strings.FieldsFunc(s.Detail, func(c rune) bool { return c == '\n' })
 	if len(lines) > maxDetailLines {
 		lines = append(lines[:maxDetailLines:maxDetailLines], fmt.Sprintf("(%d more lines are in the capture)", len(lines)-maxDetailLines))
 	}
-	for _, line := range lines {
-		if line != "" {
-			text += "     " + line + "\n"
-		}
-	}
-	r.print(text)
+	r.print(strings.Join(append([]string{string(s.Verdict) + " " + s.Claim}, lines...), "\n     "))
 }
 
 func (r *results) count(verdict capture.Verdict) (count int) {
