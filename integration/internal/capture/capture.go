@@ -60,6 +60,7 @@ type Capture struct {
 	GPUs          []GPU
 	Listing       Listing
 	// ProbeCalls and WatcherCalls are in the order in which the calls returned.
+	// They include the calls that NVIDIA's NVML makes to its own exported functions.
 	ProbeCalls, WatcherCalls []Call
 	Steps                    []Step
 	Cuts                     []Cut
