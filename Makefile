@@ -164,7 +164,7 @@ test-gpu: bin/gputest.tar.gz ## Pack bin/gputest.tar.gz, which checks a host's r
 	$(SUDO) $(TOOLS)/gputest/gputest || test $$? = 3
 
 # The integration tests rehearse it.
-test-integration test-race: bin/gputest
+test-integration test-driver test-race: bin/gputest
 bin/gputest: FORCE
 	CGO_ENABLED=0 $(GO) build -trimpath -ldflags '-s -w' -o $@ ./integration/gputest
 

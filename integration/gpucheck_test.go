@@ -27,7 +27,6 @@ import (
 const (
 	gputestFolder = "/tmp/gputest"
 	gputestOutput = "/tmp/results"
-	cloudDriver   = "/usr/local/nvidia"
 	cloudHostName = "rehearsal-host-7"
 )
 
@@ -40,11 +39,11 @@ case $3 in
 esac
 `
 
-// onCloudVM runs test on a host with cgroup v2 only and with gputest unpacked, but
-// without a driver.
-func onCloudVM(t *testing.T, test func(h *host)) {
+// onCloudVM runs test on a host with cgroup v2 only and with gputest unpacked.
+func onCloudVM(t *testing.T, config hostConfig, test func(h *host)) {
 	t.Helper()
-	onHost(t, hostConfig{noDriver: true, sandbox: sandbox.Config{CgroupV2: true}}, func(h *host) {
+	config.sandbox.CgroupV2 = true
+	onHost(t, config, func(h *host) {
 		h.NoError(unix.Sethostname([]byte(cloudHostName)))
 		for name, folder := range map[string]string{
 			"gputest": "../bin", "nvshim": programs.Product, filepath.Base(node.Shim): programs.Product,
@@ -57,12 +56,17 @@ func onCloudVM(t *testing.T, test func(h *host)) {
 	})
 }
 
-// installCloudDriver gives the host one GPU. Its driver is on a read-only mount that
-// only LD_LIBRARY_PATH leads to, and nothing can load a module.
 func (h *host) installCloudDriver(root string) {
 	h.Helper()
+	h.mountCloudDriver(root, func() { h.NoError(inPrefix(root).Install(simgpu.Version)) })
+}
+
+// mountCloudDriver gives the host one GPU. Its driver, which fill puts under root, is on a
+// read-only mount that only LD_LIBRARY_PATH leads to, and nothing can load a module.
+func (h *host) mountCloudDriver(root string, fill func()) {
+	h.Helper()
 	h.NoError(sandbox.Mount("tmpfs", root, "tmpfs", 0, "mode=755"))
-	h.NoError(simgpu.Layout{Root: root, Libraries: "lib64", Tools: "bin", Shared: "share", Firmware: "firmware"}.Install(simgpu.Version))
+	fill()
 	h.NoError(sandbox.Mount("", root, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, ""))
 	h.NoError(errors.Join(os.RemoveAll("/usr/bin/nvidia-modprobe"), simgpu.Plug(1), simgpu.LoadUVM(simgpu.UVMMajor)))
 	gpu := simgpu.GPUs()[0]
@@ -111,14 +115,12 @@ func (o outcome) step(claim string) capture.Step {
 func (h *host) rehearsed(o outcome, mayFail ...string) {
 	h.Helper()
 	h.Equal(1, o.status)
-	// The simulated nvidia-smi need not know --query-gpu.
-	mayFail = append(mayFail, "host: nvidia-smi lists GPUs")
 	for _, step := range o.Steps {
 		switch {
 		case slices.Contains(mayFail, step.Claim):
 		case strings.Contains(step.Claim, "CUDA adds"):
 			h.Equal(capture.Fail, step.Verdict, step.Claim)
-			h.Contains(step.Detail, "cuInit failed with CUDA error 100", step.Claim)
+			h.Contains(step.Detail, "cuInit failed with CUDA error", step.Claim)
 		case strings.Contains(step.Claim, "PyTorch multiplies"):
 			h.Equal(capture.Fail, step.Verdict, step.Claim)
 			h.Contains(step.Detail, "stand-in for Python, with the nodes /dev/nvidia2", step.Claim)
@@ -141,8 +143,8 @@ func (h *host) rehearsed(o outcome, mayFail ...string) {
 }
 
 func TestTheHardwareCheckRunsInItsSandboxOnACloudVM(t *testing.T) {
-	onCloudVM(t, func(h *host) {
-		h.installCloudDriver(cloudDriver)
+	onCloudVM(t, hostConfig{noDriver: true}, func(h *host) {
+		h.installCloudDriver(cloudPrefix)
 		h.must(gputestFolder+"/gputest", "-pack")
 		h.NoError(os.Mkdir("/proc/driver/nvidia/empty", 0o555))
 		gpu := simgpu.GPUs()[0]
@@ -165,12 +167,12 @@ func TestTheHardwareCheckRunsInItsSandboxOnACloudVM(t *testing.T) {
 		}
 		files := map[string]capture.File{}
 		for _, file := range o.DriverFiles {
-			files[strings.TrimPrefix(file.Path, cloudDriver)] = file
+			files[strings.TrimPrefix(file.Path, cloudPrefix)] = file
 		}
 		cuda := files["/lib64/libcuda.so."+simgpu.Version]
 		h.Equal(capture.File{
 			Path: cuda.Path, Type: capture.Regular, Access: capture.Access{Mode: 0o755}, Size: int64(len(h.read(cuda.Path))),
-			SONAME: "libcuda.so.1", ELFClass: 64, Mount: cloudDriver, ReadOnly: true,
+			SONAME: "libcuda.so.1", ELFClass: 64, Mount: cloudPrefix, ReadOnly: true,
 		}, cuda)
 		h.Equal(filepath.Base(cuda.Path), files["/lib64/libcuda.so.1"].Target)
 		h.Contains(files["/share/vulkan/icd.d/nvidia_icd.json"].Content, "libGLX_nvidia.so.0")
@@ -189,7 +191,7 @@ func TestTheHardwareCheckRunsInItsSandboxOnACloudVM(t *testing.T) {
 }
 
 func TestTheHardwareCheckRunsWithoutItsSandboxBesideAContainerd(t *testing.T) {
-	onCloudVM(t, func(h *host) {
+	onCloudVM(t, hostConfig{noDriver: true}, func(h *host) {
 		// The product does not look here, so the check has to tell it.
 		h.installCloudDriver("/srv/accelerator")
 		h.NoError(os.Setenv("PATH", os.Getenv("PATH")+":/srv/accelerator/bin"))
@@ -212,7 +214,7 @@ func TestTheHardwareCheckRunsWithoutItsSandboxBesideAContainerd(t *testing.T) {
 }
 
 func TestTheHardwareCheckCapturesAHostWithoutAGPU(t *testing.T) {
-	onCloudVM(t, func(h *host) {
+	onCloudVM(t, hostConfig{noDriver: true}, func(h *host) {
 		o := h.gputest()
 		h.Equal(3, o.status)
 		h.Contains(o.report, "no NVIDIA GPU")
@@ -222,8 +224,8 @@ func TestTheHardwareCheckCapturesAHostWithoutAGPU(t *testing.T) {
 }
 
 func TestTheHardwareCheckSaysWhyItHasNoSandbox(t *testing.T) {
-	onCloudVM(t, func(h *host) {
-		h.installCloudDriver(cloudDriver)
+	onCloudVM(t, hostConfig{noDriver: true}, func(h *host) {
+		h.installCloudDriver(cloudPrefix)
 		h.NoError(sandbox.Mount("", "/sys/fs/cgroup", "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, ""))
 		o := h.gputest()
 		h.NoError(sandbox.Mount("", "/sys/fs/cgroup", "", unix.MS_BIND|unix.MS_REMOUNT, ""))
@@ -234,7 +236,7 @@ func TestTheHardwareCheckSaysWhyItHasNoSandbox(t *testing.T) {
 }
 
 func TestTheHardwareCheckOutlastsAStepThatHangs(t *testing.T) {
-	onCloudVM(t, func(h *host) {
+	onCloudVM(t, hostConfig{noDriver: true}, func(h *host) {
 		h.write("/usr/local/bin/nvidia-smi", "#!/bin/sh\necho \"$1 on $(uname -n)\"\n[ $1 = -q ] && sleep 600\n")
 		o := h.gputest("--step-limit=2s")
 		h.Contains(o.report, "FAIL host: nvidia-smi -q answers\n     -q on [hidden]\n")

@@ -4,6 +4,7 @@ package integration
 
 import (
 	"flag"
+	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"nvshim/integration/internal/capture"
 	"nvshim/integration/internal/image"
 	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/sandbox"
@@ -141,6 +143,25 @@ func TestCompatLibrariesAreChosenByTheirNoteOnNVIDIAsDriver(t *testing.T) {
 				h.eventuallyLogged("runs only on the drivers [535 570 580 590 595]")
 			}
 		}
+	})
+}
+
+func TestTheHardwareCheckIsRehearsedOnNVIDIAsDriver(t *testing.T) {
+	forEachDriver(t, func(t *testing.T, config hostConfig) {
+		onCloudVM(t, config, func(h *host) {
+			h.mountCloudDriver(cloudPrefix, func() {
+				h.must("sh", "-ec", `cd $0; mkdir lib64 bin share
+					rm $1/lib*nvidia*.so.? $1/libcuda.so.1 $1/libnvcuvid.so.1 /usr/bin/nvidia-smi /usr/bin/nvidia-debugdump
+					mv $1/nvidia/current/* $1/libnvidia-* lib64; mv /usr/lib/nvidia/current/nvidia-smi bin; mv /usr/share/vulkan share
+					ldconfig`, cloudPrefix, simgpu.LibraryDir())
+			})
+			h.NoError(os.Mkdir("/sys/module/nvidia_modeset", 0o755))
+			h.must(gputestFolder+"/gputest", "-pack")
+			o := h.gputest()
+			h.rehearsed(o)
+			h.Contains(o.ProbeCalls, capture.Call{Symbol: "nvmlDeviceGetRemappedRows", Code: simgpu.NotSupported})
+			h.replayCapture(o.Capture)
+		})
 	})
 }
 

@@ -155,7 +155,10 @@ type ListedGPU struct {
 	Model string `json:"model"`
 	Fault string `json:"fault"`
 	MIG   []struct {
-		UUID string `json:"uuid"`
+		UUID        string `json:"uuid"`
+		Profile     string `json:"profile"`
+		GPUInstance int    `json:"gpuInstance"`
+		GPUSlices   int    `json:"gpuSlices"`
 	} `json:"mig"`
 }
 

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nvshim/integration/internal/capture"
+	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/sandbox"
 )
 
@@ -53,7 +54,8 @@ func captureDriverFiles(s *step) ([]capture.File, error) {
 		entries, _ := os.ReadDir(folder)
 		for _, entry := range entries {
 			// NVIDIA's profilers, which are thousands of files, are installed in /opt/nvidia.
-			if path := filepath.Join(folder, entry.Name()); filepath.IsAbs(path) && isDriverName(entry.Name()) && path != "/opt/nvidia" {
+			path := filepath.Join(folder, entry.Name())
+			if filepath.IsAbs(path) && isDriverName(entry.Name()) && path != "/opt/nvidia" && entry.Name() != filepath.Base(node.Shim) {
 				search.add(path)
 			}
 		}

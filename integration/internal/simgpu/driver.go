@@ -6,7 +6,6 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -32,26 +31,36 @@ func InstallDriver(version, libraryDir string, without ...string) error {
 }
 
 func (l Layout) installCore(version string, without []string) error {
-	defines := []string{fmt.Sprintf("-DVERSION=%q", version), "-DCUDA_VERSION=12040"}
-	for _, symbol := range without {
-		defines = append(defines, fmt.Sprintf("-D%s=not_%[1]s", symbol))
-	}
 	nvml, cuda := "libnvidia-ml.so."+version, "libcuda.so."+version
 	return errors.Join(
-		compile(l.path(l.Libraries, nvml), "nvml/*.c", append(defines, "-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1")...),
+		compileNVML(l.path(l.Libraries, nvml), version, without...),
 		shell.Link(l.path(l.Libraries, "libnvidia-ml.so.1"), nvml),
 		// It answers CUDA_ERROR_NO_DEVICE: there is nothing to compute on.
 		shell.Compile(l.path(l.Libraries, cuda), "int cuInit(unsigned flags) { return 100; }", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"),
 		shell.Link(l.path(l.Libraries, "libcuda.so.1"), cuda),
-		compile(l.path(l.Tools, "nvidia-smi"), "smi.c", slices.Concat(defines, l.ToolFlags, []string{"-ldl"})...),
-		installModprobe(),
+		compileSMI(l.path(l.Tools, "nvidia-smi"), version, l.ToolFlags...),
+		installModprobe(modprobePath),
 		shell.WriteFile(l.path(l.Firmware, "nvidia", version, "gsp_ga10x.bin"), "simulated firmware "+version+"\n", 0o644),
 	)
 }
 
+func compileNVML(path, version string, without ...string) error {
+	flags := []string{fmt.Sprintf("-DVERSION=%q", version), "-DCUDA_VERSION=12040", "-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1"}
+	for _, symbol := range without {
+		flags = append(flags, fmt.Sprintf("-D%s=not_%[1]s", symbol))
+	}
+	return compile(path, "nvml/*.c", flags...)
+}
+
+func compileSMI(path, version string, flags ...string) error {
+	return compile(path, "smi.c", append([]string{fmt.Sprintf("-DVERSION=%q", version), "-ldl"}, flags...)...)
+}
+
+const modprobePath = "/usr/bin/nvidia-modprobe"
+
 // installModprobe installs an nvidia-modprobe that loads simulated modules.
-func installModprobe() error {
-	return shell.WriteFile("/usr/bin/nvidia-modprobe", fmt.Sprintf(`#!/bin/sh
+func installModprobe(path string) error {
+	return shell.WriteFile(path, fmt.Sprintf(`#!/bin/sh
 case $1 in
 --modeset) mkdir /sys/module/nvidia_modeset;;
 --unified-memory)

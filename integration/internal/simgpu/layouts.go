@@ -126,13 +126,19 @@ func newStub(flags ...string) (stub, error) {
 	return stub(content), cmp.Or(err, readErr)
 }
 
-func (s stub) install(folder, name, soname string) error {
+// write puts the stub at path. An empty soname gives it none.
+func (s stub) write(path, soname string) error {
 	if soname == "" {
-		return shell.Compile(filepath.Join(folder, name), "int stub;", "-shared", "-fPIC", "-nostdlib")
+		return shell.Compile(path, "int stub;", "-shared", "-fPIC", "-nostdlib")
 	}
 	padded := soname + strings.Repeat("\x00", len(sonamePlaceholder)-len(soname))
-	err := shell.WriteFile(filepath.Join(folder, name), strings.Replace(string(s), sonamePlaceholder, padded, 1), 0o755)
-	if soname == name {
+	return shell.WriteFile(path, strings.Replace(string(s), sonamePlaceholder, padded, 1), 0o755)
+}
+
+// install is write, with the link that the SONAME calls for.
+func (s stub) install(folder, name, soname string) error {
+	err := s.write(filepath.Join(folder, name), soname)
+	if soname == "" || soname == name {
 		return err
 	}
 	return errors.Join(err, shell.Link(filepath.Join(folder, soname), name))

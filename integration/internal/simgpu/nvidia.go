@@ -34,7 +34,7 @@ func (p Packages) Boot() error {
 		return err
 	}
 	const module = stateDir + "/module.so"
-	if err := errors.Join(p.Install(), installModprobe(), LoadModule(version), compile(module, "module/*.c", "-shared", "-fPIC", "-fvisibility=hidden", "-ldl")); err != nil {
+	if err := errors.Join(p.Install(), installModprobe(modprobePath), LoadModule(version), compile(module, "module/*.c", "-shared", "-fPIC", "-fvisibility=hidden", "-ldl")); err != nil {
 		return err
 	}
 	return shell.WriteFile("/etc/ld.so.preload", module+"\n", 0o644)

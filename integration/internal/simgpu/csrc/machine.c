@@ -216,7 +216,7 @@ int open_node(const char *path, int flags, int mode, int *minor)
 	char stand_in[64] = "";
 	if (stat(path, &node) == 0 && *module_version()) {
 		unsigned number = minor(node.st_rdev);
-		if (major(node.st_rdev) == CAPS_MAJOR) {
+		if (strstr(path, "/nvidia-caps/")) {
 			snprintf(stand_in, sizeof stand_in, STATE "/nodes/nvidia-cap");
 		} else if (major(node.st_rdev) == GPU_MAJOR && !(error = refusal(number))) {
 			snprintf(stand_in, sizeof stand_in, number == CONTROL_MINOR ? STATE "/nodes/nvidiactl" : STATE "/nodes/nvidia%u", number);

@@ -10,7 +10,7 @@
 
 #define STATE "/proc/driver/simgpu"
 
-enum { GPU_MAJOR = 195, CAPS_MAJOR = 507, CONTROL_MINOR = 255 };
+enum { GPU_MAJOR = 195, CONTROL_MINOR = 255 };
 enum { MAX_GPUS = 32, MAX_SLICES = 7, NVLINKS = 2, NO_INSTANCE = -1 };
 
 struct gpu {

@@ -1,5 +1,6 @@
 // A stand-in for nvidia-smi. Like the real one it loads NVML by name. It resets a GPU for
-// "-r -i INDEX", and for anything else prints what the real one does for -L.
+// "-r -i INDEX", answers gputest's --query-gpu, and for anything else prints what the real
+// one does for -L.
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,6 +17,18 @@ static int reset(const struct gpu *gpu)
 	}
 	rebind(gpu);
 	printf("GPU %08X:%02X:%02X.0 was successfully reset.\n", gpu->domain, gpu->bus, gpu->slot);
+	return 0;
+}
+
+// It prints the same columns whichever are asked for.
+static int query(void)
+{
+	puts("index, uuid, name, pci.bus_id, memory.total [MiB], compute_cap, persistence_mode, mig.mode.current");
+	struct slice slices[MAX_SLICES];
+	for (const struct gpu *gpu = gpu_at(0); gpu; gpu = gpu_at(gpu->index + 1))
+		printf("%d, %s, %s, %08X:%02X:%02X.0, %u MiB, %u.%u, %s, %s\n", gpu->index, gpu->uuid, gpu->name, gpu->domain, gpu->bus, gpu->slot,
+		       gpu->memory_mib, gpu->arch_major, gpu->arch_minor, suffers(gpu, "not_persistent") ? "Disabled" : "Enabled",
+		       read_slices(gpu, slices) < 0 ? "Disabled" : "Enabled");
 	return 0;
 }
 
@@ -42,6 +55,8 @@ int main(int argc, char **argv)
 		printf("Failed to initialize NVML: %s\n", describe(status));
 		return status;
 	}
+	if (argc > 1 && !strncmp(argv[1], "--query-gpu=", strlen("--query-gpu=")))
+		return query();
 	char version[80], name[96], uuid[96];
 	unsigned count;
 	get_version(version, sizeof version);

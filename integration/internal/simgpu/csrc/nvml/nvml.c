@@ -29,6 +29,16 @@ int open_device(const char *path)
 	return fd >= 0 || errno != ENXIO ? fd : open_node(path, O_RDONLY | O_CLOEXEC, 0, NULL);
 }
 
+// On the host, NVIDIA's NVML makes a node that is missing.
+static int open_minor(unsigned minor)
+{
+	char node[32];
+	snprintf(node, sizeof node, minor == CONTROL_MINOR ? "/dev/nvidiactl" : "/dev/nvidia%u", minor);
+	if (!in_gpu_container() && mknod(node, S_IFCHR, makedev(GPU_MAJOR, minor)) == 0)
+		chmod(node, 0666);
+	return open_device(node);
+}
+
 // Every GPU is opened here and stays open. One that does not open, or that is being
 // drained, is left out, and those after it move up.
 int nvmlInit_v2(void)
@@ -39,15 +49,10 @@ int nvmlInit_v2(void)
 	if (strcmp(module_version(), VERSION))
 		return VERSION_MISMATCH;
 	if (!initialised) {
-		if ((control_descriptor = open_device("/dev/nvidiactl")) < 0)
+		if ((control_descriptor = open_minor(CONTROL_MINOR)) < 0)
 			return DRIVER_NOT_LOADED;
 		for (int i = 0; i < gpu_count(); i++) {
-			char node[32];
-			snprintf(node, sizeof node, "/dev/nvidia%u", gpu_at(i)->minor);
-			// On the host, NVIDIA's NVML makes a node that is missing.
-			if (!in_gpu_container() && mknod(node, S_IFCHR, makedev(GPU_MAJOR, gpu_at(i)->minor)) == 0)
-				chmod(node, 0666);
-			if (!suffers(gpu_at(i), "drained") && (descriptors[listed_count] = open_device(node)) >= 0)
+			if (!suffers(gpu_at(i), "drained") && (descriptors[listed_count] = open_minor(gpu_at(i)->minor)) >= 0)
 				listed[listed_count++] = device_of(gpu_at(i));
 		}
 	}
