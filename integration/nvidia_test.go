@@ -86,7 +86,7 @@ func TestEveryLibraryLoadsByNameOnNVIDIAsDriver(t *testing.T) {
 			}
 			// These need X11, libdrm or another of the distribution's libraries, which the image lacks.
 			name := strings.Fields(line)[0]
-			if output := h.exec(running, "check load "+name+"; true"); !regexp.MustCompile(`^lib(X11|Xext|drm|gbm|wayland-\w+)\.so\.\d: cannot open`).MatchString(output) {
+			if output := h.exec(running, "check load "+name+"; true"); !regexp.MustCompile(`^lib(X11|Xext|EGL|drm|gbm|wayland-\w+)\.so\.\d: cannot open`).MatchString(output) {
 				h.Contains(output, name+" => /usr/lib/nvidia-host/lib/")
 				loaded++
 			}

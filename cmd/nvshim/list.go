@@ -19,7 +19,8 @@ func listCommand() *cobra.Command {
 		Short: "List the GPUs, their MIG devices and links, and the driver",
 		Long: `List the GPUs and the driver, as a container started now would get them.
 Use INDEX or UUID in NVIDIA_VISIBLE_DEVICES. If the stored inventory is out of
-date, this probes the GPUs, which needs root.`,
+date, this probes the GPUs, which needs root. Under root it also probes GPUs that
+support MIG, since only a probe shows a change of that mode.`,
 		Example: "  nvshim list\n  nvshim list --json | jq -r '.gpus[].uuid'",
 		Args:    cobra.NoArgs,
 		RunE:    func(cmd *cobra.Command, _ []string) error { return list(cmd, gpu.RecentInventory) },
