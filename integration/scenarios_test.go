@@ -17,6 +17,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/containerd/cgroups/v3"
+	"github.com/containerd/cgroups/v3/cgroup2"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
 	"nvshim/integration/internal/image"
@@ -256,13 +259,18 @@ func (h *host) excludedGPUIsNoFault() {
 
 // A node of a cluster in containers has only some of the machine's GPUs.
 func (h *host) deniedGPUIsNoFault() {
-	const confined = "/sys/fs/cgroup/devices/confined"
-	if err := os.Mkdir(confined, 0o755); err != nil {
-		h.Skipf("this needs the devices controller of cgroup v1: %v", err)
+	// Device rules of cgroup v2 also hold on a machine that has v1 beside it.
+	hierarchy := "/sys/fs/cgroup"
+	if cgroups.Mode() != cgroups.Unified {
+		hierarchy += "/unified"
 	}
-	defer os.Remove(confined)
-	h.NoError(os.WriteFile(confined+"/devices.deny", fmt.Appendf(nil, "c %d:%d rw", simgpu.Major, simgpu.GPUs()[1].Minor), 0))
-	h.Contains(h.must("sh", "-c", "echo $$ >"+confined+"/cgroup.procs; nvshim doctor"), "3, all answering, and 1 excluded")
+	group, err := cgroup2.NewManager(hierarchy, "/confined", &cgroup2.Resources{Devices: []specs.LinuxDeviceCgroup{
+		{Allow: true, Type: "c", Major: new(int64(-1)), Minor: new(int64(-1)), Access: "rwm"},
+		{Type: "c", Major: new(int64(simgpu.Major)), Minor: new(int64(simgpu.GPUs()[1].Minor)), Access: "rw"},
+	}})
+	h.NoError(err)
+	defer func() { h.NoError(group.Delete()) }()
+	h.Contains(h.must("sh", "-c", "echo $$ >"+hierarchy+"/confined/cgroup.procs; nvshim doctor"), "3, all answering, and 1 excluded")
 	h.isKept()
 	h.Equal(uuidsAt(1), h.seenBy(gpus("1")), "outside that cgroup, its inventory does not count")
 }
