@@ -117,6 +117,11 @@ func TestEachHostLayoutServesADebianStyleImage(t *testing.T) {
 			h.install(inPrefix(cloudPrefix), cloudPrefix)
 			h.addToLinkerCache(cloudPrefix + "/lib64")
 		},
+		"a read-only filesystem at /usr/local/nvidia, with another owner": func(h *host) {
+			h.NoError(sandbox.Mount("tmpfs", cloudPrefix, "tmpfs", 0, "uid=1000"))
+			h.install(inPrefix(cloudPrefix), "")
+			h.NoError(sandbox.Mount("", cloudPrefix, "", unix.MS_REMOUNT|unix.MS_RDONLY, ""))
+		},
 		"another prefix in the linker cache": func(h *host) {
 			h.install(inPrefix("/opt/nvidia"), "")
 			h.addToLinkerCache("/opt/nvidia/lib64")
@@ -161,6 +166,12 @@ func TestAPrefixIsSearchedOnlyWhereRootAloneCanWrite(t *testing.T) {
 			h.Contains(h.refusal(gpus("0")), "is not used, because users other than root can write to "+c.culprit+":")
 			h.must("sh", "-c", c.tighten+" "+c.culprit)
 		}
+		// The owner of a folder can still write to it behind a read-only bind mount.
+		h.must("chown", "1000", cloudPrefix)
+		h.must("mount", "--bind", "--read-only", cloudPrefix, cloudPrefix)
+		h.Contains(h.refusal(gpus("0")), "users other than root can write to "+cloudPrefix+":")
+		h.must("umount", cloudPrefix)
+		h.must("chown", "0", cloudPrefix)
 		h.Zero(simgpu.Inits())
 
 		h.must("chown", "1000", cloudPrefix+"/bin/nvidia-smi")

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
 	"nvshim/gpu/internal/platform"
@@ -50,7 +51,7 @@ func (s *Search) addPrefixes(version string) {
 		}
 		add := func(kind Kind, folders ...string) {
 			for _, folder := range folders {
-				s.Places[kind] = append(s.Places[kind], Place{Root: prefix.Root, Folder: path.Join(prefix.Folder, folder), OnlyIfRoots: true})
+				s.Places[kind] = append(s.Places[kind], Place{Root: prefix.Root, Folder: path.Join(prefix.Folder, folder), RootOnly: true})
 			}
 		}
 		add(Library, "lib64", "lib", "lib/"+platform.Triplet, "lib64/vdpau", "lib/vdpau")
@@ -66,12 +67,10 @@ func (s *Search) addPrefixes(version string) {
 func writableByOthers(file string) string {
 	for ; ; file = path.Dir(file) {
 		var stat unix.Stat_t
-		var filesystem unix.Statfs_t
-		if unix.Stat(file, &stat) != nil || unix.Statfs(file, &filesystem) != nil {
+		if unix.Stat(file, &stat) != nil {
 			return file
 		}
-		othersWrite := stat.Uid != 0 || stat.Mode&0o022 != 0
-		if othersWrite && filesystem.Flags&unix.ST_RDONLY == 0 {
+		if othersWrite := stat.Uid != 0 || stat.Mode&0o022 != 0; othersWrite && !isReadOnlyFilesystem(stat.Dev) {
 			return file
 		}
 		if file == "/" {
@@ -80,21 +79,30 @@ func writableByOthers(file string) string {
 	}
 }
 
+// isReadOnlyFilesystem is false for a filesystem of which only some mounts are read-only,
+// because it can be changed through the others. statfs does not tell the two apart.
+func isReadOnlyFilesystem(device uint64) bool {
+	mounts, _ := mountinfo.GetMounts(nil)
+	return slices.ContainsFunc(mounts, func(m *mountinfo.Info) bool {
+		access, _, _ := strings.Cut(m.VFSOptions, ",")
+		return unix.Mkdev(uint32(m.Major), uint32(m.Minor)) == device && access == "ro"
+	})
+}
+
 // distrusted finds an NVML that the search has passed over, and the file or folder that
 // is the reason.
 func (s Search) distrusted(version string) (place Place, culprit string) {
 	for _, place := range s.Places[Library] {
-		if culprit := place.whoElseWrites(NVML + "." + version); place.OnlyIfRoots && culprit != "" {
+		if culprit := place.whoElseWrites(place.lookUp(NVML + "." + version)); place.RootOnly && culprit != "" {
 			return place, culprit
 		}
 	}
 	return Place{}, ""
 }
 
-// whoElseWrites is writableByOthers for an entry, by its name and by where its links lead.
-// It returns "" if there is no such entry.
-func (p Place) whoElseWrites(name string) string {
-	resolved := Place{Root: p.Root, Folder: p.Folder}.resolve(name)
+// whoElseWrites is writableByOthers for a result of lookUp, and for the folder in which it
+// was looked up. It returns "" if the lookup found nothing.
+func (p Place) whoElseWrites(resolved string) string {
 	if resolved == "" {
 		return ""
 	}

@@ -18,16 +18,23 @@ import (
 // Place is a folder, and the root within which the links in it resolve.
 type Place struct {
 	Root, Folder string
-	// OnlyIfRoots hides the entries that someone other than root could have written.
-	OnlyIfRoots bool
+	// RootOnly hides the entries that someone other than root could have written.
+	RootOnly bool
 }
 
 // resolve returns the host path of an entry, free of links, or "" if there is
 // none. The name "" stands for the folder.
 func (p Place) resolve(name string) string {
-	if p.OnlyIfRoots && p.whoElseWrites(name) != "" {
+	// The path that is checked must be the one returned: a second lookup could find another.
+	resolved := p.lookUp(name)
+	if p.RootOnly && p.whoElseWrites(resolved) != "" {
 		return ""
 	}
+	return resolved
+}
+
+// lookUp is resolve without regard to RootOnly.
+func (p Place) lookUp(name string) string {
 	if p.Root == "/" {
 		resolved, _ := filepath.EvalSymlinks(path.Join(p.Folder, name))
 		return resolved
@@ -221,7 +228,7 @@ func (s Search) missingNVML(version string) error {
 			version, folder, other)
 	}
 	if place, culprit := s.distrusted(version); culprit != "" {
-		return fmt.Errorf("the NVIDIA driver in %s is not used, because users other than root can write to %s: leave that to root alone, or name the driver's folder in the driver_root setting",
+		return fmt.Errorf("the NVIDIA driver in %s is not used, because users other than root can write to %s: make it writable by root only, or name the driver's folder in the driver_root setting",
 			path.Join(place.Root, place.Folder), culprit)
 	}
 	return fmt.Errorf("the NVIDIA kernel module %s is loaded, but %s.%s was not found under %s: install the driver's libraries, or say where they are in the driver_root or search_paths setting",
