@@ -19,7 +19,17 @@ const StateDir = "/run/containerd-shim-nvidia"
 const (
 	paramsFile    = driverDir + "/params"
 	migMinorsFile = "proc/driver/nvidia-caps/mig-minors"
+	// A capability's file comes and goes, but the minor and mode in it follow from its name.
+	capabilitiesDir = driverDir + "/capabilities"
 )
+
+// copyOf returns the path of a file's copy.
+func copyOf(file string) string {
+	if name, found := strings.CutPrefix(file, capabilitiesDir); found {
+		return path.Join(StateDir, "capabilities", name)
+	}
+	return path.Join(StateDir, path.Base(file))
+}
 
 // copyHeader begins a copy, and ties it to the present load of the module.
 func (r Root) copyHeader() (header string, known bool) {
@@ -30,13 +40,20 @@ func (r Root) copyHeader() (header string, known bool) {
 // CopyConstantFiles makes the copies that readConstant prefers.
 func (r Root) CopyConstantFiles() error {
 	header, _ := r.copyHeader()
-	errs := []error{os.MkdirAll(r.path(StateDir), 0o755)}
-	for _, file := range []string{paramsFile, migMinorsFile} {
+	files := []string{paramsFile, migMinorsFile, path.Join(capabilitiesDir, MIGConfig), path.Join(capabilitiesDir, MIGMonitor)}
+	for _, instance := range r.MIGInstances() {
+		files = append(files, path.Join(capabilitiesDir, instance, "access"))
+	}
+	var errs []error
+	for _, file := range files {
 		text, err := r.read(file)
 		if err == nil {
-			err = atomicwriter.WriteFile(r.path(StateDir, path.Base(file)), []byte(header+text), 0o644)
+			err = os.MkdirAll(r.path(path.Dir(copyOf(file))), 0o755)
 		}
-		// A driver without MIG has no table of minors.
+		if err == nil {
+			err = atomicwriter.WriteFile(r.path(copyOf(file)), []byte(header+text), 0o644)
+		}
+		// A driver without MIG has only the first file, and an instance can go at any time.
 		if !errors.Is(err, fs.ErrNotExist) {
 			errs = append(errs, err)
 		}
@@ -47,7 +64,7 @@ func (r Root) CopyConstantFiles() error {
 // readConstant reads the file itself if no probe has copied it since the module was loaded.
 func (r Root) readConstant(file string) (string, error) {
 	if header, known := r.copyHeader(); known {
-		content, _ := r.read(StateDir, path.Base(file))
+		content, _ := r.read(copyOf(file))
 		if text, current := strings.CutPrefix(content, header); current {
 			return text, nil
 		}

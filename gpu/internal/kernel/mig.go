@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path"
 	"strconv"
 	"strings"
 )
@@ -18,7 +19,7 @@ const (
 // MIGInstances lists the live GPU and compute instances, as paths like
 // gpu0/mig/gi1 and gpu0/mig/gi1/ci0.
 func (r Root) MIGInstances() []string {
-	tree := os.DirFS(r.path(driverDir, "capabilities"))
+	tree := os.DirFS(r.path(capabilitiesDir))
 	// Glob fails only on a bad pattern.
 	gpuInstances, _ := fs.Glob(tree, "gpu*/mig/gi*")
 	computeInstances, _ := fs.Glob(tree, "gpu*/mig/gi*/ci*")
@@ -33,14 +34,19 @@ func InstanceCapabilities(gpuMinor, gpuInstance, computeInstance int) []string {
 
 // Capability returns the minor and mode of a live capability's node.
 func (r Root) Capability(name string) (minor uint32, mode fs.FileMode, err error) {
-	text, err := r.read(driverDir, "capabilities", name)
+	file := path.Join(capabilitiesDir, name)
+	// A copy outlasts its instance.
+	if _, err := os.Stat(r.path(file)); err != nil {
+		return 0, 0, err
+	}
+	text, err := r.readConstant(file)
 	if err != nil {
 		return 0, 0, err
 	}
 	minor, hasMinor := numberField(text, "DeviceFileMinor")
 	bits, hasMode := numberField(text, "DeviceFileMode")
 	if !hasMinor || !hasMode {
-		return 0, 0, fmt.Errorf("%s lacks DeviceFileMinor or DeviceFileMode", r.path(driverDir, "capabilities", name))
+		return 0, 0, fmt.Errorf("%s lacks DeviceFileMinor or DeviceFileMode", r.path(file))
 	}
 	return minor, fs.FileMode(bits).Perm(), nil
 }
