@@ -20,8 +20,9 @@ type Follower struct {
 	Interval time.Duration
 	// Always extends that to every host.
 	Always bool
-	// UsesIndices shortens the interval to a few seconds while NVML has dropped a GPU, because
-	// the indices of the others change when that GPU returns.
+	// UsesIndices is for a program whose indices must be those of a start. They change when NVML
+	// drops a GPU and when that returns. So anyone's probe that finds one dropped counts, and
+	// the interval is a few seconds from then on.
 	UsesIndices bool
 
 	latest *Inventory
@@ -42,14 +43,15 @@ func (f *Follower) Inventory(ctx context.Context, settings Settings) (*Inventory
 		return nil, f.err
 	}
 	take := CurrentInventory
-	if f.due || f.expired(age) {
+	if f.due = f.due || f.expired(age); f.due {
 		take = Probe
-	} else if f.latest != nil {
+	} else if f.latest != nil && (!f.UsesIndices || !settings.store().RenumberedSince(f.latest)) {
 		if holds, err := settings.store().Holds(ctx, f.latest); holds || errors.Is(err, context.Canceled) {
 			return f.latest, err
 		}
 	}
 	f.latest, f.err = take(ctx, settings)
+	// A probe that has failed stays due, since the stored inventory would hide the failure.
 	f.probed, f.due = time.Now(), f.due && f.err != nil
 	return f.latest, f.err
 }

@@ -52,7 +52,13 @@ func RecentInventory(ctx context.Context, settings Settings) (*Inventory, error)
 	if err != nil || os.Geteuid() != 0 || !slices.ContainsFunc(inv.GPUs, func(g GPU) bool { return g.MIGCapable }) {
 		return inv, err
 	}
-	return settings.store().Recent(ctx)
+	recent, err := settings.store().Recent(ctx)
+	if err != nil && ctx.Err() == nil {
+		// Containers still start from the stored inventory.
+		inv.Warnings = append(inv.Warnings, "this is the result of an earlier probe, because a new one failed: "+err.Error())
+		return inv, nil
+	}
+	return recent, err
 }
 
 // Probe takes the inventory anew.

@@ -5,6 +5,7 @@ package integration
 import (
 	"errors"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -95,6 +96,26 @@ func (h *host) pluginFollowsADroppedGPU() {
 	kubelet.awaitHealth(gpuResource, "HHHH")
 }
 
+func (h *host) exclusionStaysWithItsGPU() {
+	// The first plugin sees the GPU go, and the second has never seen it.
+	for range 2 {
+		kubelet, p := h.startWatchingPlugin("--exclude-devices=2")
+		h.NoError(simgpu.Drained.Set(1))
+		h.eventuallyPrints(p.log, "NVML does not list 0000:3b:00.0")
+		h.eventually("the first and the last GPU are offered", func() bool {
+			var offered []string
+			for _, device := range kubelet.listed(gpuResource) {
+				if device.GetHealth() == "Healthy" {
+					offered = append(offered, device.GetID())
+				}
+			}
+			return slices.Equal(uuidsAt(0, 3), offered)
+		})
+		p.stop()
+		h.NoError(os.RemoveAll(healthFile))
+	}
+}
+
 func (h *host) gpuIsResetAndReturns() {
 	kubelet, p := h.startWatchingPlugin()
 	output, err := shell.Run("nvidia-smi", "-r", "-i", "1")
@@ -132,14 +153,15 @@ func (h *host) operatorReturnsAGPU() {
 
 	h.Contains(h.nvshimFails(1, "health", "clear", "0"), `no device named "0" is out of service`)
 	h.Contains(h.nvshimFails(3, "health", "clear", "00000000:86:00.0"), "has failed a probe and stays out")
-	h.Contains(h.must("nvshim", "health", "clear", "1"), uuidsAt(1)[0]+" is back in service")
+	h.Contains(h.nvshimFails(1, "health", "--health-file=/tmp/typo"), "no device plugin has used /tmp/typo")
+	h.Contains(h.must("nvshim", "health", "clear", "gpu1"), uuidsAt(1)[0]+" is no longer kept out")
 	kubelet.awaitHealth(gpuResource, "HHUU")
 	h.Empty(h.must("ls", "-A", healthFile+".requests"))
 	output, _ := shell.Run("setpriv", "--reuid=1000", "nvshim", "health", "clear", "3")
 	h.Contains(output, "run this as root")
 	p.stop()
 
-	h.Contains(h.must("nvshim", "health", "clear", "GPU-3333"), "No device plugin is running")
+	h.Contains(h.must("nvshim", "health", "clear", "GPU-3333"), "The next device plugin to start will probe it")
 	kubelet, p = h.startKubelet(), h.startPlugin("--probe-interval=1h")
 	defer p.stop()
 	kubelet.awaitHealth(gpuResource, "HHUH")
@@ -164,8 +186,40 @@ func (h *host) xidCostsOnlyWhatItAffects() {
 	kubelet.awaitHealth(gpuResource, "HUHHH")
 	h.must("nvshim", "health", "clear", "0:1")
 	kubelet.awaitHealth(gpuResource, "HHHHH")
+	h.NoError(simgpu.RaiseXidIn(0, slice2g, 48))
+	kubelet.awaitHealth(gpuResource, "HUHHH")
 	h.NoError(simgpu.RaiseXidIn(0, slice2g, 95))
 	kubelet.awaitHealth(gpuResource, "UUHHH")
+	h.Contains(h.nvshimFails(3, "health", "clear", "0:1"), "its GPU is still out (Xid 95)")
+}
+
+func TestProbesThatKeepFailingTakeAllGPUsOut(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		kubelet, p := h.startWatchingPlugin()
+		defer p.stop()
+		h.NoError(simgpu.Crash.Set(1))
+		kubelet.awaitHealth(gpuResource, "UUUU")
+		h.Contains(h.nvshimFails(3, "health", "clear", "1"), "has failed a probe")
+		h.Contains(h.must("nvshim", "list"), "this is the result of an earlier probe")
+		h.NoError(simgpu.Crash.Clear())
+		kubelet.awaitHealth(gpuResource, "HHHH")
+	})
+}
+
+func TestAFailedQueryIsNoReset(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		kubelet, p := h.startWatchingPlugin()
+		defer p.stop()
+		h.NoError(errors.Join(simgpu.RaiseXid(1, 95), simgpu.NeedsReset.Set(1)))
+		kubelet.awaitHealth(gpuResource, "HUHH")
+		kubelet.staysOut("HUHH")
+		const timeout = 10
+		query := simgpu.FailingCall("nvmlDeviceGetFieldValues")
+		h.NoError(query.Set(timeout))
+		kubelet.staysOut("HUHH")
+		h.NoError(errors.Join(query.Clear(), simgpu.NeedsReset.Clear()))
+		kubelet.awaitHealth(gpuResource, "HHHH")
+	})
 }
 
 func TestAGPUThatNeedsAResetReturnsAfterABoot(t *testing.T) {

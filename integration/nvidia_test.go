@@ -187,7 +187,7 @@ func TestAPodRunsOnNVIDIAsDriver(t *testing.T) {
 			k.awaitUnheld(0)
 			k.must("nvidia-smi", "-r", "-i", "0")
 			k.awaitAllocatable("gpu", 6)
-			k.Contains(k.kubectl("exec", "--namespace=kube-system", "daemonset/nvshim-device-plugin", "--", "nvshim", "health", "clear", "1"), "is back in service")
+			k.Contains(k.kubectl("exec", "--namespace=kube-system", "daemonset/nvshim-device-plugin", "--", "nvshim", "health", "clear", "1"), "is no longer kept out")
 			k.awaitAllocatable("gpu", 7)
 			k.NotContains(k.kubectl("logs", "--namespace=kube-system", "daemonset/nvshim-device-plugin"), "cannot")
 		})

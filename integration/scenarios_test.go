@@ -53,6 +53,8 @@ func scenarios() []scenario {
 		{"doctor sees persistence mode and the fabric", (*host).doctorSeesPersistenceAndFabric},
 		{"the plugin lets go of a lost GPU", (*host).pluginLetsGoOfALostGPU},
 		{"the plugin follows a GPU that NVML drops", (*host).pluginFollowsADroppedGPU},
+		{"an exclusion stays with its GPU when NVML drops another", (*host).exclusionStaysWithItsGPU},
+		{"the CDI file follows a probe that misses a GPU", (*host).cdiFileFollowsADroppedGPU},
 		{"a GPU that needs a reset gets one and returns", (*host).gpuIsResetAndReturns},
 		{"an operator returns a GPU to service", (*host).operatorReturnsAGPU},
 		{"an Xid costs only what it affects", (*host).xidCostsOnlyWhatItAffects},
@@ -242,6 +244,20 @@ func (h *host) droppedGPUIsMissedUntilItRecovers(fault simgpu.Fault) {
 	h.Equal(probes, simgpu.Inits())
 }
 
+func (h *host) cdiFileFollowsADroppedGPU() {
+	var log buffer
+	watcher := exec.Command("nvshim", "cdi", "generate", "--watch", "--output", cdiFile)
+	watcher.Stderr = &log
+	h.NoError(watcher.Start())
+	defer func() { h.NoError(errors.Join(watcher.Process.Signal(unix.SIGTERM), watcher.Wait())) }()
+	h.eventuallyPrints(&log, "wrote")
+	h.NoError(simgpu.Drained.Set(1))
+	h.must("nvshim", "probe")
+	h.eventually("the file has lost the GPU", func() bool { return !strings.Contains(h.read(cdiFile), uuidsAt(1)[0]) })
+	h.Equal(uuidsAt(3), h.seenBy(gpus("2")))
+	h.Equal(uuidsAt(3), uuidsIn(h.sh("nvidia-smi -L", onStockShim(cdiDevice("2"))...)))
+}
+
 // isKept checks that the inventory is stored as complete.
 func (h *host) isKept() {
 	h.Helper()
@@ -324,6 +340,12 @@ func (h *host) watchReads(files ...string) func() []string {
 func (h *host) warmStartTakesNoLock() {
 	locking, _ := filepath.Glob("/proc/driver/nvidia/gpus/*/information")
 	locking = append(locking, "/proc/driver/nvidia/version", "/proc/driver/nvidia/params", "/proc/driver/nvidia-caps/mig-minors")
+	h.NoError(simgpu.Partition(2, slice4g))
+	for _, pattern := range []string{"mig/*", "gpu*/mig/gi*/access", "gpu*/mig/gi*/ci*/access"} {
+		capabilities, _ := filepath.Glob("/proc/driver/nvidia/capabilities/" + pattern)
+		h.NotEmpty(capabilities)
+		locking = append(locking, capabilities...)
+	}
 	read := h.watchReads(locking...)
 	h.sh("true", gpus("0"))
 	h.Subset(read(), locking, "the probe reads them all")

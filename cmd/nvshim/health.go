@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -32,7 +33,7 @@ Run it on the node or in the plugin's pod. The exit status is 3 if there are any
 		Example: "  nvshim health\n  sudo nvshim health clear 0",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			unhealthy, err := deviceplugin.Outages(file)
+			unhealthy, err := readOutages(file)
 			if err != nil {
 				return err
 			}
@@ -42,7 +43,7 @@ Run it on the node or in the plugin's pod. The exit status is 3 if there are any
 			return errFinding
 		},
 	}
-	cmd.PersistentFlags().StringVar(&file, "health-file", cmp.Or(os.Getenv("HEALTH_FILE"), deviceplugin.DefaultHealthFile), "the plugin's file of the same flag")
+	cmd.PersistentFlags().StringVar(&file, "health-file", cmp.Or(os.Getenv("HEALTH_FILE"), deviceplugin.DefaultHealthFile), "the file given to the device plugin with this flag")
 	addJSONFlag(cmd)
 	cmd.AddCommand(&cobra.Command{
 		Use:   "clear DEVICE",
@@ -55,6 +56,14 @@ If it fails that probe, it stays out and the exit status is 3. This needs root.`
 		RunE:    func(cmd *cobra.Command, args []string) error { return clearOutage(cmd, file, args[0]) },
 	})
 	return cmd
+}
+
+// readOutages does not take a mistyped file for one that lists no fault.
+func readOutages(file string) ([]deviceplugin.Outage, error) {
+	if file != deviceplugin.DefaultHealthFile && !deviceplugin.HasUsed(file) {
+		return nil, fmt.Errorf("no device plugin has used %s: give the value of the plugin's --health-file", file)
+	}
+	return deviceplugin.Outages(file)
 }
 
 func tabulateOutages(t *table, report outages) {
@@ -73,11 +82,11 @@ func tabulateOutages(t *table, report outages) {
 }
 
 func clearOutage(cmd *cobra.Command, file, id string) error {
-	unhealthy, err := deviceplugin.Outages(file)
+	unhealthy, err := readOutages(file)
 	if err != nil {
 		return err
 	}
-	named := slices.DeleteFunc(unhealthy, func(o deviceplugin.Outage) bool { return !o.IsNamed(id) })
+	named := slices.DeleteFunc(slices.Clone(unhealthy), func(o deviceplugin.Outage) bool { return !o.IsNamed(id) })
 	if len(named) == 0 {
 		return fmt.Errorf(`no device named %.80q is out of service: "nvshim health" lists those that are`, id)
 	}
@@ -88,15 +97,20 @@ func clearOutage(cmd *cobra.Command, file, id string) error {
 	ctx, cancel := context.WithTimeout(cmd.Context(), releaseTimeout)
 	defer cancel()
 	probed, err := deviceplugin.Release(ctx, file, named[0])
-	news := "is back in service."
+	parent := slices.IndexFunc(unhealthy, func(o deviceplugin.Outage) bool {
+		return o.BusID == named[0].BusID && strings.HasPrefix(named[0].Index, o.Index+":")
+	})
+	outcome := "is no longer kept out."
 	switch {
 	case errors.Is(err, deviceplugin.ErrStillFaulty):
-		news, err = `has failed a probe and stays out. "nvshim doctor" says what is wrong with it.`, errFinding
+		outcome, err = `has failed a probe and stays out. "nvshim doctor" says what is wrong with it.`, errFinding
 	case err != nil:
 		return err
+	case parent >= 0:
+		outcome, err = fmt.Sprintf("has no fault of its own now, but its GPU is still out (%s).", text.Printable(unhealthy[parent].Reason)), errFinding
 	case !probed:
-		news = "is no longer marked unhealthy. No device plugin is running, and the next one will probe it."
+		outcome = "is no longer marked unhealthy. The next device plugin to start will probe it."
 	}
-	_, printErr := fmt.Fprintln(cmd.OutOrStdout(), text.Printable(named[0].UUID), news)
+	_, printErr := fmt.Fprintln(cmd.OutOrStdout(), text.Printable(named[0].UUID), outcome)
 	return cmp.Or(printErr, err)
 }

@@ -50,10 +50,11 @@ type fault struct {
 	GPU inventory.GPU `json:"gpu"`
 	// NeedsReset is set if time and a passed probe do not end the fault.
 	NeedsReset bool `json:"needsReset,omitempty"`
-	// Life is the one in which the fault occurred. A fault from an earlier release has none.
+	// Life says which reset of the GPU came last before the fault. A fault from an earlier
+	// release has none until the GPU has answered a probe.
 	Life life `json:"life,omitzero"`
-	// DriverAsked is set once the driver has asked for a reset too. When it no longer
-	// does, the reset has happened.
+	// DriverAsked is set once the driver has asked for a reset too. When it says that
+	// no recovery is needed, the reset has happened.
 	DriverAsked bool `json:"driverAsked,omitempty"`
 }
 
@@ -188,7 +189,11 @@ func (h *health) reviewFault(uuid string, f fault, inv *inventory.Inventory) {
 	waited := begun.Sub(f.Since) >= h.quiet<<min(max(f.Relapses, 0), maxRelapses) || f.Since.After(time.Now())
 	asked, released := h.released[uuid]
 	released = released && inv.Begun >= asked
-	wasReset := (f.Life != life{} && f.Life != lifeOf(gpu, h.facts)) || (f.NeedsReset && f.DriverAsked)
+	if answers && f.Life == (life{}) {
+		f.Life = lifeOf(gpu, h.facts)
+		h.faults[uuid], h.unsaved = f, true
+	}
+	wasReset := f.Life != lifeOf(gpu, h.facts) || (f.NeedsReset && f.DriverAsked && gpu.NeedsNoRecovery)
 
 	switch {
 	case !answers:
@@ -213,9 +218,9 @@ func (h *health) reviewFault(uuid string, f fault, inv *inventory.Inventory) {
 	}
 }
 
-func (h *health) clear(uuid, news string) {
+func (h *health) clear(uuid, why string) {
 	f := h.faults[uuid]
-	log.L.Infof("%s %s", f.name(uuid), news)
+	log.L.Infof("%s %s", f.name(uuid), why)
 	delete(h.faults, uuid)
 	h.cleared[uuid] = fault{Since: time.Now(), Relapses: f.Relapses}
 	h.unsaved = true

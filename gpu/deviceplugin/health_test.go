@@ -41,6 +41,7 @@ func TestWhatReturnsADeviceToService(t *testing.T) {
 	pass := review(nil)
 	rebound := review(func(inv *inventory.Inventory) { inv.Facts.Kernel.Bindings[0].Inode = 2 })
 	asksForReset := review(func(inv *inventory.Inventory) { inv.GPUs[0].Trouble, inv.GPUs[0].AsksForReset = "reset me", true })
+	needsNoRecovery := review(func(inv *inventory.Inventory) { inv.GPUs[0].NeedsNoRecovery = true })
 	lost := review(func(inv *inventory.Inventory) { inv.GPUs = []inventory.GPU{{BusID: "0000:06:00.0", Fault: "lost"}} })
 
 	for _, c := range []struct {
@@ -55,7 +56,8 @@ func TestWhatReturnsADeviceToService(t *testing.T) {
 		{"time does not if a later Xid needs a reset", []func(*health){xid(48, nil), xid(95, nil), xid(48, nil), wait, pass}, []string{"GPU-a"}},
 		{"being lost for a while is no reset", []func(*health){xid(95, nil), wait, lost, pass}, []string{"GPU-a"}},
 		{"a new binding does", []func(*health){xid(95, nil), rebound}, nil},
-		{"the end of the driver's own request for a reset does", []func(*health){xid(95, nil), asksForReset, pass}, nil},
+		{"the end of the driver's own request for a reset does", []func(*health){xid(95, nil), asksForReset, needsNoRecovery}, nil},
+		{"a driver that no longer tells does not", []func(*health){xid(95, nil), asksForReset, pass}, []string{"GPU-a"}},
 		{"an operator does", []func(*health){xid(95, nil), release, pass}, nil},
 		{"an operator does not against the driver", []func(*health){xid(95, nil), release, asksForReset}, []string{"GPU-a"}},
 		{"a refused release does not count later", []func(*health){xid(95, nil), release, lost, pass}, []string{"GPU-a"}},
@@ -108,5 +110,18 @@ func TestNoXidIsBothIgnoredAndInNeedOfAReset(t *testing.T) {
 func TestEachComputeCapabilityHasItsFamily(t *testing.T) {
 	for arch, expected := range map[string]string{"7.0": "volta", "7.5": "turing", "8.9": "ada-lovelace", "12.0": "blackwell", "13.0": "rubin", "": ""} {
 		require.Equal(t, expected, family(arch), arch)
+	}
+}
+
+func TestAnEarlierReleasesXidStillNeedsItsReset(t *testing.T) {
+	for since, needsReset := range map[time.Time]bool{time.Now(): true, time.Now().AddDate(-10, 0, 0): false} {
+		path := t.TempDir() + "/health.json"
+		require.NoError(t, writeFaults(path, map[string]fault{"GPU-a": {Reason: "Xid 95", Since: since, GPU: probed(nil).GPUs[0]}}))
+		h, err := loadHealth(path, 0)
+		require.NoError(t, err)
+		h.review(probed(nil))
+		require.Equal(t, needsReset, len(h.faults) == 1, "only an Xid of this boot does")
+		h.review(probed(func(inv *inventory.Inventory) { inv.Facts.Kernel.ModuleLoad++ }))
+		require.Empty(t, h.faults)
 	}
 }

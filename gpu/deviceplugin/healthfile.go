@@ -8,8 +8,11 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/moby/sys/atomicwriter"
+
+	"nvshim/gpu/internal/inventory"
 )
 
 const healthFormat = 1
@@ -40,7 +43,14 @@ func readFaults(path string) (map[string]fault, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot read %s (%w): remove it to forget which GPUs were faulty", path, err)
 	}
-	maps.Copy(faults, file.Faults)
+	for uuid, f := range file.Faults {
+		// Earlier releases did not record the need for a reset. A boot since then was one.
+		var xid uint64
+		if _, err := fmt.Sscanf(f.Reason, "Xid %d", &xid); err == nil && f.Life == (life{}) {
+			f.NeedsReset = needsReset(xid) && time.Since(f.Since) < time.Duration(inventory.Now())
+		}
+		faults[uuid] = f
+	}
 	maps.Copy(faults, file.MIGFaults)
 	return faults, nil
 }

@@ -57,7 +57,12 @@ type offer struct {
 func makeOffer(config Config, inv *inventory.Inventory, gpus []inventory.GPU, faults map[string]string) *offer {
 	o := &offer{inventory: inv, gpus: gpus, faults: faults, resources: map[string][]device{}}
 	for _, gpu := range o.strangers() {
-		o.warn("GPU %d is not offered: %s", gpu.Index, gpu.Fault)
+		// Users know the index of an unlisted GPU as another's. Its fault has its bus id.
+		if gpu.Unlisted {
+			o.warn("one GPU is not offered: %s", gpu.Fault)
+		} else {
+			o.warn("GPU %d is not offered: %s", gpu.Index, gpu.Fault)
+		}
 	}
 	for _, gpu := range gpus {
 		if gpu.Advice != "" {
@@ -101,7 +106,7 @@ func (o *offer) warn(format string, args ...any) {
 func (o *offer) uuidsOf(ids []string, source string) []string {
 	var uuids []string
 	for _, id := range ids {
-		uuid, err := grant.Find(id, source, slices.Concat(o.gpus, o.strangers()))
+		uuid, err := grant.Find(id, source, o.withUsualIndices())
 		if err != nil {
 			o.warn("passing over an id: %v", err)
 			continue
@@ -109,6 +114,20 @@ func (o *offer) uuidsOf(ids []string, source string) []string {
 		uuids = append(uuids, uuid)
 	}
 	return uuids
+}
+
+// withUsualIndices returns all GPUs, numbered as if NVML had dropped none. The Config was
+// written for those indices, and an exclusion must not move to another GPU.
+func (o *offer) withUsualIndices() []inventory.GPU {
+	all := slices.Concat(o.gpus, o.strangers())
+	if o.inventory == nil || !o.inventory.Renumbered() {
+		return all
+	}
+	slices.SortFunc(all, func(a, b inventory.GPU) int { return strings.Compare(a.BusID, b.BusID) })
+	for i := range all {
+		all[i].Index = i
+	}
+	return all
 }
 
 func (o *offer) addGPU(config Config, gpu *inventory.GPU, excluded []string) {

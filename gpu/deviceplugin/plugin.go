@@ -162,8 +162,10 @@ func (p *plugin) takeProbe(result probeResult) {
 	if result.err == nil {
 		result.err = p.prepareHost(result)
 	}
-	if result.err != nil && p.failingSince.IsZero() {
-		p.failingSince = time.Now()
+	if result.err != nil {
+		// Whatever an operator has asked back has now failed its probe.
+		clear(p.health.released)
+		p.failingSince = cmp.Or(p.failingSince, time.Now())
 	}
 	switch {
 	case result.err == nil:

@@ -65,6 +65,15 @@ func Outages(healthFile string) ([]Outage, error) {
 	return outages, err
 }
 
+// HasUsed reports whether a plugin has run with the health file. The file itself appears
+// only with the first fault.
+func HasUsed(healthFile string) bool {
+	return slices.ContainsFunc([]string{healthFile, healthFile + lockSuffix}, func(file string) bool {
+		_, err := os.Stat(file)
+		return !errors.Is(err, fs.ErrNotExist)
+	})
+}
+
 // ErrStillFaulty means that a released device has failed its probe, and stays out.
 var ErrStillFaulty = errors.New("it has failed a probe")
 

@@ -100,7 +100,7 @@ func Find(id, source string, gpus []inventory.GPU) (string, error) {
 // Names reports whether id names the device with the given index, UUID and bus id.
 func Names(id, index, uuid, busID string) bool {
 	spelling := normalize(strings.TrimSpace(id))
-	return spelling == index || (busID != "" && spelling == normalize(busID)) || startsUUID(spelling, uuid)
+	return slices.Contains([]string{index, "gpu" + index, "mig" + index}, spelling) || (busID != "" && spelling == normalize(busID)) || startsUUID(spelling, uuid)
 }
 
 func startsUUID(spelling, uuid string) bool {

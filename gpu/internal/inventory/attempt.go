@@ -37,8 +37,14 @@ func (a attempt) serves(job Job, asked int64) bool {
 	now := Now()
 	sameJob := a.Job.Format == job.Format && a.Job.Locations.Equal(job.Locations) && a.Job.LoadModules == job.LoadModules
 	waited := asked <= a.Ended
-	recent := a.Inventory != nil && time.Duration(now-a.Begun) < PartialLife
+	recent := a.Inventory != nil && time.Duration(now-a.Ended) < PartialLife
 	return sameJob && a.Ended <= now && (waited || recent)
+}
+
+// RenumberedSince reports whether a later probe than inv's has found that NVML drops a GPU.
+func (s Store) RenumberedSince(inv *Inventory) bool {
+	last, found := readCache[attempt](s.Dir, attemptFile)
+	return found && last.Inventory != nil && last.Inventory.Begun > inv.Begun && last.Inventory.Renumbered()
 }
 
 // readCache reports false for a missing or damaged file, which in a cache is no error.

@@ -65,6 +65,8 @@ type GPU struct {
 	Trouble string `json:"trouble,omitempty"`
 	// AsksForReset is set if the Trouble is one that only a reset or a reboot ends.
 	AsksForReset bool `json:"asksForReset,omitempty"`
+	// NeedsNoRecovery is set if the driver has said so, which those before 565 cannot.
+	NeedsNoRecovery bool `json:"needsNoRecovery,omitempty"`
 	// Advice is a request of the driver's that does not keep the GPU from working.
 	Advice string `json:"advice,omitempty"`
 	// Fault says why NVML could not identify the GPU. If it is set, only Index, BusID,

@@ -164,7 +164,10 @@ func TestAPartialProbeIsKeptOnlyBriefly(t *testing.T) {
 	require.NoFileExists(t, h.store.Dir+"/"+inventoryFile, "an earlier release would keep it for good")
 
 	fixture.File(t, h.root+"/behaviour", "")
-	require.Len(t, h.current().GPUs, 2)
+	slow, _ := readCache[attempt](h.store.Dir, attemptFile)
+	slow.Begun -= int64(PartialLife)
+	require.NoError(t, writeCache(h.store.Dir, attemptFile, &slow))
+	require.Len(t, h.current().GPUs, 2, "the time counts from the end of the probe")
 	h.age(PartialLife)
 	require.Len(t, h.current().GPUs, 1)
 	require.Len(t, h.probes(), 3)

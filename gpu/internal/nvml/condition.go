@@ -12,7 +12,9 @@ import (
 // addCondition fills in what the driver has to say about a GPU's health.
 func (l library) addCondition(gpu *inventory.GPU, device gonvml.Device) {
 	_, ret := l.memoryInfo(device)
-	switch action := l.recoveryAction(device); {
+	action, known := l.recoveryAction(device)
+	gpu.NeedsNoRecovery = known && action == gonvml.GPU_RECOVERY_ACTION_NONE
+	switch {
 	case ret == gonvml.ERROR_GPU_IS_LOST || ret == gonvml.ERROR_UNKNOWN:
 		gpu.Trouble = ret.Error()
 	case ret == gonvml.ERROR_RESET_REQUIRED:
@@ -37,13 +39,13 @@ func (l library) memoryInfo(device gonvml.Device) (gonvml.Memory, gonvml.Return)
 	return device.GetMemoryInfo()
 }
 
-// recoveryAction is none on drivers before 565, which lack the field.
-func (l library) recoveryAction(device gonvml.Device) gonvml.DeviceGpuRecoveryAction {
+// recoveryAction is none and unknown if the query fails, as it does on drivers before 565.
+func (l library) recoveryAction(device gonvml.Device) (action gonvml.DeviceGpuRecoveryAction, known bool) {
 	fields := []gonvml.FieldValue{{FieldId: gonvml.FI_DEV_GET_GPU_RECOVERY_ACTION}}
 	if !l.has("nvmlDeviceGetFieldValues") || device.GetFieldValues(fields) != gonvml.SUCCESS || gonvml.Return(fields[0].NvmlReturn) != gonvml.SUCCESS {
-		return gonvml.GPU_RECOVERY_ACTION_NONE
+		return gonvml.GPU_RECOVERY_ACTION_NONE, false
 	}
-	return gonvml.DeviceGpuRecoveryAction(binary.LittleEndian.Uint32(fields[0].Value[:]))
+	return gonvml.DeviceGpuRecoveryAction(binary.LittleEndian.Uint32(fields[0].Value[:])), true
 }
 
 // fabric returns the value for GPU.Fabric.
