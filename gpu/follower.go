@@ -42,10 +42,11 @@ func (f *Follower) Inventory(ctx context.Context, settings Settings) (*Inventory
 	if f.err != nil && age < retryInterval {
 		return nil, f.err
 	}
+	f.due = f.due || f.expired(age)
 	take := CurrentInventory
-	if f.due = f.due || f.expired(age); f.due {
+	if f.due {
 		take = Probe
-	} else if f.latest != nil && (!f.UsesIndices || !settings.store().RenumberedSince(f.latest)) {
+	} else if f.latest != nil && !f.indicesMoved(settings) {
 		if holds, err := settings.store().Holds(ctx, f.latest); holds || errors.Is(err, context.Canceled) {
 			return f.latest, err
 		}
@@ -54,6 +55,12 @@ func (f *Follower) Inventory(ctx context.Context, settings Settings) (*Inventory
 	// A probe that has failed stays due, since the stored inventory would hide the failure.
 	f.probed, f.due = time.Now(), f.due && f.err != nil
 	return f.latest, f.err
+}
+
+// indicesMoved reports whether a probe by another process has found a GPU dropped since
+// f.latest was taken. It is always false for a program that does not use indices.
+func (f *Follower) indicesMoved(settings Settings) bool {
+	return f.UsesIndices && settings.store().RenumberedSince(f.latest)
 }
 
 func (f *Follower) expired(age time.Duration) bool {

@@ -104,9 +104,10 @@ func (o *offer) warn(format string, args ...any) {
 
 // uuidsOf passes over unknown ids, because one file may serve many nodes.
 func (o *offer) uuidsOf(ids []string, source string) []string {
+	gpus := o.withUsualIndices()
 	var uuids []string
 	for _, id := range ids {
-		uuid, err := grant.Find(id, source, o.withUsualIndices())
+		uuid, err := grant.Find(id, source, gpus)
 		if err != nil {
 			o.warn("passing over an id: %v", err)
 			continue

@@ -93,7 +93,10 @@ func isReadOnlyFilesystem(device uint64) bool {
 // is the reason.
 func (s Search) distrusted(version string) (place Place, culprit string) {
 	for _, place := range s.Places[Library] {
-		if culprit := place.whoElseWrites(place.lookUp(NVML + "." + version)); place.RootOnly && culprit != "" {
+		if !place.RootOnly {
+			continue
+		}
+		if culprit := place.whoElseWrites(place.lookUp(NVML + "." + version)); culprit != "" {
 			return place, culprit
 		}
 	}
