@@ -20,9 +20,10 @@ type Follower struct {
 	Interval time.Duration
 	// Always extends that to every host.
 	Always bool
-	// UsesIndices is for a program whose indices must be those of a start. They change when NVML
-	// drops a GPU and when that returns. So anyone's probe that finds one dropped counts, and
-	// the interval is a few seconds from then on.
+	// UsesIndices is for a program that must number the GPUs as a container's start does. The
+	// numbers change when NVML drops a GPU, and again when that GPU returns. So the Follower
+	// also takes up another process's probe that finds a GPU dropped, and then probes every few
+	// seconds until the GPU is back.
 	UsesIndices bool
 
 	latest *Inventory

@@ -58,7 +58,8 @@ If it fails that probe, it stays out and the exit status is 3. This needs root.`
 	return cmd
 }
 
-// readOutages does not take a mistyped file for one that lists no fault.
+// readOutages refuses a path that no plugin has used. A missing file reads as having no
+// faults, so a mistyped path would otherwise make every GPU look healthy.
 func readOutages(file string) ([]deviceplugin.Outage, error) {
 	if file != deviceplugin.DefaultHealthFile && !deviceplugin.HasUsed(file) {
 		return nil, fmt.Errorf("no device plugin has used %s: give the value of the plugin's --health-file", file)
@@ -97,6 +98,7 @@ func clearOutage(cmd *cobra.Command, file, id string) error {
 	ctx, cancel := context.WithTimeout(cmd.Context(), releaseTimeout)
 	defer cancel()
 	probed, err := deviceplugin.Release(ctx, file, named[0])
+	// A MIG device stays out while its whole GPU is. The index "0:1" belongs to the GPU "0".
 	parent := slices.IndexFunc(unhealthy, func(o deviceplugin.Outage) bool {
 		return o.BusID == named[0].BusID && strings.HasPrefix(named[0].Index, o.Index+":")
 	})

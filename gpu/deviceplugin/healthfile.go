@@ -44,7 +44,8 @@ func readFaults(path string) (map[string]fault, error) {
 		return nil, fmt.Errorf("cannot read %s (%w): remove it to forget which GPUs were faulty", path, err)
 	}
 	for uuid, f := range file.Faults {
-		// Earlier releases did not record the need for a reset. A boot since then was one.
+		// Earlier releases did not record whether a fault needs a reset, so that is worked out
+		// from its Xid. A boot resets every GPU, so only a fault younger than the uptime still does.
 		var xid uint64
 		if _, err := fmt.Sscanf(f.Reason, "Xid %d", &xid); err == nil && f.Life == (life{}) {
 			f.NeedsReset = needsReset(xid) && time.Since(f.Since) < time.Duration(inventory.Now())

@@ -57,7 +57,8 @@ type offer struct {
 func makeOffer(config Config, inv *inventory.Inventory, gpus []inventory.GPU, faults map[string]string) *offer {
 	o := &offer{inventory: inv, gpus: gpus, faults: faults, resources: map[string][]device{}}
 	for _, gpu := range o.strangers() {
-		// Users know the index of an unlisted GPU as another's. Its fault has its bus id.
+		// An unlisted GPU has no index in nvidia-smi, so a number would mislead. The text of
+		// its fault names it by bus id.
 		if gpu.Unlisted {
 			o.warn("one GPU is not offered: %s", gpu.Fault)
 		} else {

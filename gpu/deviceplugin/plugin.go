@@ -163,7 +163,7 @@ func (p *plugin) takeProbe(result probeResult) {
 		result.err = p.prepareHost(result)
 	}
 	if result.err != nil {
-		// Whatever an operator has asked back has now failed its probe.
+		// The devices that an operator has released have failed this probe, so they stay out.
 		clear(p.health.released)
 		p.failingSince = cmp.Or(p.failingSince, time.Now())
 	}

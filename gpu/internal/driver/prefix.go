@@ -103,8 +103,8 @@ func (s Search) distrusted(version string) (place Place, culprit string) {
 	return Place{}, ""
 }
 
-// whoElseWrites is writableByOthers for a result of lookUp, and for the folder in which it
-// was looked up. It returns "" if the lookup found nothing.
+// whoElseWrites returns a file or folder through which someone other than root could replace
+// the entry that lookUp has resolved. It returns "" if there is none, or if resolved is "".
 func (p Place) whoElseWrites(resolved string) string {
 	if resolved == "" {
 		return ""

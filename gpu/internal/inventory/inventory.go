@@ -65,7 +65,8 @@ type GPU struct {
 	Trouble string `json:"trouble,omitempty"`
 	// AsksForReset is set if the Trouble is one that only a reset or a reboot ends.
 	AsksForReset bool `json:"asksForReset,omitempty"`
-	// NeedsNoRecovery is set if the driver has said so, which those before 565 cannot.
+	// NeedsNoRecovery is set if the driver has answered that the GPU needs no recovery action.
+	// It is not set if the query failed, as it does on drivers before 565.
 	NeedsNoRecovery bool `json:"needsNoRecovery,omitempty"`
 	// Advice is a request of the driver's that does not keep the GPU from working.
 	Advice string `json:"advice,omitempty"`

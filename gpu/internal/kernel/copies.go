@@ -53,7 +53,8 @@ func (r Root) CopyConstantFiles() error {
 		if err == nil {
 			err = atomicwriter.WriteFile(r.path(copyOf(file)), []byte(header+text), 0o644)
 		}
-		// A driver without MIG has only the first file, and an instance can go at any time.
+		// A missing file is no error: a driver without MIG has only params, and a MIG instance
+		// can be destroyed at any time.
 		if !errors.Is(err, fs.ErrNotExist) {
 			errs = append(errs, err)
 		}

@@ -35,7 +35,7 @@ func InstanceCapabilities(gpuMinor, gpuInstance, computeInstance int) []string {
 // Capability returns the minor and mode of a live capability's node.
 func (r Root) Capability(name string) (minor uint32, mode fs.FileMode, err error) {
 	file := path.Join(capabilitiesDir, name)
-	// A copy outlasts its instance.
+	// The copy stays after the MIG instance is destroyed, so the original must still exist.
 	if _, err := os.Stat(r.path(file)); err != nil {
 		return 0, 0, err
 	}
