@@ -44,9 +44,9 @@ linters:
             - { pkg: github.com/containerd/containerd, desc: gpu knows nothing of containerd }
             - { pkg: nvshim/cmd, desc: commands wire packages and not the reverse }
         cgo:
-          files: ["$all", "!${base-path}/gpu/internal/nvml/**"]
+          files: ["$all", "!${base-path}/gpu/internal/host/nvml/**"]
           deny:
-            - { pkg: github.com/NVIDIA, desc: only gpu/internal/nvml may need cgo }
+            - { pkg: github.com/NVIDIA, desc: only gpu/internal/host/nvml may need cgo }
         product:
           files: ["$all", "!${base-path}/integration/**"]
           deny:

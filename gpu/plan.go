@@ -6,12 +6,12 @@ import (
 	"os"
 	"slices"
 
-	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/edits"
 	"nvshim/gpu/internal/grant"
 	"nvshim/gpu/internal/hook"
-	"nvshim/gpu/internal/kernel"
-	"nvshim/gpu/internal/kubelet"
+	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/host/kubelet"
 	"nvshim/gpu/internal/request"
 )
 

@@ -3,10 +3,10 @@ package gpu
 import (
 	"time"
 
-	"nvshim/gpu/internal/capability"
+	"nvshim/gpu/internal/request/capability"
 	"nvshim/gpu/internal/edits"
 	"nvshim/gpu/internal/grant"
-	"nvshim/gpu/internal/kubelet"
+	"nvshim/gpu/internal/host/kubelet"
 	"nvshim/gpu/internal/request"
 )
 

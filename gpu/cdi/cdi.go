@@ -21,7 +21,7 @@ import (
 	"nvshim/gpu/internal/edits"
 	"nvshim/gpu/internal/grant"
 	"nvshim/gpu/internal/hook"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/request"
 )
 

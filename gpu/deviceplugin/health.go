@@ -10,7 +10,7 @@ import (
 	"github.com/containerd/log"
 
 	"nvshim/gpu/internal/inventory"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 )
 
 const (

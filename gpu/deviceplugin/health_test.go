@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"nvshim/gpu/internal/inventory"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 )
 
 // probed returns the inventory of a host with one GPU, which has one MIG device.

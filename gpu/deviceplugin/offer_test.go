@@ -12,7 +12,7 @@ import (
 
 	"nvshim/gpu/internal/fixture"
 	"nvshim/gpu/internal/inventory"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 )
 
 // gpus returns GPUs named GPU-a, GPU-b and so on, with NVLinks between neighbours.

@@ -20,9 +20,9 @@ import (
 
 	"nvshim/gpu"
 	"nvshim/gpu/cdi"
-	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/inventory"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 )
 
 const (

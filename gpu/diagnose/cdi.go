@@ -11,7 +11,7 @@ import (
 
 	"nvshim/gpu"
 	"nvshim/gpu/cdi"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 )
 
 // CDI checks the files, ours or NVIDIA's, that describe GPUs. inv may be nil.

@@ -10,9 +10,9 @@ import (
 	"strings"
 
 	"nvshim/gpu"
-	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/inventory"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/nodes"
 	"nvshim/gpu/internal/rootfs"
 )

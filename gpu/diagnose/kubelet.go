@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"nvshim/gpu"
-	"nvshim/gpu/internal/kubelet"
+	"nvshim/gpu/internal/host/kubelet"
 )
 
 // HasKubelet reports whether the pod policy applies on this node.

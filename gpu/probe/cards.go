@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"nvshim/gpu/internal/inventory"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 )
 
 // deniedMinors returns those of the cards that this process's device cgroup keeps it from.

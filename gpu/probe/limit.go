@@ -8,8 +8,8 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"nvshim/gpu/internal/hook"
-	"nvshim/gpu/internal/kernel"
-	"nvshim/gpu/internal/nvml"
+	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/host/nvml"
 )
 
 // LimitVerb is the command of nvshim that must lead to MemoryLimits.Apply. Its

@@ -7,7 +7,7 @@ import (
 	"os/exec"
 	"strings"
 
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/nodes"
 )
 

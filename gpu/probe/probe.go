@@ -10,10 +10,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/inventory"
-	"nvshim/gpu/internal/kernel"
-	"nvshim/gpu/internal/nvml"
+	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/host/nvml"
 )
 
 // WorkerFlag is the flag of `nvshim probe` that must lead to Serve.

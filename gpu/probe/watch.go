@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"nvshim/gpu/internal/inventory"
-	"nvshim/gpu/internal/nvml"
+	"nvshim/gpu/internal/host/nvml"
 )
 
 // WatchVerb is the command of nvshim that must lead to Watch. Its arguments are

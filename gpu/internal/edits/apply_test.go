@@ -9,9 +9,9 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/require"
 
-	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/hook"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/nodes"
 )
 

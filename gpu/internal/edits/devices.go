@@ -10,10 +10,10 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"nvshim/gpu/internal/capability"
+	"nvshim/gpu/internal/request/capability"
 	"nvshim/gpu/internal/hook"
 	"nvshim/gpu/internal/inventory"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/nodes"
 )
 

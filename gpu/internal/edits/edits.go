@@ -10,12 +10,12 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"nvshim/gpu/internal/capability"
-	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/request/capability"
+	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/grant"
 	"nvshim/gpu/internal/hook"
 	"nvshim/gpu/internal/inventory"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/nodes"
 	"nvshim/gpu/internal/request"
 )

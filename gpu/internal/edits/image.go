@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"nvshim/gpu/internal/capability"
+	"nvshim/gpu/internal/request/capability"
 	"nvshim/gpu/internal/hook"
 )
 

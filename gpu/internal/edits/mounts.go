@@ -11,8 +11,8 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"nvshim/gpu/internal/capability"
-	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/request/capability"
+	"nvshim/gpu/internal/host/driver"
 )
 
 // The daemons whose sockets a container can get.

@@ -7,10 +7,10 @@ import (
 	"fmt"
 	"slices"
 
-	"nvshim/gpu/internal/capability"
+	"nvshim/gpu/internal/request/capability"
 	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/request"
-	"nvshim/gpu/internal/requirement"
+	"nvshim/gpu/internal/request/requirement"
 )
 
 // Policy is the operator's say. The zero value is as lenient as NVIDIA's default.

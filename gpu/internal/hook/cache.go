@@ -10,10 +10,10 @@ import (
 	"strings"
 	"time"
 
-	"nvshim/gpu/internal/driver"
-	"nvshim/gpu/internal/elf"
-	"nvshim/gpu/internal/ldcache"
-	"nvshim/gpu/internal/platform"
+	"nvshim/gpu/internal/host/driver"
+	"nvshim/gpu/internal/linker/elf"
+	"nvshim/gpu/internal/linker/ldcache"
+	"nvshim/gpu/internal/linker/platform"
 )
 
 const cachePath = "/etc/ld.so.cache"

@@ -12,7 +12,7 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/rootfs"
 )
 

@@ -8,10 +8,10 @@ import (
 	"slices"
 	"strings"
 
-	"nvshim/gpu/internal/driver"
-	"nvshim/gpu/internal/elf"
-	"nvshim/gpu/internal/ldcache"
-	"nvshim/gpu/internal/requirement"
+	"nvshim/gpu/internal/host/driver"
+	"nvshim/gpu/internal/linker/elf"
+	"nvshim/gpu/internal/linker/ldcache"
+	"nvshim/gpu/internal/request/requirement"
 	"nvshim/gpu/internal/rootfs"
 )
 

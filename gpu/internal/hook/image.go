@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/rootfs"
 )
 

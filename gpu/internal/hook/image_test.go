@@ -12,10 +12,10 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/fixture"
-	"nvshim/gpu/internal/ldcache"
-	"nvshim/gpu/internal/platform"
+	"nvshim/gpu/internal/linker/ldcache"
+	"nvshim/gpu/internal/linker/platform"
 	"nvshim/gpu/internal/rootfs"
 )
 

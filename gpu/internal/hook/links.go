@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
-	"nvshim/gpu/internal/driver"
-	"nvshim/gpu/internal/platform"
+	"nvshim/gpu/internal/host/driver"
+	"nvshim/gpu/internal/linker/platform"
 	"nvshim/gpu/internal/rootfs"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/rootfs"
 )
 

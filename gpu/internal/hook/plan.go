@@ -17,7 +17,7 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/host/driver"
 )
 
 const (

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
-	"nvshim/gpu/internal/driver"
-	"nvshim/gpu/internal/platform"
+	"nvshim/gpu/internal/host/driver"
+	"nvshim/gpu/internal/linker/platform"
 )
 
 const (

@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"nvshim/gpu/internal/driver"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/driver"
+	"nvshim/gpu/internal/host/kernel"
 )
 
 // Facts are what a probe's result depends on.

@@ -10,7 +10,7 @@ package inventory
 import (
 	"slices"
 
-	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/host/driver"
 )
 
 // Format is the version of the stored inventory and of the messages exchanged

@@ -12,8 +12,8 @@ import (
 	"github.com/containerd/log"
 	"golang.org/x/sys/unix"
 
-	"nvshim/gpu/internal/driver"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/driver"
+	"nvshim/gpu/internal/host/kernel"
 )
 
 const (

@@ -16,7 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"nvshim/gpu/internal/driver"
+	"nvshim/gpu/internal/host/driver"
 )
 
 // WorkerFlag turns `nvshim probe` into the child that loads NVML. The child

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 )
 
 const (

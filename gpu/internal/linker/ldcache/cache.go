@@ -10,7 +10,7 @@ import (
 	"cmp"
 	"slices"
 
-	"nvshim/gpu/internal/platform"
+	"nvshim/gpu/internal/linker/platform"
 )
 
 // Entry tells the loader where the library of a given name is.

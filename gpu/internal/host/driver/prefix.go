@@ -8,7 +8,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
-	"nvshim/gpu/internal/platform"
+	"nvshim/gpu/internal/linker/platform"
 )
 
 // A prefix is a folder that holds a driver of its own, in lib64, bin, share and the like.

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 )
 
 // viewFormat is part of every view's path, so that releases which lay views

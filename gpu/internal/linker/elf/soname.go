@@ -11,7 +11,7 @@ import (
 	"io"
 	"math"
 
-	"nvshim/gpu/internal/platform"
+	"nvshim/gpu/internal/linker/platform"
 )
 
 // ErrNotNative means that the file is not a well-formed shared library for

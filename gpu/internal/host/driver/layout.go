@@ -5,9 +5,9 @@ import (
 	"path"
 	"slices"
 
-	"nvshim/gpu/internal/kernel"
-	"nvshim/gpu/internal/ldcache"
-	"nvshim/gpu/internal/platform"
+	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/linker/ldcache"
+	"nvshim/gpu/internal/linker/platform"
 )
 
 // containerRoot is where NVIDIA's driver container shows its files to the host.

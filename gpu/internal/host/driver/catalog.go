@@ -3,7 +3,7 @@ package driver
 import (
 	"strings"
 
-	"nvshim/gpu/internal/capability"
+	"nvshim/gpu/internal/request/capability"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"nvshim/gpu/internal/capability"
+	"nvshim/gpu/internal/request/capability"
 )
 
 // Folder is where every container sees the driver, whatever the host's layout.

@@ -10,8 +10,8 @@ import (
 	"slices"
 	"strings"
 
-	"nvshim/gpu/internal/elf"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/linker/elf"
+	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/rootfs"
 )
 

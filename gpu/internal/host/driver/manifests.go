@@ -7,7 +7,7 @@ import (
 	"path"
 	"slices"
 
-	"nvshim/gpu/internal/platform"
+	"nvshim/gpu/internal/linker/platform"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"nvshim/gpu/internal/fixture"
-	"nvshim/gpu/internal/kernel"
+	"nvshim/gpu/internal/host/kernel"
 )
 
 const loaded, newer = "550.90.07", "550.107.02"
