@@ -178,8 +178,8 @@ bin/gputest.tar.gz: build bin/gputest $(CONTAINERD)/containerd $(TOOLS)/static-r
 
 FUZZ_TIME ?= 30s
 fuzz: ## Run each fuzz target for FUZZ_TIME
-	for package in kernel ldcache request requirement; do \
-		$(GO) test -run '^$$' -fuzz . -fuzztime $(FUZZ_TIME) ./gpu/internal/$$package || exit; \
+	grep -roE --include='*_test.go' '^func Fuzz\w+' cmd gpu internal shim | while IFS=': ' read -r file _ target; do \
+		$(GO) test -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZ_TIME) ./$${file%/*} </dev/null || exit; \
 	done
 
 test-checkpoint: build $(BED_TOOLS) ## Checkpoint and restore a container; needs criu on PATH
@@ -197,7 +197,7 @@ bench: build $(BED_TOOLS) $(TOOLKIT)/nvidia-ctk ## Measure beside the stock shim
 	$(SUDO) $(TOOLS)/bench $(BED) -toolkit=$(TOOLKIT) -chart=docs/start.svg $(BENCH)
 
 lint: $(GOLANGCI_LINT) ## Run gofmt, go vet and golangci-lint
-	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l cmd gpu integration shim) && test -z "$$unformatted" || { echo "not gofmt-ed: $$unformatted"; exit 1; }
+	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l cmd gpu integration internal shim) && test -z "$$unformatted" || { echo "not gofmt-ed: $$unformatted"; exit 1; }
 	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd,kubernetes,driver,docker,package ./...
 	$(GOLANGCI_LINT) run
 

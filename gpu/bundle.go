@@ -14,12 +14,13 @@ import (
 
 	"nvshim/gpu/internal/edits"
 	"nvshim/gpu/internal/hook"
+	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/request"
 )
 
 // HookVerb is the first argument with which runc calls this executable as a
 // prestart hook. A program that uses Editor must then call RunHook.
-const HookVerb = hook.Verb
+const HookVerb = hookargs.Verb
 
 // RunHook takes the arguments after HookVerb. The process must exit afterwards.
 func RunHook(args []string, stdin io.Reader) error {
@@ -131,8 +132,8 @@ func (b *bundle) revertEarlierEdits() error {
 	return json.Unmarshal(b.config, &b.spec)
 }
 
-func (b *bundle) imagePlan() (hook.Plan, bool) {
-	return hook.PlanIn(b.spec.Hooks.Prestart) //nolint:staticcheck // Deprecated, but run by every runtime.
+func (b *bundle) imagePlan() (hookargs.Plan, bool) {
+	return hookargs.PlanIn(b.spec.Hooks.Prestart) //nolint:staticcheck // Deprecated, but run by every runtime.
 }
 
 func (e Editor) edit(ctx context.Context, b *bundle) (*Edited, error) {

@@ -16,6 +16,7 @@ import (
 	"nvshim/gpu/internal/edits"
 	"nvshim/gpu/internal/grant"
 	"nvshim/gpu/internal/hook"
+	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/nodes"
 	"nvshim/gpu/internal/request"
 )
@@ -109,8 +110,8 @@ func explainSpec(ctx context.Context, spec *request.Spec, rootfs string, setting
 	return explanation
 }
 
-func (e *Explanation) preview(image hook.Plan) {
-	links, compat, err := image.Preview()
+func (e *Explanation) preview(image hookargs.Plan) {
+	links, compat, err := hook.Preview(image)
 	if err != nil {
 		e.Warnings = append(e.Warnings, "cannot look at the image: "+err.Error())
 	}

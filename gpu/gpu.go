@@ -18,9 +18,10 @@ import (
 	"slices"
 	"time"
 
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/driver"
-	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/inventory"
 )
 
 const (
@@ -36,7 +37,7 @@ const (
 type Inventory = inventory.Inventory
 
 // GPU is one physical GPU of an Inventory.
-type GPU = inventory.GPU
+type GPU = device.GPU
 
 // CurrentInventory returns the stored inventory if it is still true, and the
 // result of a probe otherwise.

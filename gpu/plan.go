@@ -6,10 +6,10 @@ import (
 	"os"
 	"slices"
 
-	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/edits"
 	"nvshim/gpu/internal/grant"
-	"nvshim/gpu/internal/hook"
+	"nvshim/gpu/internal/hook/hookargs"
+	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/host/kubelet"
 	"nvshim/gpu/internal/request"
@@ -94,7 +94,7 @@ func (p *plan) addHooks(rootfs, log string) error {
 		for _, gpu := range p.grant.GPUs {
 			uuids = append(uuids, gpu.UUID)
 		}
-		p.edits.Prestart = append(p.edits.Prestart, hook.LimitHook(nvshim, p.nvml, limits.Soft, limits.Hard, uuids))
+		p.edits.Prestart = append(p.edits.Prestart, hookargs.LimitHook(nvshim, p.nvml, limits.Soft, limits.Hard, uuids))
 	}
 	return nil
 }

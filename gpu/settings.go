@@ -3,11 +3,11 @@ package gpu
 import (
 	"time"
 
-	"nvshim/gpu/internal/request/capability"
 	"nvshim/gpu/internal/edits"
 	"nvshim/gpu/internal/grant"
 	"nvshim/gpu/internal/host/kubelet"
 	"nvshim/gpu/internal/request"
+	"nvshim/gpu/internal/request/capability"
 )
 
 // Settings are the operator's choices. The zero value suits an ordinary host.

@@ -20,7 +20,7 @@ import (
 	"nvshim/gpu"
 	"nvshim/gpu/internal/edits"
 	"nvshim/gpu/internal/grant"
-	"nvshim/gpu/internal/hook"
+	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/request"
 )
@@ -108,7 +108,7 @@ func deviceNames(inv *gpu.Inventory) [][]string {
 	return names
 }
 
-func commonEdits(common edits.Edits, image hook.Plan, shim string) cdispec.ContainerEdits {
+func commonEdits(common edits.Edits, image hookargs.Plan, shim string) cdispec.ContainerEdits {
 	result := nodeEdits(common, edits.Edits{})
 	// This keeps NVIDIA's runtime, too, from adding what the image's variable says.
 	result.Env = []string{request.DevicesVariable + "=void"}

@@ -1,9 +1,7 @@
 package deviceplugin
 
 import (
-	"cmp"
 	"crypto/rand"
-	"errors"
 	"fmt"
 	"path"
 	"slices"
@@ -11,7 +9,9 @@ import (
 
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/nodes"
 	"nvshim/gpu/internal/request"
 )
@@ -23,40 +23,13 @@ type allocator struct {
 	cdiKind string
 }
 
-// pick returns the distinct devices behind the ids.
-func (a allocator) pick(o *offer, resource string, ids []string) ([]device, error) {
-	known := o.byID(resource)
-	var picked []device
-	for _, id := range ids {
-		d, found := known[id]
-		switch {
-		case !found:
-			return nil, fmt.Errorf("unknown device %.80q of %s: it has left the node, so delete the pod", id, resource)
-		case !d.healthy:
-			return nil, fmt.Errorf("%s is unhealthy (%s): delete the pod", id, cmp.Or(o.faults[d.gpu.UUID], o.faults[d.uuid()]))
-		case d.replicas > 0 && len(ids) > 1 && a.config.OnePerContainer:
-			return nil, fmt.Errorf("%s is time-sliced, so %d of it are no more than one: request 1", resource, len(ids))
-		}
-		if !slices.ContainsFunc(picked, func(other device) bool { return other.uuid() == d.uuid() }) {
-			picked = append(picked, d)
-		}
-	}
-	if len(picked) == 0 {
-		return nil, errors.New("the request names no device")
-	}
-	return picked, nil
-}
-
-func (a allocator) allocate(o *offer, resource string, ids []string) (*api.ContainerAllocateResponse, error) {
-	devices, err := a.pick(o, resource, ids)
-	if err != nil {
-		return nil, err
-	}
+// answer tells kubelet how to give the devices to a container.
+func (a allocator) answer(inv *inventory.Inventory, devices []device.Device) (*api.ContainerAllocateResponse, error) {
 	var names, cdiNames []string
 	for _, d := range devices {
-		name := d.uuid()
+		name := d.UUID()
 		if a.config.IDsByIndex {
-			name = d.index()
+			name = d.Index()
 		}
 		names, cdiNames = append(names, name), append(cdiNames, a.cdiKind+"="+name)
 	}
@@ -95,7 +68,7 @@ func (a allocator) allocate(o *offer, resource string, ids []string) (*api.Conta
 		}
 	}
 	if a.config.PassDeviceSpecs {
-		response.Devices = a.deviceSpecs(o, devices)
+		response.Devices = a.deviceSpecs(inv, devices)
 	}
 	return response, nil
 }
@@ -123,18 +96,18 @@ func (c Config) lists(strategy string) bool {
 // deviceSpecs returns all of the devices' nodes or none. The engine would fail on one
 // that the host lacks, and a plugin in a pod cannot make it. Without specs, the shim
 // goes by kubelet's record of the answer, and makes the nodes itself.
-func (a allocator) deviceSpecs(o *offer, devices []device) []*api.DeviceSpec {
-	host, err := nodes.ReadHost(a.kernel, o.inventory.Driver.Root)
+func (a allocator) deviceSpecs(inv *inventory.Inventory, devices []device.Device) []*api.DeviceSpec {
+	host, err := nodes.ReadHost(a.kernel, inv.Driver.Root)
 	if err != nil {
 		return nil
 	}
 	all := append([]nodes.Node{host.Control()}, host.UVM()...)
 	for _, d := range devices {
-		all = append(all, host.GPU(d.gpu.Minor))
-		if d.mig == nil {
+		all = append(all, host.GPU(d.GPU.Minor))
+		if d.MIG == nil {
 			continue
 		}
-		for _, name := range kernel.InstanceCapabilities(d.gpu.Minor, d.mig.GPUInstance, d.mig.ComputeInstance) {
+		for _, name := range kernel.InstanceCapabilities(d.GPU.Minor, d.MIG.GPUInstance, d.MIG.ComputeInstance) {
 			node, err := host.Capability(name)
 			if err != nil {
 				return nil

@@ -9,8 +9,9 @@ import (
 
 	"github.com/containerd/log"
 
-	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/inventory"
 )
 
 const (
@@ -33,7 +34,7 @@ type health struct {
 	// requested holds the UUIDs whose request has been taken up and not yet removed.
 	requested map[string]bool
 	// seen are the GPUs of the last inventory that answered, and facts are that inventory's.
-	seen  []inventory.GPU
+	seen  []device.GPU
 	facts inventory.KernelFacts
 	// unsaved is set while the file is behind.
 	unsaved bool
@@ -47,7 +48,7 @@ type fault struct {
 	Relapses int `json:"relapses,omitempty"`
 	// GPU is the faulty GPU, or the faulty MIG device's. It keeps the GPU listed while that
 	// does not answer.
-	GPU inventory.GPU `json:"gpu"`
+	GPU device.GPU `json:"gpu"`
 	// NeedsReset is set if time and a passed probe do not end the fault.
 	NeedsReset bool `json:"needsReset,omitempty"`
 	// Life says which reset of the GPU came last before the fault. A fault from an earlier
@@ -66,7 +67,7 @@ type life struct {
 	Binding    uint64 `json:"binding"`
 }
 
-func lifeOf(gpu inventory.GPU, facts inventory.KernelFacts) life {
+func lifeOf(gpu device.GPU, facts inventory.KernelFacts) life {
 	l := life{BootID: facts.BootID, ModuleLoad: facts.ModuleLoad}
 	if i := slices.IndexFunc(facts.Bindings, func(b kernel.Binding) bool { return b.BusID == gpu.BusID }); i >= 0 {
 		l.Binding = facts.Bindings[i].Inode
@@ -100,11 +101,11 @@ func loadHealth(path string, quiet time.Duration) (*health, error) {
 	return &health{path: path, quiet: quiet, faults: faults, cleared: map[string]fault{}, released: map[string]int64{}}, nil
 }
 
-func (h *health) findSeen(uuid string) (inventory.GPU, bool) {
-	if i := slices.IndexFunc(h.seen, func(gpu inventory.GPU) bool { return gpu.UUID == uuid }); i >= 0 {
+func (h *health) findSeen(uuid string) (device.GPU, bool) {
+	if i := slices.IndexFunc(h.seen, func(gpu device.GPU) bool { return gpu.UUID == uuid }); i >= 0 {
 		return h.seen[i], true
 	}
-	return inventory.GPU{}, false
+	return device.GPU{}, false
 }
 
 // takeOut reports whether that changed anything.
@@ -122,7 +123,7 @@ func (h *health) takeXid(uuid string, xid uint64, instance *int) (changed bool) 
 	}
 	f := fault{Reason: fmt.Sprint("Xid ", xid), GPU: gpu, NeedsReset: needsReset(xid)}
 	// The compute instances of a GPU instance share its memory, and so its faults.
-	affected := slices.DeleteFunc(slices.Clone(gpu.MIG), func(mig inventory.MIGDevice) bool { return instance == nil || mig.GPUInstance != *instance })
+	affected := slices.DeleteFunc(slices.Clone(gpu.MIG), func(mig device.MIGDevice) bool { return instance == nil || mig.GPUInstance != *instance })
 	// A reset is of the whole GPU, which has to be idle and unwatched for it.
 	if len(affected) == 0 || f.NeedsReset {
 		return h.add(uuid, f)
@@ -159,13 +160,13 @@ func (h *health) takeAllOut(reason string) {
 
 // review takes a probe's result into account.
 func (h *health) review(inv *inventory.Inventory) {
-	answering := slices.DeleteFunc(slices.Clone(inv.GPUs), func(gpu inventory.GPU) bool { return gpu.Fault != "" })
+	answering := slices.DeleteFunc(slices.Clone(inv.GPUs), func(gpu device.GPU) bool { return gpu.Fault != "" })
 	for _, gpu := range h.seen {
-		if slices.ContainsFunc(answering, func(now inventory.GPU) bool { return now.UUID == gpu.UUID }) {
+		if slices.ContainsFunc(answering, func(now device.GPU) bool { return now.UUID == gpu.UUID }) {
 			continue
 		}
 		reason := "it is gone"
-		if i := slices.IndexFunc(inv.GPUs, func(now inventory.GPU) bool { return now.BusID == gpu.BusID }); i >= 0 {
+		if i := slices.IndexFunc(inv.GPUs, func(now device.GPU) bool { return now.BusID == gpu.BusID }); i >= 0 {
 			reason = cmp.Or(inv.GPUs[i].Fault, reason)
 		}
 		h.takeOut(gpu.UUID, reason)
@@ -201,7 +202,7 @@ func (h *health) reviewFault(uuid string, f fault, inv *inventory.Inventory) {
 		if len(h.seen) == len(inv.GPUs) && (waited || released) {
 			h.clear(uuid, "has left the node")
 		}
-	case uuid != gpu.UUID && !slices.ContainsFunc(gpu.MIG, func(mig inventory.MIGDevice) bool { return mig.UUID == uuid }):
+	case uuid != gpu.UUID && !slices.ContainsFunc(gpu.MIG, func(mig device.MIGDevice) bool { return mig.UUID == uuid }):
 		h.clear(uuid, "has been destroyed")
 	case gpu.Trouble != "":
 		if gpu.AsksForReset && !f.DriverAsked {
@@ -227,17 +228,17 @@ func (h *health) clear(uuid, why string) {
 }
 
 // gpus returns all that are listed, in index order, and by UUID why devices are out.
-func (h *health) gpus() ([]inventory.GPU, map[string]string) {
+func (h *health) gpus() ([]device.GPU, map[string]string) {
 	gpus, reasons := slices.Clone(h.seen), map[string]string{}
 	for _, uuid := range slices.Sorted(maps.Keys(h.faults)) {
 		f := h.faults[uuid]
 		reasons[uuid] = f.Reason
-		if uuid == f.GPU.UUID && !slices.ContainsFunc(gpus, func(gpu inventory.GPU) bool { return gpu.UUID == uuid }) {
+		if uuid == f.GPU.UUID && !slices.ContainsFunc(gpus, func(gpu device.GPU) bool { return gpu.UUID == uuid }) {
 			gpus = append(gpus, f.GPU)
 		}
 	}
 	// A GPU that NVML has dropped shares its last index with the one after it.
-	slices.SortStableFunc(gpus, func(a, b inventory.GPU) int { return cmp.Or(a.Index-b.Index, cmp.Compare(a.BusID, b.BusID)) })
+	slices.SortStableFunc(gpus, func(a, b device.GPU) int { return cmp.Or(a.Index-b.Index, cmp.Compare(a.BusID, b.BusID)) })
 	return gpus, reasons
 }
 

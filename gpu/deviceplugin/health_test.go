@@ -7,15 +7,16 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/inventory"
 )
 
 // probed returns the inventory of a host with one GPU, which has one MIG device.
 func probed(change func(*inventory.Inventory)) *inventory.Inventory {
 	inv := &inventory.Inventory{
 		Begun: inventory.Now(),
-		GPUs:  []inventory.GPU{{UUID: "GPU-a", BusID: "0000:06:00.0", MIG: []inventory.MIGDevice{{UUID: "MIG-a", GPUInstance: 3}}}},
+		GPUs:  []device.GPU{{UUID: "GPU-a", BusID: "0000:06:00.0", MIG: []device.MIGDevice{{UUID: "MIG-a", GPUInstance: 3}}}},
 	}
 	inv.Facts.Kernel = inventory.KernelFacts{BootID: "first", ModuleLoad: 1, Bindings: []kernel.Binding{{BusID: "0000:06:00.0", Inode: 1}}}
 	if change != nil {
@@ -42,7 +43,7 @@ func TestWhatReturnsADeviceToService(t *testing.T) {
 	rebound := review(func(inv *inventory.Inventory) { inv.Facts.Kernel.Bindings[0].Inode = 2 })
 	asksForReset := review(func(inv *inventory.Inventory) { inv.GPUs[0].Trouble, inv.GPUs[0].AsksForReset = "reset me", true })
 	needsNoRecovery := review(func(inv *inventory.Inventory) { inv.GPUs[0].NeedsNoRecovery = true })
-	lost := review(func(inv *inventory.Inventory) { inv.GPUs = []inventory.GPU{{BusID: "0000:06:00.0", Fault: "lost"}} })
+	lost := review(func(inv *inventory.Inventory) { inv.GPUs = []device.GPU{{BusID: "0000:06:00.0", Fault: "lost"}} })
 
 	for _, c := range []struct {
 		claim string

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"time"
 
-	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/device"
 )
 
 // labelWriter keeps the file that node-feature-discovery turns into node labels.
@@ -81,7 +81,7 @@ func labelsOf(o *offer, strategy, machine string) labels {
 	l.set("cuda.runtime-version.full", inv.CUDAVersion)
 	l.set("gpu.machine", cmp.Or(strings.TrimSpace(machine), "unknown"))
 	l.set("mig.strategy", strategy)
-	l.set("mig.capable", strconv.FormatBool(slices.ContainsFunc(o.gpus, func(g inventory.GPU) bool { return g.MIGCapable })))
+	l.set("mig.capable", strconv.FormatBool(slices.ContainsFunc(o.gpus, func(g device.GPU) bool { return g.MIGCapable })))
 	l.set("mps.capable", "false")
 	if len(o.gpus) > 0 {
 		first := o.gpus[0]
@@ -98,7 +98,7 @@ func labelsOf(o *offer, strategy, machine string) labels {
 	return l
 }
 
-func (l labels) describe(prefix string, devices []device, renamed bool) {
+func (l labels) describe(prefix string, devices []unit, renamed bool) {
 	first := devices[0]
 	product, memory := first.gpu.Model, first.gpu.MemoryBytes
 	if mig := first.mig; isMixed(devices) {

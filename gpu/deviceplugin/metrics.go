@@ -119,7 +119,7 @@ func (c collector) holders(o *offer) (map[[6]string]int, error) {
 	if err != nil {
 		return nil, err
 	}
-	known := map[string]device{}
+	known := map[string]unit{}
 	for _, devices := range o.resources {
 		for _, d := range devices {
 			known[d.id] = d

@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"strings"
 
-	"nvshim/gpu/internal/grant"
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/inventory"
 )
 
@@ -19,24 +19,24 @@ const (
 	replicaSeparator = "::"
 )
 
-// device is what kubelet counts as one: a GPU, a MIG device, or a replica of either.
-type device struct {
+// unit is what kubelet counts as one: a GPU, a MIG device, or a replica of either.
+type unit struct {
 	id  string
-	gpu *inventory.GPU
-	mig *inventory.MIGDevice // nil for a whole GPU
+	gpu *device.GPU
+	mig *device.MIGDevice // nil for a whole GPU
 	// replicas is 0 unless the device is shared.
 	replicas int
 	healthy  bool
 }
 
-func (d device) uuid() string {
+func (d unit) uuid() string {
 	if d.mig != nil {
 		return d.mig.UUID
 	}
 	return d.gpu.UUID
 }
 
-func (d device) index() string {
+func (d unit) index() string {
 	if d.mig != nil {
 		return fmt.Sprint(d.gpu.Index, ":", d.mig.Index)
 	}
@@ -47,15 +47,15 @@ func (d device) index() string {
 type offer struct {
 	inventory *inventory.Inventory
 	// gpus include those that no longer answer, as they were last seen.
-	gpus      []inventory.GPU
+	gpus      []device.GPU
 	faults    map[string]string // by the UUID of a GPU or MIG device
-	resources map[string][]device
+	resources map[string][]unit
 	// warnings tell where the Config does not fit the host.
 	warnings []string
 }
 
-func makeOffer(config Config, inv *inventory.Inventory, gpus []inventory.GPU, faults map[string]string) *offer {
-	o := &offer{inventory: inv, gpus: gpus, faults: faults, resources: map[string][]device{}}
+func makeOffer(config Config, inv *inventory.Inventory, gpus []device.GPU, faults map[string]string) *offer {
+	o := &offer{inventory: inv, gpus: gpus, faults: faults, resources: map[string][]unit{}}
 	for _, gpu := range o.strangers() {
 		// An unlisted GPU has no index in nvidia-smi, so a number would mislead. The text of
 		// its fault names it by bus id.
@@ -90,12 +90,12 @@ func makeOffer(config Config, inv *inventory.Inventory, gpus []inventory.GPU, fa
 }
 
 // strangers are the GPUs that have never answered, and so have no UUID.
-func (o *offer) strangers() []inventory.GPU {
+func (o *offer) strangers() []device.GPU {
 	if o.inventory == nil {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(o.inventory.GPUs), func(gpu inventory.GPU) bool {
-		return gpu.Fault == "" || slices.ContainsFunc(o.gpus, func(known inventory.GPU) bool { return known.BusID == gpu.BusID })
+	return slices.DeleteFunc(slices.Clone(o.inventory.GPUs), func(gpu device.GPU) bool {
+		return gpu.Fault == "" || slices.ContainsFunc(o.gpus, func(known device.GPU) bool { return known.BusID == gpu.BusID })
 	})
 }
 
@@ -108,38 +108,38 @@ func (o *offer) uuidsOf(ids []string, source string) []string {
 	gpus := o.withUsualIndices()
 	var uuids []string
 	for _, id := range ids {
-		uuid, err := grant.Find(id, source, gpus)
+		found, err := device.Find(id, source, gpus)
 		if err != nil {
 			o.warn("passing over an id: %v", err)
 			continue
 		}
-		uuids = append(uuids, uuid)
+		uuids = append(uuids, found.UUID())
 	}
 	return uuids
 }
 
 // withUsualIndices returns all GPUs, numbered as if NVML had dropped none. The Config was
 // written for those indices, and an exclusion must not move to another GPU.
-func (o *offer) withUsualIndices() []inventory.GPU {
+func (o *offer) withUsualIndices() []device.GPU {
 	all := slices.Concat(o.gpus, o.strangers())
 	if o.inventory == nil || !o.inventory.Renumbered() {
 		return all
 	}
-	slices.SortFunc(all, func(a, b inventory.GPU) int { return strings.Compare(a.BusID, b.BusID) })
+	slices.SortFunc(all, func(a, b device.GPU) int { return strings.Compare(a.BusID, b.BusID) })
 	for i := range all {
 		all[i].Index = i
 	}
 	return all
 }
 
-func (o *offer) addGPU(config Config, gpu *inventory.GPU, excluded []string) {
+func (o *offer) addGPU(config Config, gpu *device.GPU, excluded []string) {
 	name := nameFor(config.GPUNames, gpu.Model, GPUResource, false)
 	healthy := o.faults[gpu.UUID] == ""
 	if !gpu.MIGEnabled || config.MIGStrategy == MIGNone {
 		if gpu.MIGEnabled {
 			o.warn("GPU %d is in MIG mode, so CUDA cannot use it whole: set the MIG strategy to single or mixed", gpu.Index)
 		}
-		o.resources[name] = append(o.resources[name], device{id: gpu.UUID, gpu: gpu, healthy: healthy})
+		o.resources[name] = append(o.resources[name], unit{id: gpu.UUID, gpu: gpu, healthy: healthy})
 		return
 	}
 	for i, mig := range gpu.MIG {
@@ -155,7 +155,7 @@ func (o *offer) addGPU(config Config, gpu *inventory.GPU, excluded []string) {
 			name = resourcePrefix + "mig-" + profileLabel(mig.Profile)
 		}
 		migName := nameFor(config.MIGNames, mig.Profile, name, true)
-		o.resources[migName] = append(o.resources[migName], device{id: mig.UUID, gpu: gpu, mig: &gpu.MIG[i], healthy: healthy && o.faults[mig.UUID] == ""})
+		o.resources[migName] = append(o.resources[migName], unit{id: mig.UUID, gpu: gpu, mig: &gpu.MIG[i], healthy: healthy && o.faults[mig.UUID] == ""})
 	}
 }
 
@@ -178,11 +178,11 @@ func nameFor(namings []Naming, text, fallback string, whole bool) string {
 	return fallback
 }
 
-func isMixed(devices []device) bool {
-	return slices.ContainsFunc(devices, func(d device) bool { return d.profile() != devices[0].profile() })
+func isMixed(devices []unit) bool {
+	return slices.ContainsFunc(devices, func(d unit) bool { return d.profile() != devices[0].profile() })
 }
 
-func (d device) profile() string {
+func (d unit) profile() string {
 	if d.mig == nil {
 		return ""
 	}
@@ -191,7 +191,7 @@ func (d device) profile() string {
 
 func (o *offer) share(sharing Sharing) {
 	picked := o.uuidsOf(sharing.IDs, "the devices to share")
-	var kept, replicas []device
+	var kept, replicas []unit
 	for i, d := range o.resources[sharing.Name] {
 		if d.replicas > 0 || (sharing.Count > 0 && i >= sharing.Count) || (sharing.IDs != nil && !slices.Contains(picked, d.uuid())) {
 			kept = append(kept, d)
@@ -214,8 +214,8 @@ func (o *offer) share(sharing Sharing) {
 }
 
 // byID returns the devices of a resource.
-func (o *offer) byID(resource string) map[string]device {
-	devices := make(map[string]device, len(o.resources[resource]))
+func (o *offer) byID(resource string) map[string]unit {
+	devices := make(map[string]unit, len(o.resources[resource]))
 	for _, d := range o.resources[resource] {
 		devices[d.id] = d
 	}

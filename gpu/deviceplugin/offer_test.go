@@ -10,20 +10,21 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/fixture"
-	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/inventory"
 )
 
 // gpus returns GPUs named GPU-a, GPU-b and so on, with NVLinks between neighbours.
-func gpus(count int) []inventory.GPU {
-	all := make([]inventory.GPU, count)
+func gpus(count int) []device.GPU {
+	all := make([]device.GPU, count)
 	for i := range all {
-		all[i] = inventory.GPU{Index: i, Minor: i, UUID: fmt.Sprintf("GPU-%c", 'a'+i), Model: "NVIDIA A100 (test)"}
+		all[i] = device.GPU{Index: i, Minor: i, UUID: fmt.Sprintf("GPU-%c", 'a'+i), Model: "NVIDIA A100 (test)"}
 		for j := range count {
-			link := inventory.Link{To: j, PCIe: inventory.SameSystem}
+			link := device.Link{To: j, PCIe: device.SameSystem}
 			if j/4 == i/4 {
-				link.PCIe = inventory.OneSwitch
+				link.PCIe = device.OneSwitch
 			}
 			if j == i^1 {
 				link.NVLinks = 2
@@ -36,7 +37,7 @@ func gpus(count int) []inventory.GPU {
 	return all
 }
 
-func offerOf(config Config, all []inventory.GPU) *offer {
+func offerOf(config Config, all []device.GPU) *offer {
 	return makeOffer(config, &inventory.Inventory{}, all, nil)
 }
 
@@ -55,7 +56,7 @@ func shared(replicas int) Config {
 func TestDevicesAreExcludedNamedAndShared(t *testing.T) {
 	all := gpus(5)
 	all[0].Model = "Tesla T4"
-	all[4].MIGEnabled, all[4].MIG = true, []inventory.MIGDevice{
+	all[4].MIGEnabled, all[4].MIG = true, []device.MIGDevice{
 		{UUID: "MIG-a", Profile: "1g.5gb"}, {Index: 1, UUID: "MIG-b", Profile: "1g.5gb+me"}, {Index: 2, UUID: "MIG-c", Profile: "1c.2g.10gb"}, {Index: 3, UUID: "MIG-d", Profile: "1g.5gb"},
 	}
 	o := offerOf(Config{
@@ -123,7 +124,7 @@ func TestAHealthFileOfFormat1IsReadAndAnotherRefused(t *testing.T) {
 	fixture.File(t, path, `{"format":1,"faults":{"GPU-z":{"reason":"Xid 79","since":"2026-01-02T03:04:05Z","gpu":{"index":1,"uuid":"GPU-z","minor":3}}}}`)
 	h, err := loadHealth(path, time.Minute)
 	require.NoError(t, err)
-	h.review(&inventory.Inventory{Begun: inventory.Now(), GPUs: append(gpus(1), inventory.GPU{Index: 1, Fault: "lost"})})
+	h.review(&inventory.Inventory{Begun: inventory.Now(), GPUs: append(gpus(1), device.GPU{Index: 1, Fault: "lost"})})
 	listed, faults := h.gpus()
 	require.Len(t, listed, 2)
 	require.Equal(t, map[string]string{"GPU-z": "Xid 79"}, faults)

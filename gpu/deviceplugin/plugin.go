@@ -21,8 +21,8 @@ import (
 	"nvshim/gpu"
 	"nvshim/gpu/cdi"
 	"nvshim/gpu/internal/host/driver"
-	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/inventory"
 )
 
 const (

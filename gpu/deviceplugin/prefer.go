@@ -3,7 +3,7 @@ package deviceplugin
 import (
 	"slices"
 
-	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/device"
 )
 
 // maxCandidates bounds the search for the best set of whole GPUs.
@@ -19,8 +19,8 @@ func (o *offer) prefer(resource string, available, required []string, size int, 
 	for _, id := range required {
 		state[id] = true
 	}
-	var chosen, free []device
-	inUse := map[*inventory.GPU]int{}
+	var chosen, free []unit
+	inUse := map[*device.GPU]int{}
 	whole := true
 	for _, d := range o.resources[resource] {
 		whole = whole && d.mig == nil && d.replicas == 0
@@ -49,8 +49,8 @@ func (o *offer) prefer(resource string, available, required []string, size int, 
 }
 
 // linkScore makes one NVLink count for more than any path over PCIe.
-func linkScore(from, to *inventory.GPU) int {
-	paths := []inventory.PCIePath{inventory.SameSystem, inventory.SameNUMANode, inventory.HostBridge, inventory.SeveralSwitches, inventory.OneSwitch, inventory.SameBoard}
+func linkScore(from, to *device.GPU) int {
+	paths := []device.PCIePath{device.SameSystem, device.SameNUMANode, device.HostBridge, device.SeveralSwitches, device.OneSwitch, device.SameBoard}
 	for _, link := range from.Links {
 		if link.To == to.Index {
 			return 100*link.NVLinks + 10*(1+slices.Index(paths, link.PCIe))
@@ -62,7 +62,7 @@ func linkScore(from, to *inventory.GPU) int {
 // bestLinked adds the free GPUs that make the best-linked set. Of equal sets, it takes
 // the one that cuts the least off those that stay free, so a single GPU comes from
 // a pair that is broken already.
-func bestLinked(chosen, free []device, missing int) []device {
+func bestLinked(chosen, free []unit, missing int) []unit {
 	search := linkSearch{between: make([][]int, len(free)), toChosen: make([]int, len(free)), toFree: make([]int, len(free))}
 	for i, d := range free {
 		for _, other := range free {
@@ -109,9 +109,9 @@ func (s *linkSearch) extend(set []int, next, inside, cut int) {
 // spread adds replicas or MIG devices one by one, from the emptiest GPU or, with
 // pack, the fullest. A second replica of one device comes last: it gives the
 // container nothing more.
-func spread(chosen, free []device, missing int, inUse map[*inventory.GPU]int, pack bool) []device {
+func spread(chosen, free []unit, missing int, inUse map[*device.GPU]int, pack bool) []unit {
 	taken := map[string]int{}
-	take := func(d device) {
+	take := func(d unit) {
 		taken[d.uuid()]++
 		inUse[d.gpu]++
 	}

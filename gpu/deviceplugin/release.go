@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"nvshim/gpu/internal/grant"
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/inventory"
 )
 
@@ -47,7 +47,7 @@ type Outage struct {
 // IsNamed reports whether id is the device's index, its UUID or the start of that, or its
 // GPU's bus id, in any of the spellings of a request.
 func (o Outage) IsNamed(id string) bool {
-	return grant.Names(id, o.Index, o.UUID, o.BusID)
+	return device.Matches(id, o.Index, o.UUID, o.BusID)
 }
 
 // Outages reads a plugin's health file.
@@ -57,7 +57,7 @@ func Outages(healthFile string) ([]Outage, error) {
 	for _, uuid := range slices.Sorted(maps.Keys(faults)) {
 		f := faults[uuid]
 		index := strconv.Itoa(f.GPU.Index)
-		if i := slices.IndexFunc(f.GPU.MIG, func(mig inventory.MIGDevice) bool { return mig.UUID == uuid }); i >= 0 {
+		if i := slices.IndexFunc(f.GPU.MIG, func(mig device.MIGDevice) bool { return mig.UUID == uuid }); i >= 0 {
 			index += fmt.Sprint(":", f.GPU.MIG[i].Index)
 		}
 		outages = append(outages, Outage{Index: index, UUID: uuid, BusID: f.GPU.BusID, Reason: f.Reason, Since: f.Since, NeedsReset: f.NeedsReset})

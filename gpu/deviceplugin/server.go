@@ -155,7 +155,7 @@ func (s *server) ListAndWatch(_ *api.Empty, stream grpc.ServerStreamingServer[ap
 	}
 }
 
-func listOf(devices []device) *api.ListAndWatchResponse {
+func listOf(devices []unit) *api.ListAndWatchResponse {
 	list := &api.ListAndWatchResponse{}
 	for _, d := range devices {
 		entry := &api.Device{ID: d.id, Health: api.Unhealthy}

@@ -10,8 +10,8 @@ import (
 	"strings"
 
 	"nvshim/gpu"
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/driver"
-	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/nodes"
 	"nvshim/gpu/internal/rootfs"
@@ -122,7 +122,7 @@ func checkFabric(check Check, inv *gpu.Inventory) Finding {
 	const fix = "run systemctl enable --now nvidia-fabricmanager, of the driver's own version, and read its log"
 	joined := false
 	for _, g := range inv.GPUs {
-		if g.Fabric != "" && g.Fabric != inventory.FabricReady {
+		if g.Fabric != "" && g.Fabric != device.FabricReady {
 			return check.Fail(fmt.Sprintf("CUDA cannot start, because GPU %d is %s", g.Index, g.Fabric), fix)
 		}
 		joined = joined || g.Fabric != ""

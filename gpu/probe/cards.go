@@ -4,8 +4,9 @@ import (
 	"fmt"
 	"slices"
 
-	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/inventory"
 )
 
 // deniedMinors returns those of the cards that this process's device cgroup keeps it from.
@@ -23,14 +24,14 @@ func deniedMinors(cards []kernel.Card) []int {
 // GPU that fails to initialise or is being drained, and moves the later ones up. Such a
 // GPU is added at the end, as a faulty one. lost holds the bus ids of the GPUs that NVML
 // lists but that do not answer.
-func matchCards(gpus []inventory.GPU, facts inventory.KernelFacts, lost []string) []inventory.GPU {
+func matchCards(gpus []device.GPU, facts inventory.KernelFacts, lost []string) []device.GPU {
 	for _, card := range facts.Cards {
-		answering := slices.IndexFunc(gpus, func(gpu inventory.GPU) bool {
+		answering := slices.IndexFunc(gpus, func(gpu device.GPU) bool {
 			// Some GPUs do not tell NVML their address, and the kernel may not tell a minor.
 			return gpu.Fault == "" && (gpu.Minor == card.Minor || (card.Minor < 0 && gpu.BusID == card.BusID))
 		})
 		// NVML and the kernel both order GPUs by their address.
-		faulty := slices.IndexFunc(gpus, func(gpu inventory.GPU) bool { return gpu.Fault != "" && gpu.BusID == "" })
+		faulty := slices.IndexFunc(gpus, func(gpu device.GPU) bool { return gpu.Fault != "" && gpu.BusID == "" })
 		switch {
 		case answering >= 0:
 			gpus[answering].BusID = card.BusID
@@ -38,7 +39,7 @@ func matchCards(gpus []inventory.GPU, facts inventory.KernelFacts, lost []string
 		case faulty >= 0 && slices.Contains(lost, card.BusID):
 			gpus[faulty].BusID = card.BusID
 		default:
-			gpus = append(gpus, inventory.GPU{
+			gpus = append(gpus, device.GPU{
 				Index: len(gpus), BusID: card.BusID, Unlisted: true,
 				Fault: "NVML does not list " + card.BusID + ", which failed to initialise or is being drained",
 			})
@@ -47,7 +48,7 @@ func matchCards(gpus []inventory.GPU, facts inventory.KernelFacts, lost []string
 	return gpus
 }
 
-func addKernelsKnowledge(gpu *inventory.GPU) {
+func addKernelsKnowledge(gpu *device.GPU) {
 	if gpu.BusID != "" {
 		gpu.NUMANode = kernel.Host.NUMANode(gpu.BusID)
 	}

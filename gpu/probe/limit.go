@@ -7,14 +7,14 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"nvshim/gpu/internal/hook"
+	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/host/nvml"
 )
 
 // LimitVerb is the command of nvshim that must lead to MemoryLimits.Apply. Its
 // flags are --nvml, --soft and --hard, and its arguments the UUIDs.
-const LimitVerb = hook.LimitVerb
+const LimitVerb = hookargs.LimitVerb
 
 // MemoryLimits is the job of the hook that limits a container's GPU memory.
 type MemoryLimits struct {

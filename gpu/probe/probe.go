@@ -11,9 +11,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nvshim/gpu/internal/host/driver"
-	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/host/nvml"
+	"nvshim/gpu/internal/inventory"
 )
 
 // WorkerFlag is the flag of `nvshim probe` that must lead to Serve.

@@ -7,8 +7,8 @@ import (
 	"strconv"
 	"strings"
 
-	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/host/nvml"
+	"nvshim/gpu/internal/inventory"
 )
 
 // WatchVerb is the command of nvshim that must lead to Watch. Its arguments are

@@ -8,8 +8,8 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/host/driver"
-	"nvshim/gpu/internal/hook"
 	"nvshim/gpu/internal/nodes"
 	"nvshim/gpu/internal/request"
 )
@@ -46,7 +46,7 @@ func (e Edits) Apply(config []byte) ([]byte, error) {
 				return errors.Join(
 					filter(hooks, "prestart", request.IsToolkitHook, nil),
 					filter(hooks, "createRuntime", request.IsToolkitHook, nil),
-					replaceIn(hooks, "prestart", e.Prestart, func(present, _ specs.Hook) bool { return hook.IsOurs(present) }))
+					replaceIn(hooks, "prestart", e.Prestart, func(present, _ specs.Hook) bool { return hookargs.IsOurs(present) }))
 			}))
 	})
 }
@@ -76,7 +76,7 @@ func (e Edits) Revert(config []byte) ([]byte, error) {
 					return filter(user, "additionalGids", func(group uint32) bool { return slices.Contains(e.Groups, group) }, nil)
 				})
 			}),
-			spec.within("hooks", func(hooks object) error { return filter(hooks, "prestart", hook.IsOurs, nil) }))
+			spec.within("hooks", func(hooks object) error { return filter(hooks, "prestart", hookargs.IsOurs, nil) }))
 	})
 }
 

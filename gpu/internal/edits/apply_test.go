@@ -9,8 +9,8 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/require"
 
+	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/host/driver"
-	"nvshim/gpu/internal/hook"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/nodes"
 )
@@ -19,7 +19,7 @@ func editsFor(d driver.Driver) Edits {
 	return Edits{
 		Nodes:    []nodes.Node{{Path: "/dev/nvidia2", Major: 195, Minor: 2, NodeAccess: kernel.NodeAccess{GID: 44, Mode: 0o660}}},
 		Mounts:   driverMounts(d),
-		Prestart: []specs.Hook{hook.Plan{Rootfs: "/root", Log: "/log", DriverVersion: "1.2"}.Hook("/shim")},
+		Prestart: []specs.Hook{hookargs.Plan{Rootfs: "/root", Log: "/log", DriverVersion: "1.2"}.Hook("/shim")},
 	}
 }
 
@@ -113,7 +113,7 @@ func randomEdits(random *rand.Rand) Edits {
 		}
 	}
 	if random.IntN(2) == 0 {
-		e.Prestart = append(e.Prestart, hook.LimitHook("/nvshim", "/nvml", 1, 2, []string{"GPU-a"}))
+		e.Prestart = append(e.Prestart, hookargs.LimitHook("/nvshim", "/nvml", 1, 2, []string{"GPU-a"}))
 	}
 	return e
 }

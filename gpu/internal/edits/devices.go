@@ -10,11 +10,11 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"nvshim/gpu/internal/request/capability"
-	"nvshim/gpu/internal/hook"
-	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/nodes"
+	"nvshim/gpu/internal/ocispec"
+	"nvshim/gpu/internal/request/capability"
 )
 
 const rendering = capability.Graphics | capability.Display
@@ -47,8 +47,8 @@ func (b *builder) addGPUs() error {
 }
 
 // rendersOn is false for MIG devices other than those made for graphics.
-func rendersOn(gpu inventory.GPU) bool {
-	return gpu.BusID != "" && (!gpu.MIGEnabled || slices.ContainsFunc(gpu.MIG, func(mig inventory.MIGDevice) bool {
+func rendersOn(gpu device.GPU) bool {
+	return gpu.BusID != "" && (!gpu.MIGEnabled || slices.ContainsFunc(gpu.MIG, func(mig device.MIGDevice) bool {
 		return strings.Contains(mig.Profile, "gfx")
 	}))
 }
@@ -66,14 +66,14 @@ func (b *builder) addDRM(busID string) {
 		}
 		b.Nodes = append(b.Nodes, node)
 		b.transient = append(b.transient, node.Path)
-		if hook.OwnsMount(b.Spec.Mounts, "/dev", "tmpfs") {
+		if ocispec.OwnsMount(b.Spec.Mounts, "/dev", "tmpfs") {
 			name := path.Base(node.Path)
 			b.Image.DRMLinks = append(b.Image.DRMLinks, fmt.Sprintf("pci-%s-%s/%s", busID, strings.TrimRight(name, "D0123456789"), name))
 		}
 	}
 }
 
-func (b *builder) addMIGDevices(gpu inventory.GPU) error {
+func (b *builder) addMIGDevices(gpu device.GPU) error {
 	for _, mig := range gpu.MIG {
 		for _, name := range kernel.InstanceCapabilities(gpu.Minor, mig.GPUInstance, mig.ComputeInstance) {
 			node, err := b.host.Capability(name)

@@ -10,14 +10,15 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"nvshim/gpu/internal/request/capability"
-	"nvshim/gpu/internal/host/driver"
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/grant"
-	"nvshim/gpu/internal/hook"
-	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/hook/hookargs"
+	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/nodes"
 	"nvshim/gpu/internal/request"
+	"nvshim/gpu/internal/request/capability"
 )
 
 // Edits is all that a GPU container's spec gains.
@@ -37,7 +38,7 @@ type Edits struct {
 	Env []string
 
 	// Image is what the first Prestart hook will do.
-	Image hook.Plan
+	Image hookargs.Plan
 	// Warnings tell of what was left out.
 	Warnings []string
 	// transient are the host paths in the edits that may vanish at any time.
@@ -123,7 +124,7 @@ func (b *builder) maskOtherGPUs() {
 		return
 	}
 	for _, card := range b.Inventory.Facts.Kernel.Cards {
-		granted := slices.ContainsFunc(b.grant.GPUs, func(gpu inventory.GPU) bool { return gpu.Minor == card.Minor })
+		granted := slices.ContainsFunc(b.grant.GPUs, func(gpu device.GPU) bool { return gpu.Minor == card.Minor })
 		if !granted && !slices.ContainsFunc(b.Spec.Linux.Devices, func(d specs.LinuxDevice) bool {
 			return d.Type == "c" && d.Major == int64(b.host.Majors.GPU) && d.Minor == int64(card.Minor)
 		}) {

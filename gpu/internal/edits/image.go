@@ -4,8 +4,9 @@ import (
 	"fmt"
 	"slices"
 
+	"nvshim/gpu/internal/hook/hookargs"
+	"nvshim/gpu/internal/ocispec"
 	"nvshim/gpu/internal/request/capability"
-	"nvshim/gpu/internal/hook"
 )
 
 // planHook fills in what the hook needs to know of the host and the grant.
@@ -13,7 +14,7 @@ func (b *builder) planHook() {
 	plan := &b.Image
 	plan.DriverVersion, plan.Files, plan.FillFolder = b.driver.Version, b.driver.Files, b.driver.View == ""
 	plan.CompatVeto = b.compatVeto()
-	if plan.CoverParams = hook.OwnsMount(b.Spec.Mounts, "/proc", "proc"); plan.CoverParams {
+	if plan.CoverParams = ocispec.OwnsMount(b.Spec.Mounts, "/proc", "proc"); plan.CoverParams {
 		plan.MountLabel = b.Spec.Linux.MountLabel
 	}
 	if b.driver.HasGraphics() {
@@ -21,7 +22,7 @@ func (b *builder) planHook() {
 		for _, gpu := range b.grant.GPUs {
 			minors = append(minors, gpu.Minor)
 		}
-		plan.EGLMask = hook.EGLMask(minors)
+		plan.EGLMask = hookargs.EGLMask(minors)
 	}
 }
 

@@ -11,8 +11,8 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"nvshim/gpu/internal/request/capability"
 	"nvshim/gpu/internal/host/driver"
+	"nvshim/gpu/internal/request/capability"
 )
 
 // The daemons whose sockets a container can get.

@@ -7,9 +7,10 @@ import (
 	"fmt"
 	"slices"
 
-	"nvshim/gpu/internal/request/capability"
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/request"
+	"nvshim/gpu/internal/request/capability"
 	"nvshim/gpu/internal/request/requirement"
 )
 
@@ -35,7 +36,7 @@ const (
 // Grant is what a container gets.
 type Grant struct {
 	// GPUs are in index order, each once, and list only the MIG devices granted.
-	GPUs         []inventory.GPU
+	GPUs         []device.GPU
 	Capabilities capability.Set
 	Memory       *request.MemoryLimits
 	// Management is as in a request.
@@ -68,15 +69,15 @@ func Decide(req request.Request, inv *inventory.Inventory, policy Policy) (Grant
 	return grant, nil
 }
 
-func (g *Grant) choose(req request.Request, gpus []inventory.GPU) error {
-	var named []device
+func (g *Grant) choose(req request.Request, gpus []device.GPU) error {
+	var named []device.Device
 	for _, id := range req.IDs {
 		found, err := resolve(id, req.Source, gpus)
 		if err != nil {
 			return err
 		}
 		named = append(named, found)
-		if warning := shiftWarning(id, gpus[found.gpu], gpus); warning != "" {
+		if warning := shiftWarning(id, found.GPU, gpus); warning != "" {
 			g.Warnings = append(g.Warnings, warning)
 		}
 	}
@@ -85,9 +86,9 @@ func (g *Grant) choose(req request.Request, gpus []inventory.GPU) error {
 		return err
 	}
 	for _, d := range present {
-		covered := slices.ContainsFunc(named, func(n device) bool { return n == d || (d.mig == "" && n.gpu == d.gpu) })
+		covered := slices.ContainsFunc(named, func(n device.Device) bool { return n == d || (d.MIG == nil && n.GPU == d.GPU) })
 		if len(req.IDs) > 0 && !covered {
-			return fmt.Errorf("the nodes of %s now belong to %s, another device: delete the pod", req.Source, cmp.Or(d.mig, gpus[d.gpu].UUID))
+			return fmt.Errorf("the nodes of %s now belong to %s, another device: delete the pod", req.Source, d.UUID())
 		}
 	}
 	named = append(named, present...)
@@ -98,9 +99,9 @@ func (g *Grant) choose(req request.Request, gpus []inventory.GPU) error {
 			g.Warnings = append(g.Warnings, fmt.Sprintf(`leaving GPU %d out of "all": %s`, gpu.Index, gpu.Fault))
 		case req.All:
 			g.GPUs = append(g.GPUs, gpu)
-		case slices.ContainsFunc(named, func(d device) bool { return d.gpu == i }):
-			gpu.MIG = slices.DeleteFunc(slices.Clone(gpu.MIG), func(mig inventory.MIGDevice) bool {
-				return !req.MIGConfig && !req.MIGMonitor && !slices.Contains(named, device{gpu: i, mig: mig.UUID})
+		case slices.ContainsFunc(named, func(d device.Device) bool { return d.GPU == &gpus[i] }):
+			gpu.MIG = slices.DeleteFunc(slices.Clone(gpu.MIG), func(mig device.MIGDevice) bool {
+				return !req.MIGConfig && !req.MIGMonitor && !slices.ContainsFunc(named, func(d device.Device) bool { return d.UUID() == mig.UUID })
 			})
 			if gpu.MIGEnabled && len(gpu.MIG) == 0 && !req.MIGConfig && !req.MIGMonitor {
 				g.Warnings = append(g.Warnings, fmt.Sprintf("GPU %d is in MIG mode, so CUDA needs one of its MIG devices, such as %[1]d:0", gpu.Index))
@@ -109,7 +110,7 @@ func (g *Grant) choose(req request.Request, gpus []inventory.GPU) error {
 		}
 	}
 	if req.All && !req.Management && len(g.GPUs) == 0 {
-		return fmt.Errorf("%s asks for all GPUs, but this host has no usable one: %s", req.Source, noGPURemedy)
+		return fmt.Errorf("%s asks for all GPUs, but this host has no usable one: %s", req.Source, device.NoGPURemedy)
 	}
 	return nil
 }
@@ -149,7 +150,7 @@ func (g *Grant) checkRequirements(requirements []request.Requirement, inv *inven
 	return nil
 }
 
-func checkMemory(limits request.MemoryLimits, gpus []inventory.GPU, inv *inventory.Inventory) error {
+func checkMemory(limits request.MemoryLimits, gpus []device.GPU, inv *inventory.Inventory) error {
 	if !inv.LimitsMemory {
 		return errors.New("NVIDIA driver " + inv.Driver.Version + " has no such limits")
 	}

@@ -9,20 +9,21 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/request"
 )
 
 var (
-	whole = inventory.GPU{Index: 0, UUID: "GPU-aa1", Minor: 2, BusID: "0000:3b:00.0"}
-	lost  = inventory.GPU{Index: 1, Fault: "GPU is lost"}
-	split = inventory.GPU{Index: 2, UUID: "GPU-aa2", Minor: 0, BusID: "0001:af:00.0", MIGEnabled: true, MIG: []inventory.MIGDevice{
+	whole = device.GPU{Index: 0, UUID: "GPU-aa1", Minor: 2, BusID: "0000:3b:00.0"}
+	lost  = device.GPU{Index: 1, Fault: "GPU is lost"}
+	split = device.GPU{Index: 2, UUID: "GPU-aa2", Minor: 0, BusID: "0001:af:00.0", MIGEnabled: true, MIG: []device.MIGDevice{
 		{Index: 0, UUID: "MIG-b1", GPUInstance: 3}, {Index: 1, UUID: "MIG-c2", GPUInstance: 5, ComputeInstance: 1},
 	}}
 )
 
 // decide returns the UUIDs of what is granted, GPUs and MIG devices alike.
-func decide(req request.Request, gpus ...inventory.GPU) ([]string, error) {
+func decide(req request.Request, gpus ...device.GPU) ([]string, error) {
 	req.Source = "X"
 	grant, err := Decide(req, &inventory.Inventory{GPUs: gpus}, Policy{})
 	var uuids []string
@@ -81,7 +82,7 @@ func TestAllIsEveryUsableDeviceAndNeedsOne(t *testing.T) {
 func TestAGrantIsExactlyWhatWasNamed(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for range 2000 {
-		var gpus []inventory.GPU
+		var gpus []device.GPU
 		var req request.Request
 		var named []string
 		name := func(granted []string, spellings ...string) {
@@ -90,10 +91,10 @@ func TestAGrantIsExactlyWhatWasNamed(t *testing.T) {
 			}
 		}
 		for index, minor := range random.Perm(1 + random.IntN(12)) {
-			gpu := inventory.GPU{Index: index, Minor: minor, UUID: fmt.Sprintf("GPU-%016x", random.Uint64()), BusID: fmt.Sprintf("0000:%02x:00.0", 7*minor)}
+			gpu := device.GPU{Index: index, Minor: minor, UUID: fmt.Sprintf("GPU-%016x", random.Uint64()), BusID: fmt.Sprintf("0000:%02x:00.0", 7*minor)}
 			name([]string{gpu.UUID}, fmt.Sprint(index), strings.ToUpper(gpu.UUID), gpu.UUID[:16], "0000"+gpu.BusID)
 			for i := range random.IntN(3) {
-				mig := inventory.MIGDevice{Index: i, GPUInstance: i, UUID: fmt.Sprintf("MIG-%016x", random.Uint64())}
+				mig := device.MIGDevice{Index: i, GPUInstance: i, UUID: fmt.Sprintf("MIG-%016x", random.Uint64())}
 				gpu.MIG = append(gpu.MIG, mig)
 				name([]string{gpu.UUID, mig.UUID}, fmt.Sprint(index, ":", i), mig.UUID, mig.UUID[:16])
 			}
@@ -110,7 +111,7 @@ func TestAGrantIsExactlyWhatWasNamed(t *testing.T) {
 
 func TestNodesMustStillBeThoseOfTheAllocatedDevices(t *testing.T) {
 	live := split
-	live.MIG = []inventory.MIGDevice{{UUID: "MIG-new", CapabilityMinors: []uint32{21, 22}}, {Index: 1, UUID: "MIG-other", CapabilityMinors: []uint32{30, 31}}}
+	live.MIG = []device.MIGDevice{{UUID: "MIG-new", CapabilityMinors: []uint32{21, 22}}, {Index: 1, UUID: "MIG-other", CapabilityMinors: []uint32{30, 31}}}
 	slice := request.Request{Minors: []uint32{0}, CapabilityMinors: []uint32{21, 22}}
 	for _, slice.IDs = range [][]string{nil, {"MIG-new"}} {
 		granted, err := decide(slice, whole, live)

@@ -12,24 +12,15 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/host/driver"
+	"nvshim/gpu/internal/ocispec"
 	"nvshim/gpu/internal/rootfs"
 )
 
-// OwnsMount reports whether the last mount at folder is a new filesystem of the
-// given type, and so not the host's.
-func OwnsMount(mounts []specs.Mount, folder, filesystem string) bool {
-	for _, m := range slices.Backward(mounts) {
-		if path.Clean("/"+m.Destination) == folder {
-			return m.Type == filesystem && !slices.Contains(m.Options, "bind") && !slices.Contains(m.Options, "rbind")
-		}
-	}
-	return false
-}
-
 // openFromInside completes a plan that a CDI file holds for any container, and
 // opens the root of the one in whose namespaces the hook runs.
-func (p *Plan) openFromInside(bundle string) (*rootfs.Root, error) {
+func openFromInside(p *hookargs.Plan, bundle string) (*rootfs.Root, error) {
 	var spec struct {
 		Root   specs.Root
 		Mounts []specs.Mount
@@ -57,13 +48,13 @@ func (p *Plan) openFromInside(bundle string) (*rootfs.Root, error) {
 	}
 
 	p.Log = filepath.Join(bundle, "log")
-	p.CoverParams, p.MountLabel = OwnsMount(spec.Mounts, "/proc", "proc"), spec.Linux.MountLabel
+	p.CoverParams, p.MountLabel = ocispec.OwnsMount(spec.Mounts, "/proc", "proc"), spec.Linux.MountLabel
 	p.DRMLinks = slices.DeleteFunc(p.DRMLinks, func(link string) bool {
 		_, err := root.Stat("/dev/dri/" + path.Base(link))
-		return err != nil || !OwnsMount(spec.Mounts, "/dev", "tmpfs")
+		return err != nil || !ocispec.OwnsMount(spec.Mounts, "/dev", "tmpfs")
 	})
 	if p.EGLMask != "" {
-		p.EGLMask = EGLMask(gpuMinorsIn(root))
+		p.EGLMask = hookargs.EGLMask(gpuMinorsIn(root))
 	}
 	return root, nil
 }
@@ -77,13 +68,4 @@ func gpuMinorsIn(root *rootfs.Root) []int {
 		}
 	}
 	return minors
-}
-
-// EGLMask returns the value for Plan.EGLMask.
-func EGLMask(minors []int) string {
-	var mask uint64
-	for _, minor := range minors {
-		mask |= 1 << minor
-	}
-	return fmt.Sprintf("%#x", mask)
 }

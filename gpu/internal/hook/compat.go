@@ -8,11 +8,12 @@ import (
 	"slices"
 	"strings"
 
+	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/linker/elf"
 	"nvshim/gpu/internal/linker/ldcache"
-	"nvshim/gpu/internal/request/requirement"
 	"nvshim/gpu/internal/rootfs"
+	"nvshim/gpu/internal/version"
 )
 
 // compatFolder is where CUDA's images keep a newer libcuda, which can run on an
@@ -27,7 +28,7 @@ type Compat struct {
 	Reason  string
 }
 
-func chooseCompat(root *rootfs.Root, plan Plan) Compat {
+func chooseCompat(root *rootfs.Root, plan hookargs.Plan) Compat {
 	names, _ := root.Names(compatFolder)
 	names = slices.DeleteFunc(names, func(name string) bool { return len(cudaVersionOf(name)) < 2 })
 	if len(names) == 0 {
@@ -46,17 +47,17 @@ func chooseCompat(root *rootfs.Root, plan Plan) Compat {
 	return Compat{Library: names[0], Reason: fmt.Sprintf("using %s/%s: it is newer than the host's libcuda %s", compatFolder, names[0], plan.DriverVersion)}
 }
 
-func cudaVersionOf(name string) requirement.Version {
+func cudaVersionOf(name string) version.Version {
 	suffix, found := strings.CutPrefix(name, driver.CUDA+".")
-	if version, valid := requirement.ParseVersion(suffix); found && valid {
-		return version
+	if parsed, valid := version.Parse(suffix); found && valid {
+		return parsed
 	}
 	return nil
 }
 
 // compatObjection returns "" if the library suits the host's driver.
 func compatObjection(root *rootfs.Root, name, driverVersion string) string {
-	host, valid := requirement.ParseVersion(driverVersion)
+	host, valid := version.Parse(driverVersion)
 	file, info, err := root.OpenRegular(path.Join(compatFolder, name))
 	if err != nil || !valid {
 		return name + " cannot be read"

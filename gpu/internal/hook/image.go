@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/rootfs"
 )
@@ -18,7 +19,7 @@ const profilePath = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.c
 // image is one run of the hook on one root filesystem.
 type image struct {
 	root *rootfs.Root
-	plan Plan
+	plan hookargs.Plan
 	// process is the container's folder in /proc, or empty to write as ourselves.
 	process string
 	compat  Compat

@@ -12,15 +12,16 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/fixture"
+	"nvshim/gpu/internal/hook/hookargs"
+	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/linker/ldcache"
 	"nvshim/gpu/internal/linker/platform"
 	"nvshim/gpu/internal/rootfs"
 )
 
-func planFor(version string, libraries ...string) Plan {
-	plan := Plan{Rootfs: "/r", DriverVersion: version, Files: []driver.File{
+func planFor(version string, libraries ...string) hookargs.Plan {
+	plan := hookargs.Plan{Rootfs: "/r", DriverVersion: version, Files: []driver.File{
 		{Kind: driver.Tool, Name: "nvidia-smi", Aliases: []string{}},
 		{Kind: driver.Firmware, Name: "gsp.bin", Aliases: []string{}},
 	}}
@@ -57,7 +58,7 @@ func (r tree) read(path string) string {
 }
 
 // tryInstall puts plain files where runc would mount the driver, and runs the hook.
-func (r tree) tryInstall(plan Plan) ([]error, error) {
+func (r tree) tryInstall(plan hookargs.Plan) ([]error, error) {
 	require.NoError(r, os.RemoveAll(r.dir+driver.Folder))
 	for _, f := range plan.Files {
 		r.file(driver.Folder+"/"+f.Path(), f.Name)
@@ -71,7 +72,7 @@ func (r tree) tryInstall(plan Plan) ([]error, error) {
 	return m.warnings, err
 }
 
-func (r tree) install(plan Plan) {
+func (r tree) install(plan hookargs.Plan) {
 	r.Helper()
 	warnings, err := r.tryInstall(plan)
 	require.NoError(r, err)
@@ -97,8 +98,8 @@ func TestAPlanSurvivesItsTripThroughArguments(t *testing.T) {
 	plan.CompatVeto, plan.CoverParams, plan.MountLabel, plan.EGLMask, plan.DRMLinks = "-a reason", true, "u:r:t:s0:c1,c2", "0x5", []string{"a/b"}
 	plan.Files = append(plan.Files, driver.File{Kind: driver.Shared, Name: "a.json", Content: "{\"a/b\": 1}\n"})
 	entry := plan.Hook("/shim")
-	require.True(t, IsOurs(entry))
-	parsed, err := parsePlan(entry.Args[2:])
+	require.True(t, hookargs.IsOurs(entry))
+	parsed, err := hookargs.Parse(entry.Args[2:])
 	require.NoError(t, err)
 	require.Equal(t, plan, parsed)
 }

@@ -5,8 +5,7 @@ import (
 	"path"
 	"slices"
 
-	"github.com/opencontainers/runtime-spec/specs-go"
-
+	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/rootfs"
 )
@@ -17,20 +16,9 @@ type Link struct {
 	Target string `json:"target"`
 }
 
-// PlanIn returns the plan among a spec's hooks.
-func PlanIn(hooks []specs.Hook) (Plan, bool) {
-	for _, h := range hooks {
-		if IsOurs(h) && h.Args[1] == Verb {
-			plan, err := parsePlan(h.Args[2:])
-			return plan, err == nil
-		}
-	}
-	return Plan{}, false
-}
-
 // Preview returns the choices that depend on the image at the plan's Rootfs. It
 // writes nothing.
-func (p Plan) Preview() ([]Link, Compat, error) {
+func Preview(p hookargs.Plan) ([]Link, Compat, error) {
 	root, err := rootfs.Open("/", p.Rootfs)
 	if err != nil {
 		return nil, Compat{}, err

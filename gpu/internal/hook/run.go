@@ -1,3 +1,10 @@
+// Package hook is the prestart hook. It does what an OCI spec cannot say: it
+// links the driver into the places where programs look, enters it in the
+// image's linker cache, and covers the module's parameters.
+//
+// runc runs it as root in the host's namespaces, after the container's mounts
+// and before pivot_root. The image is untrusted: nothing in it is run or
+// loaded, and all access goes through package rootfs.
 package hook
 
 import (
@@ -14,6 +21,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/rootfs"
 )
 
@@ -23,9 +31,9 @@ func Run(args []string, stdin io.Reader) error {
 	// A large linker cache would cause collections, and the process is about to end.
 	debug.SetGCPercent(-1)
 	debug.SetMemoryLimit(256 << 20)
-	plan, err := parsePlan(args)
+	plan, err := hookargs.Parse(args)
 	if err != nil {
-		return fmt.Errorf("%s is meant to be run by runc: %w", Verb, err)
+		return fmt.Errorf("%s is meant to be run by runc: %w", hookargs.Verb, err)
 	}
 	var state specs.State
 	if err := json.NewDecoder(stdin).Decode(&state); err != nil {
@@ -37,7 +45,7 @@ func Run(args []string, stdin io.Reader) error {
 	process := "/proc/" + strconv.Itoa(state.Pid)
 	if plan.Inside {
 		process = "/proc/self"
-		root, err = plan.openFromInside(state.Bundle)
+		root, err = openFromInside(&plan, state.Bundle)
 	} else {
 		root, err = rootfs.Open(process+"/root", plan.Rootfs)
 	}

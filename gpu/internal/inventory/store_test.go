@@ -16,8 +16,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"nvshim/gpu/internal/host/driver"
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/fixture"
+	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
 )
 
@@ -49,7 +50,7 @@ func fakeProbe(job Job) (*Inventory, error) {
 		Format: Format,
 		Begun:  begun,
 		Facts:  Facts{Kernel: facts, Locations: job.Locations, Folders: StampFolders([]string{root + "/lib", root + "/absent"})},
-		GPUs:   []GPU{{UUID: "GPU-a"}},
+		GPUs:   []device.GPU{{UUID: "GPU-a"}},
 	}
 	switch behaviour, _ := os.ReadFile(root + "/behaviour"); string(behaviour) {
 	case "hang":
@@ -65,7 +66,7 @@ func fakeProbe(job Job) (*Inventory, error) {
 		fmt.Fprintln(os.Stderr, "chatter of a library")
 		panic("in the library")
 	case "partial":
-		inv.GPUs = append(inv.GPUs, GPU{Index: 1, Fault: "lost"})
+		inv.GPUs = append(inv.GPUs, device.GPU{Index: 1, Fault: "lost"})
 	}
 	return inv, err
 }

@@ -8,7 +8,7 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"nvshim/gpu/internal/hook"
+	"nvshim/gpu/internal/hook/hookargs"
 )
 
 // editedThroughCDI recognises CDI edits, ours and NVIDIA's, by their hooks. Recent
@@ -17,7 +17,7 @@ import (
 func editedThroughCDI(hooks specs.Hooks) bool {
 	return slices.ContainsFunc(hooks.CreateContainer, func(h specs.Hook) bool {
 		name := path.Base(h.Path)
-		return name == "nvidia-cdi-hook" || name == "nvidia-ctk" || hook.IsOurs(h)
+		return name == "nvidia-cdi-hook" || name == "nvidia-ctk" || hookargs.IsOurs(h)
 	})
 }
 

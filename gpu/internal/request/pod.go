@@ -84,11 +84,7 @@ func (s *Spec) ownerOfTerminationLog() (uid, container string) {
 // trustsPod reports whether a pod's own spec may name devices. CAP_SYS_ADMIN is
 // not enough: it opens no device.
 func (p Policy) trustsPod(spec *Spec, pod *Pod) bool {
-	namespaces := p.TrustedNamespaces
-	if namespaces == nil {
-		namespaces = DefaultTrustedNamespaces()
-	}
-	return p.TrustPodEnv || (spec.AllowsAllDevices() && !spec.HasUserNamespace()) || (pod.Namespace != "" && slices.Contains(namespaces, pod.Namespace))
+	return (spec.AllowsAllDevices() && !spec.HasUserNamespace()) || p.Trusts(pod.Namespace, pod.Name)
 }
 
 // AllocationSource is the Source of a pod's request.

@@ -66,6 +66,23 @@ type Policy struct {
 	// TrustedNamespaces hold the pods that can do so anyway. Nil means
 	// DefaultTrustedNamespaces.
 	TrustedNamespaces []string
+	// TrustedPods are further pods that can, as "namespace/name". Both parts are patterns
+	// for path.Match.
+	TrustedPods []string
+}
+
+// Trusts reports whether the settings let the pod name devices. The default namespaces
+// apply if TrustedNamespaces is nil.
+func (p Policy) Trusts(namespace, name string) bool {
+	namespaces := p.TrustedNamespaces
+	if namespaces == nil {
+		namespaces = DefaultTrustedNamespaces()
+	}
+	matches := func(pattern string) bool {
+		matched, _ := path.Match(pattern, namespace+"/"+name)
+		return matched
+	}
+	return p.TrustPodEnv || (namespace != "" && (slices.Contains(namespaces, namespace) || slices.ContainsFunc(p.TrustedPods, matches)))
 }
 
 // Reading is what a spec comes to.

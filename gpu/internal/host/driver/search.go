@@ -11,8 +11,8 @@ import (
 	"strings"
 
 	"nvshim/gpu/internal/linker/elf"
-	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/rootfs"
+	"nvshim/gpu/internal/version"
 )
 
 // Place is a folder, and the root within which the links in it resolve.
@@ -209,11 +209,11 @@ func (f File) hasVersion(version string) bool {
 }
 
 // OtherVersion finds the NVML of a driver other than the given one.
-func (s Search) OtherVersion(version string) (folder, other string) {
+func (s Search) OtherVersion(loaded string) (folder, other string) {
 	for _, place := range s.Places[Library] {
 		folder := place.resolve("")
 		for _, name := range namesIn(folder) {
-			if other, found := strings.CutPrefix(name, NVML+"."); found && other != version && kernel.IsVersion(other) {
+			if other, found := strings.CutPrefix(name, NVML+"."); found && other != loaded && version.IsDrivers(other) {
 				return folder, other
 			}
 		}

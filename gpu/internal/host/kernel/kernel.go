@@ -13,6 +13,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"nvshim/gpu/internal/version"
 )
 
 // Root is the folder that holds proc and sys.
@@ -76,22 +78,11 @@ func (r Root) ModuleVersion() (string, error) {
 	// The words before the version differ between the open and closed modules.
 	line, _, _ := strings.Cut(text, "\n")
 	for word := range strings.FieldsSeq(line) {
-		if IsVersion(word) {
+		if version.IsDrivers(word) {
 			return word, nil
 		}
 	}
 	return "", fmt.Errorf("%s names no driver version: %q", r.path(driverDir, "version"), line)
-}
-
-// IsVersion reports whether s has the form of a driver version, as 550.90.07.
-func IsVersion(s string) bool {
-	fields := strings.Split(s, ".")
-	for _, field := range fields {
-		if _, err := strconv.ParseUint(field, 10, 32); err != nil {
-			return false
-		}
-	}
-	return len(fields) >= 2
 }
 
 // ModuleLoad tells one load of the nvidia module from the next: sysfs gives

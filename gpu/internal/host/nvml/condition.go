@@ -6,13 +6,13 @@ import (
 
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 
-	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/device"
 )
 
 // addCondition fills in what the driver has to say about a GPU's health.
-func (l library) addCondition(gpu *inventory.GPU, device gonvml.Device) {
-	_, ret := l.memoryInfo(device)
-	action, known := l.recoveryAction(device)
+func (l library) addCondition(gpu *device.GPU, handle gonvml.Device) {
+	_, ret := l.memoryInfo(handle)
+	action, known := l.recoveryAction(handle)
 	gpu.NeedsNoRecovery = known && action == gonvml.GPU_RECOVERY_ACTION_NONE
 	switch {
 	case ret == gonvml.ERROR_GPU_IS_LOST || ret == gonvml.ERROR_UNKNOWN:
@@ -26,31 +26,31 @@ func (l library) addCondition(gpu *inventory.GPU, device gonvml.Device) {
 		gpu.Trouble, gpu.AsksForReset = "the driver asks for a reset or another recovery action", action != gonvml.GPU_RECOVERY_ACTION_DRAIN_P2P
 	}
 	if gpu.Trouble == "" && l.has("nvmlDeviceGetRemappedRows") {
-		if _, _, _, failed, ret := device.GetRemappedRows(); ret == gonvml.SUCCESS && failed {
+		if _, _, _, failed, ret := handle.GetRemappedRows(); ret == gonvml.SUCCESS && failed {
 			gpu.Trouble = "the driver failed to remap a damaged memory row"
 		}
 	}
 }
 
-func (l library) memoryInfo(device gonvml.Device) (gonvml.Memory, gonvml.Return) {
+func (l library) memoryInfo(handle gonvml.Device) (gonvml.Memory, gonvml.Return) {
 	if !l.has("nvmlDeviceGetMemoryInfo") {
 		return gonvml.Memory{}, gonvml.ERROR_FUNCTION_NOT_FOUND
 	}
-	return device.GetMemoryInfo()
+	return handle.GetMemoryInfo()
 }
 
 // recoveryAction is none and unknown if the query fails, as it does on drivers before 565.
-func (l library) recoveryAction(device gonvml.Device) (action gonvml.DeviceGpuRecoveryAction, known bool) {
+func (l library) recoveryAction(handle gonvml.Device) (action gonvml.DeviceGpuRecoveryAction, known bool) {
 	fields := []gonvml.FieldValue{{FieldId: gonvml.FI_DEV_GET_GPU_RECOVERY_ACTION}}
-	if !l.has("nvmlDeviceGetFieldValues") || device.GetFieldValues(fields) != gonvml.SUCCESS || gonvml.Return(fields[0].NvmlReturn) != gonvml.SUCCESS {
+	if !l.has("nvmlDeviceGetFieldValues") || handle.GetFieldValues(fields) != gonvml.SUCCESS || gonvml.Return(fields[0].NvmlReturn) != gonvml.SUCCESS {
 		return gonvml.GPU_RECOVERY_ACTION_NONE, false
 	}
 	return gonvml.DeviceGpuRecoveryAction(binary.LittleEndian.Uint32(fields[0].Value[:])), true
 }
 
 // fabric returns the value for GPU.Fabric.
-func (l library) fabric(device gonvml.Device) string {
-	info, known := optional(l, "nvmlDeviceGetGpuFabricInfo", device.GetGpuFabricInfo)
+func (l library) fabric(handle gonvml.Device) string {
+	info, known := optional(l, "nvmlDeviceGetGpuFabricInfo", handle.GetGpuFabricInfo)
 	switch status := gonvml.Return(info.Status); {
 	case !known || info.State == gonvml.GPU_FABRIC_STATE_NOT_SUPPORTED:
 		return ""
@@ -59,5 +59,5 @@ func (l library) fabric(device gonvml.Device) string {
 	case status != gonvml.SUCCESS:
 		return fmt.Sprintf("refused by the fabric manager (%v)", status)
 	}
-	return inventory.FabricReady
+	return device.FabricReady
 }

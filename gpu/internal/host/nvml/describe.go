@@ -7,46 +7,46 @@ import (
 	nvlib "github.com/NVIDIA/go-nvlib/pkg/nvlib/device"
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 
-	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/device"
 )
 
 // describe reports a GPU that does not answer as faulty, with a nil handle, so
 // that the others stay usable and keep their indices.
-func (l library) describe(index int) (inventory.GPU, gonvml.Device) {
-	gpu := inventory.GPU{Index: index}
-	device, ret := l.DeviceGetHandleByIndex(index)
+func (l library) describe(index int) (device.GPU, gonvml.Device) {
+	gpu := device.GPU{Index: index}
+	handle, ret := l.DeviceGetHandleByIndex(index)
 	if ret == gonvml.SUCCESS {
-		gpu.UUID, ret = device.GetUUID()
+		gpu.UUID, ret = handle.GetUUID()
 	}
 	if ret == gonvml.SUCCESS {
-		gpu.Minor, ret = device.GetMinorNumber()
+		gpu.Minor, ret = handle.GetMinorNumber()
 	}
 	if ret == gonvml.SUCCESS {
-		ret = l.addMIG(&gpu, device)
+		ret = l.addMIG(&gpu, handle)
 	}
 	if ret != gonvml.SUCCESS {
-		return inventory.GPU{Index: index, Fault: ret.Error()}, nil
+		return device.GPU{Index: index, Fault: ret.Error()}, nil
 	}
 
-	l.addCondition(&gpu, device)
-	gpu.Fabric = l.fabric(device)
-	gpu.Model, _ = optional(l, "nvmlDeviceGetName", device.GetName)
-	memory, _ := optional(l, "nvmlDeviceGetMemoryInfo", device.GetMemoryInfo)
+	l.addCondition(&gpu, handle)
+	gpu.Fabric = l.fabric(handle)
+	gpu.Model, _ = optional(l, "nvmlDeviceGetName", handle.GetName)
+	memory, _ := optional(l, "nvmlDeviceGetMemoryInfo", handle.GetMemoryInfo)
 	gpu.MemoryBytes = memory.Total
-	if pci, known := optional(l, "nvmlDeviceGetPciInfo_v3", device.GetPciInfo); known {
+	if pci, known := optional(l, "nvmlDeviceGetPciInfo_v3", handle.GetPciInfo); known {
 		gpu.BusID = busID(pci)
 	}
-	if brand, known := optional(l, "nvmlDeviceGetBrand", device.GetBrand); known {
+	if brand, known := optional(l, "nvmlDeviceGetBrand", handle.GetBrand); known {
 		gpu.Brand = brandName(brand)
 	}
-	if mode, known := optional(l, "nvmlDeviceGetPersistenceMode", device.GetPersistenceMode); known {
+	if mode, known := optional(l, "nvmlDeviceGetPersistenceMode", handle.GetPersistenceMode); known {
 		gpu.Persistent = new(mode == gonvml.FEATURE_ENABLED)
 	}
 	gpu.Arch, _ = optional(l, "nvmlDeviceGetCudaComputeCapability", func() (string, gonvml.Return) {
-		major, minor, ret := device.GetCudaComputeCapability()
+		major, minor, ret := handle.GetCudaComputeCapability()
 		return fmt.Sprintf("%d.%d", major, minor), ret
 	})
-	return gpu, device
+	return gpu, handle
 }
 
 // brandName spells a brand as CUDA's images do in their requirements.
@@ -77,11 +77,11 @@ func busID(pci gonvml.PciInfo) string {
 
 // addMIG fails if MIG is on and its devices cannot be listed: taking the GPU for
 // a whole one would hand out all of its instances.
-func (l library) addMIG(gpu *inventory.GPU, device gonvml.Device) gonvml.Return {
+func (l library) addMIG(gpu *device.GPU, handle gonvml.Device) gonvml.Return {
 	if !l.has("nvmlDeviceGetMigMode") {
 		return gonvml.SUCCESS
 	}
-	mode, _, ret := device.GetMigMode()
+	mode, _, ret := handle.GetMigMode()
 	if ret == gonvml.ERROR_NOT_SUPPORTED {
 		return gonvml.SUCCESS
 	}
@@ -92,10 +92,10 @@ func (l library) addMIG(gpu *inventory.GPU, device gonvml.Device) gonvml.Return 
 	if !l.has("nvmlDeviceGetMaxMigDeviceCount", "nvmlDeviceGetMigDeviceHandleByIndex", "nvmlDeviceGetGpuInstanceId", "nvmlDeviceGetComputeInstanceId") {
 		return gonvml.ERROR_FUNCTION_NOT_FOUND
 	}
-	slots, ret := device.GetMaxMigDeviceCount()
+	slots, ret := handle.GetMaxMigDeviceCount()
 	for index := 0; index < slots && ret == gonvml.SUCCESS; index++ {
-		var mig inventory.MIGDevice
-		switch mig, ret = l.describeMIG(device, index); ret {
+		var mig device.MIGDevice
+		switch mig, ret = l.describeMIG(handle, index); ret {
 		case gonvml.SUCCESS:
 			gpu.MIG = append(gpu.MIG, mig)
 		case gonvml.ERROR_NOT_FOUND, gonvml.ERROR_INVALID_ARGUMENT: // an empty slot
@@ -105,23 +105,23 @@ func (l library) addMIG(gpu *inventory.GPU, device gonvml.Device) gonvml.Return 
 	return ret
 }
 
-func (l library) describeMIG(parent gonvml.Device, index int) (inventory.MIGDevice, gonvml.Return) {
-	mig := inventory.MIGDevice{Index: index}
-	device, ret := parent.GetMigDeviceHandleByIndex(index)
+func (l library) describeMIG(parent gonvml.Device, index int) (device.MIGDevice, gonvml.Return) {
+	mig := device.MIGDevice{Index: index}
+	handle, ret := parent.GetMigDeviceHandleByIndex(index)
 	if ret == gonvml.SUCCESS {
-		mig.UUID, ret = device.GetUUID()
+		mig.UUID, ret = handle.GetUUID()
 	}
 	if ret == gonvml.SUCCESS {
-		mig.GPUInstance, ret = device.GetGpuInstanceId()
+		mig.GPUInstance, ret = handle.GetGpuInstanceId()
 	}
 	if ret == gonvml.SUCCESS {
-		mig.ComputeInstance, ret = device.GetComputeInstanceId()
+		mig.ComputeInstance, ret = handle.GetComputeInstanceId()
 	}
 	if ret != gonvml.SUCCESS {
 		return mig, ret
 	}
-	mig.Profile = l.migProfile(device)
-	if a, known := optional(l, "nvmlDeviceGetAttributes_v2", device.GetAttributes); known {
+	mig.Profile = l.migProfile(handle)
+	if a, known := optional(l, "nvmlDeviceGetAttributes_v2", handle.GetAttributes); known {
 		mig.MemoryBytes, mig.Multiprocessors = a.MemorySizeMB<<20, int(a.MultiprocessorCount)
 		mig.GPUSlices, mig.ComputeSlices = int(a.GpuInstanceSliceCount), int(a.ComputeInstanceSliceCount)
 		mig.Engines = map[string]int{
@@ -135,17 +135,17 @@ func (l library) describeMIG(parent gonvml.Device, index int) (inventory.MIGDevi
 // migProfile names a MIG device's profile by its ids, as NVIDIA's own tools do. The device's
 // name is the last resort, for a caller that may not look at instances: it lacks suffixes
 // such as "+gfx", and on driver 470 the whole profile.
-func (l library) migProfile(device gonvml.Device) string {
+func (l library) migProfile(handle gonvml.Device) string {
 	if l.has("nvmlDeviceIsMigDeviceHandle", "nvmlDeviceGetDeviceHandleFromMigDeviceHandle", "nvmlDeviceGetMemoryInfo", "nvmlDeviceGetAttributes_v2",
 		"nvmlDeviceGetGpuInstanceById", "nvmlGpuInstanceGetComputeInstanceById", "nvmlGpuInstanceGetInfo", "nvmlComputeInstanceGetInfo_v2",
 		"nvmlDeviceGetGpuInstanceProfileInfo", "nvmlGpuInstanceGetComputeInstanceProfileInfo") {
-		if mig, err := nvlib.New(l.Interface).NewMigDevice(device); err == nil {
+		if mig, err := nvlib.New(l.Interface).NewMigDevice(handle); err == nil {
 			if profile, err := mig.GetProfile(); err == nil {
 				return profile.String()
 			}
 		}
 	}
-	name, _ := optional(l, "nvmlDeviceGetName", device.GetName)
+	name, _ := optional(l, "nvmlDeviceGetName", handle.GetName)
 	_, profile, _ := strings.Cut(name, " MIG ")
 	return profile
 }

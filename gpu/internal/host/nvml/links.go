@@ -3,24 +3,24 @@ package nvml
 import (
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 
-	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/device"
 )
 
 // viaSwitch stands for the far end of an NVLink that leads to an NVSwitch.
 const viaSwitch = "switch"
 
 // addLinks takes a nil handle for a GPU that does not answer.
-func (l library) addLinks(gpus []inventory.GPU, devices []gonvml.Device) {
+func (l library) addLinks(gpus []device.GPU, devices []gonvml.Device) {
 	ends := make([]map[string]int, len(gpus))
-	for i, device := range devices {
-		ends[i] = l.nvlinkEnds(device)
+	for i, handle := range devices {
+		ends[i] = l.nvlinkEnds(handle)
 	}
 	for i := range gpus {
 		for j, other := range gpus {
 			if i == j || devices[i] == nil || devices[j] == nil {
 				continue
 			}
-			gpus[i].Links = append(gpus[i].Links, inventory.Link{
+			gpus[i].Links = append(gpus[i].Links, device.Link{
 				To:      j,
 				NVLinks: ends[i][other.BusID] + min(ends[i][viaSwitch], ends[j][viaSwitch]),
 				PCIe:    l.pciePath(devices[i], devices[j]),
@@ -30,29 +30,29 @@ func (l library) addLinks(gpus []inventory.GPU, devices []gonvml.Device) {
 }
 
 // nvlinkEnds counts a GPU's active NVLinks by the bus id at their far end.
-func (l library) nvlinkEnds(device gonvml.Device) map[string]int {
-	if device == nil || !l.has("nvmlDeviceGetNvLinkState", "nvmlDeviceGetNvLinkRemotePciInfo_v2") {
+func (l library) nvlinkEnds(handle gonvml.Device) map[string]int {
+	if handle == nil || !l.has("nvmlDeviceGetNvLinkState", "nvmlDeviceGetNvLinkRemotePciInfo_v2") {
 		return nil
 	}
 	ends := map[string]int{}
 	for link := range gonvml.NVLINK_MAX_LINKS {
-		if state, ret := device.GetNvLinkState(link); ret != gonvml.SUCCESS || state != gonvml.FEATURE_ENABLED {
+		if state, ret := handle.GetNvLinkState(link); ret != gonvml.SUCCESS || state != gonvml.FEATURE_ENABLED {
 			continue
 		}
 		if l.has("nvmlDeviceGetNvLinkRemoteDeviceType") {
-			if kind, ret := device.GetNvLinkRemoteDeviceType(link); ret == gonvml.SUCCESS && kind == gonvml.NVLINK_DEVICE_TYPE_SWITCH {
+			if kind, ret := handle.GetNvLinkRemoteDeviceType(link); ret == gonvml.SUCCESS && kind == gonvml.NVLINK_DEVICE_TYPE_SWITCH {
 				ends[viaSwitch]++
 				continue
 			}
 		}
-		if pci, ret := device.GetNvLinkRemotePciInfo(link); ret == gonvml.SUCCESS {
+		if pci, ret := handle.GetNvLinkRemotePciInfo(link); ret == gonvml.SUCCESS {
 			ends[busID(pci)]++
 		}
 	}
 	return ends
 }
 
-func (l library) pciePath(a, b gonvml.Device) inventory.PCIePath {
+func (l library) pciePath(a, b gonvml.Device) device.PCIePath {
 	if !l.has("nvmlDeviceGetTopologyCommonAncestor") {
 		return ""
 	}
@@ -60,12 +60,12 @@ func (l library) pciePath(a, b gonvml.Device) inventory.PCIePath {
 	if ret != gonvml.SUCCESS {
 		return ""
 	}
-	return map[gonvml.GpuTopologyLevel]inventory.PCIePath{
-		gonvml.TOPOLOGY_INTERNAL:   inventory.SameBoard,
-		gonvml.TOPOLOGY_SINGLE:     inventory.OneSwitch,
-		gonvml.TOPOLOGY_MULTIPLE:   inventory.SeveralSwitches,
-		gonvml.TOPOLOGY_HOSTBRIDGE: inventory.HostBridge,
-		gonvml.TOPOLOGY_NODE:       inventory.SameNUMANode,
-		gonvml.TOPOLOGY_SYSTEM:     inventory.SameSystem,
+	return map[gonvml.GpuTopologyLevel]device.PCIePath{
+		gonvml.TOPOLOGY_INTERNAL:   device.SameBoard,
+		gonvml.TOPOLOGY_SINGLE:     device.OneSwitch,
+		gonvml.TOPOLOGY_MULTIPLE:   device.SeveralSwitches,
+		gonvml.TOPOLOGY_HOSTBRIDGE: device.HostBridge,
+		gonvml.TOPOLOGY_NODE:       device.SameNUMANode,
+		gonvml.TOPOLOGY_SYSTEM:     device.SameSystem,
 	}[level]
 }

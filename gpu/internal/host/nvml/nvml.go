@@ -10,8 +10,8 @@ import (
 	"github.com/NVIDIA/go-nvml/pkg/dl"
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/driver"
-	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/host/kernel"
 )
 
@@ -21,7 +21,7 @@ const limitSymbol = "nvmlDeviceSetMemoryLimits_v1"
 type Report struct {
 	CUDAVersion  string
 	LimitsMemory bool
-	GPUs         []inventory.GPU
+	GPUs         []device.GPU
 	// Lost holds the bus ids of the cards that NVML lists, but that do not answer. Their
 	// entries in GPUs have no bus id.
 	Lost []string
@@ -47,7 +47,7 @@ func Query(d driver.Driver, cards []kernel.Card) (Report, error) {
 	report := Report{CUDAVersion: lib.cudaVersion(), LimitsMemory: lib.has(limitSymbol)}
 	devices := make([]gonvml.Device, count)
 	for index := range count {
-		var gpu inventory.GPU
+		var gpu device.GPU
 		gpu, devices[index] = lib.describe(index)
 		report.GPUs = append(report.GPUs, gpu)
 	}
@@ -63,8 +63,8 @@ func Query(d driver.Driver, cards []kernel.Card) (Report, error) {
 func (l library) lost(cards []kernel.Card, answering []gonvml.Device) []string {
 	var busIDs []string
 	for _, card := range cards {
-		device, ret := l.DeviceGetHandleByPciBusId(card.BusID)
-		if ret != gonvml.ERROR_NOT_FOUND && (ret != gonvml.SUCCESS || !slices.Contains(answering, device)) {
+		handle, ret := l.DeviceGetHandleByPciBusId(card.BusID)
+		if ret != gonvml.ERROR_NOT_FOUND && (ret != gonvml.SUCCESS || !slices.Contains(answering, handle)) {
 			busIDs = append(busIDs, card.BusID)
 		}
 	}
@@ -82,9 +82,9 @@ func LimitMemory(libraryPath string, uuids []string, cgroup string, soft, hard u
 		return fmt.Errorf("%s has no %s", libraryPath, limitSymbol)
 	}
 	for _, uuid := range uuids {
-		device, ret := lib.DeviceGetHandleByUUID(uuid)
+		handle, ret := lib.DeviceGetHandleByUUID(uuid)
 		if ret == gonvml.SUCCESS {
-			ret = device.SetMemoryLimits_v1(cgroup, soft, hard)
+			ret = handle.SetMemoryLimits_v1(cgroup, soft, hard)
 		}
 		if ret != gonvml.SUCCESS {
 			return fmt.Errorf("%s: %w", uuid, ret)

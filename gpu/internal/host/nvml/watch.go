@@ -6,6 +6,7 @@ import (
 
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/inventory"
 )
 
@@ -28,12 +29,12 @@ func Watch(libraryPath string, uuids []string, report func(inventory.Observation
 
 	devices := map[string]gonvml.Device{}
 	for _, uuid := range uuids {
-		device, ret := lib.DeviceGetHandleByUUID(uuid)
+		handle, ret := lib.DeviceGetHandleByUUID(uuid)
 		observation := inventory.Observation{UUID: uuid}
 		switch ret {
 		case gonvml.SUCCESS:
-			devices[uuid] = device
-			observation.Deaf = events == nil || device.RegisterEvents(gonvml.EventTypeXidCriticalError, events) != gonvml.SUCCESS
+			devices[uuid] = handle
+			observation.Deaf = events == nil || handle.RegisterEvents(gonvml.EventTypeXidCriticalError, events) != gonvml.SUCCESS
 		case gonvml.ERROR_NOT_FOUND:
 			observation.Trouble = "NVML does not list it any more"
 		default:
@@ -44,8 +45,8 @@ func Watch(libraryPath string, uuids []string, report func(inventory.Observation
 		}
 	}
 	for {
-		for uuid, device := range devices {
-			if err := report(lib.sample(uuid, device)); err != nil {
+		for uuid, handle := range devices {
+			if err := report(lib.sample(uuid, handle)); err != nil {
 				return err
 			}
 		}
@@ -69,8 +70,8 @@ func awaitXids(events gonvml.EventSet, devices map[string]gonvml.Device, report 
 			instance = new(int(event.GpuInstanceId))
 		}
 		// A GPU that has fallen off the bus no longer tells its UUID.
-		for uuid, device := range devices {
-			if device == event.Device {
+		for uuid, handle := range devices {
+			if handle == event.Device {
 				if err := report(inventory.Observation{UUID: uuid, Xid: event.EventData, GPUInstance: instance}); err != nil {
 					return err
 				}
@@ -81,14 +82,14 @@ func awaitXids(events gonvml.EventSet, devices map[string]gonvml.Device, report 
 	return nil
 }
 
-func (l library) sample(uuid string, device gonvml.Device) inventory.Observation {
-	var condition inventory.GPU
-	l.addCondition(&condition, device)
+func (l library) sample(uuid string, handle gonvml.Device) inventory.Observation {
+	var condition device.GPU
+	l.addCondition(&condition, handle)
 	observation := inventory.Observation{UUID: uuid, Trouble: condition.Trouble, Load: &inventory.Load{}}
-	if memory, known := optional(l, "nvmlDeviceGetMemoryInfo", device.GetMemoryInfo); known {
+	if memory, known := optional(l, "nvmlDeviceGetMemoryInfo", handle.GetMemoryInfo); known {
 		observation.Load.UsedBytes = &memory.Used
 	}
-	if rates, known := optional(l, "nvmlDeviceGetUtilizationRates", device.GetUtilizationRates); known {
+	if rates, known := optional(l, "nvmlDeviceGetUtilizationRates", handle.GetUtilizationRates); known {
 		observation.Load.BusyPercent = &rates.Gpu
 	}
 	return observation

@@ -10,8 +10,9 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
+
+	"nvshim/gpu/internal/version"
 )
 
 // MaxLength bounds an expression. Those of CUDA's images have about 2,500 bytes.
@@ -123,11 +124,11 @@ func (s subject) meets(term string) (met bool, problem string) {
 	default:
 		return false, "the key is not cuda, driver, arch or brand"
 	}
-	wanted, ok := ParseVersion(value)
+	wanted, ok := version.Parse(value)
 	if !ok {
 		return false, "the value is not a version"
 	}
-	actual, known := ParseVersion(found)
+	actual, known := version.Parse(found)
 	if !known {
 		return key == "arch" && s.gpu == nil, ""
 	}
@@ -143,28 +144,4 @@ func holds(operator string, order int) bool {
 	default:
 		return strings.HasSuffix(operator, "=") && operator != "!="
 	}
-}
-
-// Version is a dotted version's numbers. It has at least one.
-type Version []uint32
-
-// ParseVersion accepts digits and dots.
-func ParseVersion(text string) (Version, bool) {
-	var version Version
-	for field := range strings.SplitSeq(text, ".") {
-		number, err := strconv.ParseUint(field, 10, 32)
-		if err != nil {
-			return nil, false
-		}
-		version = append(version, uint32(number))
-	}
-	return version, true
-}
-
-// Compare orders versions field by field. Missing fields are zero.
-func (v Version) Compare(other Version) int {
-	padded := func(v Version, length int) Version {
-		return slices.Concat(v, make(Version, max(0, length-len(v))))
-	}
-	return slices.Compare(padded(v, len(other)), padded(other, len(v)))
 }

@@ -1,11 +1,6 @@
-// Package hook is the prestart hook. It does what an OCI spec cannot say: it
-// links the driver into the places where programs look, enters it in the
-// image's linker cache, and covers the module's parameters.
-//
-// runc runs it as root in the host's namespaces, after the container's mounts
-// and before pivot_root. The image is untrusted: nothing in it is run or
-// loaded, and all access goes through package rootfs.
-package hook
+// Package hookargs is the wire format between the code that edits a spec and the hooks that
+// the OCI runtime starts later. It does no I/O.
+package hookargs
 
 import (
 	"errors"
@@ -122,8 +117,8 @@ func IsOurs(h specs.Hook) bool {
 	return len(h.Args) > 1 && (h.Args[1] == Verb || h.Args[1] == LimitVerb)
 }
 
-// parsePlan reads the arguments after Verb.
-func parsePlan(args []string) (Plan, error) {
+// Parse reads the arguments after Verb.
+func Parse(args []string) (Plan, error) {
 	var p Plan
 	flags := flag.NewFlagSet(Verb, flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
@@ -157,4 +152,24 @@ func parsePlan(args []string) (Plan, error) {
 		return Plan{}, errors.New("expected -rootfs, -driver-version and the driver's files")
 	}
 	return p, nil
+}
+
+// PlanIn returns the plan that one of the given hooks holds.
+func PlanIn(hooks []specs.Hook) (Plan, bool) {
+	for _, h := range hooks {
+		if IsOurs(h) && h.Args[1] == Verb {
+			plan, err := Parse(h.Args[2:])
+			return plan, err == nil
+		}
+	}
+	return Plan{}, false
+}
+
+// EGLMask returns the value of Plan.EGLMask for the GPUs with the given minors.
+func EGLMask(minors []int) string {
+	var mask uint64
+	for _, minor := range minors {
+		mask |= 1 << minor
+	}
+	return fmt.Sprintf("%#x", mask)
 }
