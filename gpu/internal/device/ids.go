@@ -3,6 +3,7 @@ package device
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -74,9 +75,16 @@ func GPUIndexIn(id string) (index int, found bool) {
 	return int(number), err == nil && !strings.Contains(mig, ":")
 }
 
+// IsWellFormed reports whether id could name a device on some host.
+func IsWellFormed(id string) bool {
+	const index, busID, uuid = `(gpu)?\d+|(mig)?\d+:\d+`, `[0-9a-f]+:[0-9a-f]+:[0-9a-f]+`, `(gpu|mig)-[0-9a-f-]+|mig-gpu-[0-9a-f-]+/\d+/\d+`
+	matched, _ := regexp.MatchString("^("+index+"|"+busID+"|"+uuid+")$", normalize(id))
+	return matched
+}
+
 // IsMIG reports whether id has the form of a MIG device's name.
 func IsMIG(id string) bool {
-	return strings.HasPrefix(strings.ToUpper(id), "MIG-") || strings.Count(id, ":") == 1
+	return strings.HasPrefix(strings.ToUpper(id), "MIG-") || strings.Count(normalize(id), ":") == 1
 }
 
 // IsUUID reports whether id is the whole UUID of a GPU or a MIG device, as NVML writes it.
@@ -111,6 +119,10 @@ func startsUUID(spelling, uuid string) bool {
 func normalize(id string) string {
 	id = strings.ToLower(id)
 	fields := strings.Split(id, ":")
+	if len(fields) == 2 && strings.HasSuffix(id, ".0") {
+		// lspci leaves out the domain if it is 0.
+		fields = append([]string{"0"}, fields...)
+	}
 	base := 10
 	if len(fields) == 3 {
 		// A GPU is always PCI function 0.

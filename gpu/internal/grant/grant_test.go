@@ -63,7 +63,7 @@ func TestOneBadIDRefusesTheWholeRequest(t *testing.T) {
 		"1:0":    "GPU 1 is not usable",
 		"GPU-":   "unknown", "MIG-": "unknown", "aa1": "unknown", "GPU-aa11": "unknown", "+0": "unknown", "0x0": "unknown",
 		"0:0": "unknown", "2:": "unknown", "2:2": "unknown", "MIG-GPU-aa2/5/0": "unknown",
-		"3b:00.0": "unknown", "0000:3b:00.1": "unknown", "0000:af:00.0": "unknown",
+		"af:00.0": "unknown", "0000:3b:00.1": "unknown", "0000:af:00.0": "unknown",
 	} {
 		granted, err := decide(request.Request{IDs: []string{"0", id}}, whole, lost, split)
 		require.ErrorContains(t, err, message, id)
