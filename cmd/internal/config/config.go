@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"nvshim/gpu"
+	"nvshim/internal/problem"
 )
 
 // Path is where the settings live.
@@ -89,7 +90,7 @@ func Load() (gpu.Settings, error) {
 func load(path, toolkitPath string) (gpu.Settings, error) {
 	source, content, err := readInForce(path, toolkitPath)
 	if err != nil {
-		return gpu.Settings{}, fmt.Errorf("cannot read the settings (%w): make it a readable file, or remove it", err)
+		return gpu.Settings{}, problem.Causef("cannot read the settings (%w)", err).Remedyf("make it a readable file, or remove it")
 	}
 	read := parse
 	if source != path {

@@ -3,19 +3,20 @@ package config
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 	"strings"
 
 	"github.com/pelletier/go-toml/v2"
 	"github.com/pelletier/go-toml/v2/unstable"
+
+	"nvshim/internal/problem"
 )
 
 // utf8Text drops a byte-order mark.
 func utf8Text(content []byte) ([]byte, error) {
 	if bytes.HasPrefix(content, []byte{0xff, 0xfe}) || bytes.HasPrefix(content, []byte{0xfe, 0xff}) {
-		return nil, errors.New("line 1: the file is UTF-16: save it as UTF-8")
+		return nil, problem.Causef("line 1: the file is UTF-16").Remedyf("save it as UTF-8")
 	}
 	return bytes.TrimPrefix(content, []byte("\ufeff")), nil
 }
@@ -35,7 +36,7 @@ func decode(text []byte) (file, error) {
 }
 
 func badValue(line int, key string) error {
-	return fmt.Errorf("line %d: bad value for %s: set it to %s", line, key, expected()[key])
+	return problem.Causef("line %d: bad value for %s", line, key).Remedyf("set it to %s", expected()[key])
 }
 
 // explain words the decoder's error, which speaks of Go types, for an operator.
@@ -43,18 +44,18 @@ func explain(text []byte, err error) error {
 	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
 		line, _ := unknown.Errors[0].Position()
 		key := strings.Join(unknown.Errors[0].Key(), ".")
-		return fmt.Errorf("line %d: unknown key %.80q: use %s", line, key, strings.Join(keysLike(key), ", "))
+		return problem.Causef("line %d: unknown key %.80q", line, key).Remedyf("use %s", strings.Join(keysLike(key), ", "))
 	}
 	bad, ok := errors.AsType[*toml.DecodeError](err)
 	if !ok {
-		return fmt.Errorf("not valid TOML (%w): correct the file", err)
+		return problem.Causef("not valid TOML (%w)", err).Remedyf("correct the file")
 	}
 	line, _ := bad.Position()
 	reason := strings.TrimPrefix(bad.Error(), "toml: ")
 	if key, _, _ := strings.Cut(strings.ToLower(strings.Join(bad.Key(), ".")), "."); expected()[key] != "" && !strings.Contains(reason, "already") {
 		return badValue(line, key)
 	}
-	return fmt.Errorf("line %d: %.80q is not valid TOML (%s): correct that line", line, lineText(text, line), reason)
+	return problem.Causef("line %d: %.80q is not valid TOML (%s)", line, lineText(text, line), reason).Remedyf("correct that line")
 }
 
 func lineText(text []byte, line int) string {

@@ -3,12 +3,12 @@ package config
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"strings"
 
 	"github.com/pelletier/go-toml/v2"
 
 	"nvshim/gpu"
+	"nvshim/internal/problem"
 )
 
 // ToolkitPath is the config file of NVIDIA's container toolkit.
@@ -53,12 +53,12 @@ func parseToolkit(text []byte) (gpu.Settings, error) {
 		if bad, ok := errors.AsType[*toml.DecodeError](err); ok {
 			line, _ = bad.Position()
 		}
-		return gpu.Settings{}, fmt.Errorf("line %d: %.100q is not a valid setting: %s", line, lineText(text, line), ownFileRemedy)
+		return gpu.Settings{}, problem.Causef("line %d: %.100q is not a valid setting", line, lineText(text, line)).Remedyf(ownFileRemedy)
 	}
 	settings, badKey := theirs.translate().settings()
 	if badKey != "" {
 		theirKey := map[string]string{"driver_root": "root", "swarm_variables": "swarm-resource", "allowed_capabilities": "supported-driver-capabilities"}[badKey]
-		return gpu.Settings{}, fmt.Errorf("bad value for %s: %s", theirKey, ownFileRemedy)
+		return gpu.Settings{}, problem.Causef("bad value for %s", theirKey).Remedyf(ownFileRemedy)
 	}
 	return settings, nil
 }

@@ -3,8 +3,6 @@ package containerd
 
 import (
 	"cmp"
-	"errors"
-	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -13,13 +11,14 @@ import (
 	"time"
 
 	"nvshim/cmd/internal/process"
+	"nvshim/internal/problem"
 )
 
 // DefaultConfig is the file that containerd reads unless it is told otherwise.
 const DefaultConfig = "/etc/containerd/config.toml"
 
 // ErrNotFound means that the host seems to have no containerd.
-var ErrNotFound = errors.New("containerd was not found: install it, or name it with --containerd")
+var ErrNotFound = error(problem.Causef("containerd was not found").Remedyf("install it, or name it with --containerd"))
 
 // Host is one containerd.
 type Host struct {
@@ -36,7 +35,7 @@ func Find(program, config string) (Host, error) {
 	var err error
 	if config != "" {
 		if config, err = filepath.Abs(config); err != nil {
-			return Host{}, err
+			return Host{}, problem.Causef("cannot resolve --config (%w)", err).Remedyf("give an absolute path")
 		}
 	}
 	candidates := slices.Concat(running(), distributions(), []Host{{Config: cmp.Or(config, DefaultConfig)}})
@@ -48,7 +47,7 @@ func Find(program, config string) (Host, error) {
 	}
 	if host.Program, err = exec.LookPath(cmp.Or(program, host.Program, "containerd")); err != nil {
 		if program != "" {
-			return Host{}, fmt.Errorf("cannot run --containerd (%w): name the containerd program", err)
+			return Host{}, problem.Causef("cannot run --containerd (%w)", err).Remedyf("name the containerd program")
 		}
 		return Host{}, ErrNotFound
 	}

@@ -62,7 +62,7 @@ func checkSettings(settings gpu.Settings, err error) diagnose.Finding {
 		return check.FailWith(err)
 	}
 	if len(settings.Warnings) > 0 {
-		return check.WarnWith(errors.New(settings.Warnings[0]))
+		return check.Warn(settings.Warnings[0], "edit "+config.Path)
 	}
 	for _, path := range []string{config.Path, config.ToolkitPath} {
 		if _, err := os.Stat(path); err == nil {
