@@ -223,7 +223,8 @@ func TestTheProbesWarningsReachTheLogAndDoctor(t *testing.T) {
 		h.sh("true", gpus("0"))
 		h.eventuallyLogged(modeset)
 		h.eventuallyLogged(nodes)
-		h.Regexp("warn probe: "+regexp.QuoteMeta(modeset)+".*"+nodes, h.diagnose())
+		const fixes = "load it on the host; also remove what is in their place"
+		h.Regexp("warn probe: "+regexp.QuoteMeta(modeset)+"; also "+nodes+".* => "+fixes, h.diagnose())
 
 		h.NoError(simgpu.Crash.Set(1))
 		h.Regexp(regexp.QuoteMeta(modeset)+`.* ended without a result, saying "SIGSEGV`, h.nvshimFails(1, "probe"))

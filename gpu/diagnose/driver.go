@@ -13,8 +13,10 @@ import (
 	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/nodes"
 	"nvshim/gpu/internal/rootfs"
+	"nvshim/internal/problem"
 )
 
 // Driver probes, and checks what the probe needs and finds. The inventory is nil if
@@ -53,7 +55,8 @@ func checkModules(probeErr error) Finding {
 	const check Check = "kernel modules"
 	version, err := kernel.Host.ModuleVersion()
 	if majors, _ := kernel.Host.Majors(); err != nil || majors.UVM == 0 {
-		return check.FailWith(cmp.Or(probeErr, err, errors.New("nvidia-uvm was unloaded just now: try again")))
+		unloaded := problem.Causef("nvidia-uvm was unloaded just now").Remedyf("try again")
+		return check.FailWith(cmp.Or(probeErr, err, error(unloaded)))
 	}
 	return check.OK("nvidia " + version + " and nvidia-uvm")
 }
@@ -83,10 +86,15 @@ func checkLibraries(inv *gpu.Inventory, probeErr error, module Finding) Finding 
 }
 
 func checkProbe(check Check, inv *gpu.Inventory) Finding {
-	if len(inv.Warnings) > 0 {
-		return check.WarnWith(errors.New(strings.Join(inv.Warnings, "; also ")))
+	if len(inv.Warnings) == 0 {
+		return check.OK("it had no warnings")
 	}
-	return check.OK("it had no warnings")
+	var causes, remedies []string
+	for _, warning := range inventory.WarningsOf(inv) {
+		cause, remedy := causeAndRemedy(warning)
+		causes, remedies = append(causes, cause), append(remedies, remedy)
+	}
+	return check.Warn(strings.Join(causes, "; also "), strings.Join(remedies, "; also "))
 }
 
 func checkGPUs(check Check, inv *gpu.Inventory) Finding {

@@ -10,6 +10,7 @@ import (
 	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/host/nvml"
+	"nvshim/internal/problem"
 )
 
 // LimitVerb is the command of nvshim that must lead to MemoryLimits.Apply. Its
@@ -36,7 +37,8 @@ func (l MemoryLimits) Apply(stdin io.Reader) error {
 		err = nvml.LimitMemory(l.NVML, l.UUIDs, cgroup, l.Soft, l.Hard)
 	}
 	if err != nil {
-		return fmt.Errorf("cannot limit the GPU memory (%w): unset NVIDIA_GPU_MEMORY_REQUEST and NVIDIA_GPU_MEMORY_LIMIT, or use a GPU that supports them", err)
+		return problem.Causef("cannot limit the GPU memory (%w)", err).
+			Remedyf("unset NVIDIA_GPU_MEMORY_REQUEST and NVIDIA_GPU_MEMORY_LIMIT, or use a GPU that supports them")
 	}
 	return nil
 }

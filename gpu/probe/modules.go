@@ -3,12 +3,12 @@ package probe
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"os/exec"
 	"strings"
 
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/nodes"
+	"nvshim/internal/problem"
 )
 
 type loader struct {
@@ -23,14 +23,16 @@ func (l loader) loadModules(root kernel.Root) error {
 		return !errors.Is(err, kernel.ErrNotLoaded)
 	})
 	if err != nil {
-		return fmt.Errorf("no NVIDIA driver is loaded (%w): install the driver on this host, or set NVIDIA_VISIBLE_DEVICES=void to run without a GPU", err)
+		return problem.Causef("no NVIDIA driver is loaded (%w)", err).
+			Remedyf("install the driver on this host, or set NVIDIA_VISIBLE_DEVICES=void to run without a GPU")
 	}
 	err = l.load("nvidia-uvm", []string{"--unified-memory"}, func() bool {
 		majors, err := root.Majors()
 		return err == nil && majors.UVM != 0
 	})
 	if err != nil {
-		return fmt.Errorf("CUDA needs the nvidia-uvm kernel module, which does not load (%w): reinstall the driver's modules for the running kernel", err)
+		return problem.Causef("CUDA needs the nvidia-uvm kernel module, which does not load (%w)", err).
+			Remedyf("reinstall the driver's modules for the running kernel")
 	}
 	return nil
 }

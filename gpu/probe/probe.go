@@ -4,7 +4,6 @@
 package probe
 
 import (
-	"fmt"
 	"io"
 	"slices"
 
@@ -14,6 +13,7 @@ import (
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/host/nvml"
 	"nvshim/gpu/internal/inventory"
+	"nvshim/internal/problem"
 )
 
 // WorkerFlag is the flag of `nvshim probe` that must lead to Serve.
@@ -62,16 +62,16 @@ func take(job inventory.Job) (*inventory.Inventory, error) {
 
 	if files.HasGraphics() {
 		if err := modules.loadModeset(kernel.Host); err != nil {
-			inventory.Warn(fmt.Errorf("cannot load nvidia-modeset, which Vulkan and displays need (%w)", err), "load it on the host")
+			inventory.Warn(problem.Causef("cannot load nvidia-modeset, which Vulkan and displays need (%w)", err).Remedyf("load it on the host"))
 		}
 		kernelFacts.ModesetLoaded = kernel.Host.ModesetLoaded()
 	}
 	if err := kernel.Host.CopyConstantFiles(); err != nil {
-		inventory.Warn(fmt.Errorf("cannot copy the module's parameters (%w)", err), "make "+kernel.StateDir+" writable")
+		inventory.Warn(problem.Causef("cannot copy the module's parameters (%w)", err).Remedyf("make %s writable", kernel.StateDir))
 	}
 	// If this fails, NVML may still manage, or else says what it lacks.
 	if err := createNodes(kernelFacts.Cards, files.Root); err != nil {
-		inventory.Warn(fmt.Errorf("cannot create the GPUs' device nodes (%w)", err), "remove what is in their place, or make /dev writable")
+		inventory.Warn(problem.Causef("cannot create the GPUs' device nodes (%w)", err).Remedyf("remove what is in their place, or make /dev writable"))
 	}
 	kernelFacts.DeniedMinors = deniedMinors(kernelFacts.Cards)
 	report, err := nvml.Query(files, kernelFacts.Cards)
@@ -79,7 +79,7 @@ func take(job inventory.Job) (*inventory.Inventory, error) {
 		return nil, err
 	}
 	if err := views.Prune(version); err != nil {
-		inventory.Warn(fmt.Errorf("cannot remove the views of earlier drivers (%w)", err), "remove them by hand")
+		inventory.Warn(problem.Causef("cannot remove the views of earlier drivers (%w)", err).Remedyf("remove them by hand"))
 	}
 	gpus := matchCards(report.GPUs, kernelFacts, report.Lost)
 	for i := range gpus {

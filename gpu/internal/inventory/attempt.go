@@ -27,7 +27,7 @@ type attempt struct {
 	Begun     int64      `json:"begun"`
 	Ended     int64      `json:"ended"`
 	Inventory *Inventory `json:"inventory,omitempty"`
-	Error     string     `json:"error,omitempty"`
+	failure
 }
 
 // serves reports whether the attempt answers a caller who asked at the given time. Those

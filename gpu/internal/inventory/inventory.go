@@ -33,6 +33,8 @@ type Inventory struct {
 	GPUs []device.GPU `json:"gpus"`
 	// Warnings say what the probe could not do, each as "cause: remedy".
 	Warnings []string `json:"warnings,omitempty"`
+	// Remedies maps the text of a warning to the remedy with which that text ends.
+	Remedies map[string]string `json:"remedies,omitempty"`
 }
 
 // Renumbered reports whether NVML has dropped a GPU, so that indices may have moved.

@@ -14,6 +14,7 @@ import (
 
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/internal/problem"
 )
 
 const (
@@ -80,7 +81,8 @@ func (s Store) bounded(ctx context.Context, work func(context.Context) (*Invento
 	defer cancel()
 	inv, err := work(ctx)
 	if errors.Is(err, errTimeout) {
-		return nil, fmt.Errorf("the GPU probe did not finish within %s: check that nvidia-smi answers, and if it is only slow, start nvidia-persistenced or raise the probe_timeout setting", s.Timeout)
+		return nil, problem.Causef("the GPU probe did not finish within %s", s.Timeout).
+			Remedyf("check that nvidia-smi answers, and if it is only slow, start nvidia-persistenced or raise the probe_timeout setting")
 	}
 	return inv, err
 }
@@ -100,7 +102,7 @@ func (s Store) stored(ctx context.Context, begun, asked int64) (*Inventory, erro
 		return nil, nil
 	}
 	if last.Inventory == nil {
-		return nil, errors.New(last.Error)
+		return nil, last.problem()
 	}
 	if holds, err := s.holds(ctx, last.Inventory); !holds {
 		return nil, err
@@ -136,10 +138,10 @@ func (s Store) lock(ctx context.Context) (*os.File, error) {
 		lock, err = os.OpenFile(filepath.Join(s.Dir, lockFile), os.O_RDWR|os.O_CREATE, 0o600)
 	}
 	if errors.Is(err, fs.ErrPermission) {
-		return nil, fmt.Errorf("cannot probe the GPUs (%w): run this as root", err)
+		return nil, problem.Causef("cannot probe the GPUs (%w)", err).Remedyf("run this as root")
 	}
 	if err != nil {
-		return nil, fmt.Errorf("cannot probe the GPUs (%w): make %s writable", err, s.Dir)
+		return nil, problem.Causef("cannot probe the GPUs (%w)", err).Remedyf("make %s writable", s.Dir)
 	}
 
 	for {
@@ -176,7 +178,7 @@ func (s Store) probe(ctx context.Context, lock *os.File) (*Inventory, error) {
 		if ctx.Err() != nil {
 			return nil, err
 		}
-		result.Error = err.Error()
+		result.failure = failureOf(err)
 	}
 	result.Ended = Now()
 	if err := s.save(&result); err != nil {

@@ -20,6 +20,7 @@ import (
 	"nvshim/gpu/internal/fixture"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/internal/problem"
 )
 
 // The test binary doubles as nvshim. Its job's driver root is the fake
@@ -56,13 +57,15 @@ func fakeProbe(job Job) (*Inventory, error) {
 	case "hang":
 		time.Sleep(time.Hour)
 	case "fail":
-		return nil, errors.New("the cause: the remedy")
+		return nil, fmt.Errorf("in front: %w", problem.Causef("the cause").Remedyf("the remedy: try this"))
+	case "fail without a remedy":
+		return nil, errors.New("open x: permission denied")
 	case "crash":
 		panic("in the library")
 	case "warn":
-		Warn(errors.New("two\nlines"), "the remedy")
+		Warn(problem.Causef("two\nlines").Remedyf("the remedy: try this"))
 	case "warn and crash":
-		Warn(errors.New("no modeset"), "load it")
+		Warn(problem.Causef("no modeset").Remedyf("load it"))
 		fmt.Fprintln(os.Stderr, "chatter of a library")
 		panic("in the library")
 	case "partial":
@@ -224,21 +227,33 @@ func TestWarningsAreStoredWithTheInventory(t *testing.T) {
 	h := newHost(t)
 	fixture.File(t, h.root+"/behaviour", "warn")
 	for range 2 {
-		require.Equal(t, []string{"two; lines: the remedy"}, h.current().Warnings)
+		inv := h.current()
+		require.Equal(t, []string{"two; lines: the remedy: try this"}, inv.Warnings)
+		require.Equal(t, []problem.Problem{{Cause: "two; lines", Remedy: "the remedy: try this"}}, WarningsOf(inv))
 	}
 	require.Len(t, h.probes(), 1)
 }
 
-func TestFailuresComeBackAsOneLine(t *testing.T) {
-	h := newHost(t)
-	for behaviour, message := range map[string]string{
-		"fail":           `^the cause: the remedy$`,
-		"crash":          `^the GPU probe .* saying "panic: in the library.*release$`,
-		"warn and crash": `^no modeset: load it; then the GPU probe .* saying "panic: in the library.*release$`,
+func TestAFailureKeepsItsCauseAndRemedyApart(t *testing.T) {
+	const crashed, crashRemedy = `the GPU probe .* saying "panic: in the library[^"]*"$`, "^check that nvidia-smi works .* release$"
+	for _, c := range []struct{ name, behaviour, cause, remedy string }{
+		{"colons do not move the split", "fail", "^in front: the cause$", "^the remedy: try this$"},
+		{"a plain error gets no remedy", "fail without a remedy", "^open x: permission denied$", "^$"},
+		{"a crash is quoted", "crash", "^" + crashed, crashRemedy},
+		{"a warning from before a crash joins the cause", "warn and crash", "^no modeset: load it; then " + crashed, crashRemedy},
 	} {
-		fixture.File(t, h.root+"/behaviour", behaviour)
-		_, err := h.store.Current(t.Context())
-		require.Regexp(t, message, err)
+		t.Run(c.name, func(t *testing.T) {
+			h := newHost(t)
+			fixture.File(t, h.root+"/behaviour", c.behaviour)
+			asked := Now()
+			_, fromProbe := h.store.Current(t.Context())
+			_, fromFile := h.store.stored(t.Context(), 0, asked)
+			for _, err := range []error{fromProbe, fromFile} {
+				require.Error(t, err)
+				require.Regexp(t, c.cause, problem.Of(err).Cause)
+				require.Regexp(t, c.remedy, problem.Of(err).Remedy)
+			}
+		})
 	}
 }
 

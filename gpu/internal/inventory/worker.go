@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -17,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"nvshim/gpu/internal/host/driver"
+	"nvshim/internal/problem"
 )
 
 // WorkerFlag turns `nvshim probe` into the child that loads NVML. The child
@@ -30,8 +30,8 @@ const (
 	lockFD   = 3
 	reportFD = 4
 
-	// warningPrefix begins each line of the child's stderr that holds a warning. They go
-	// there, and not into the report, so that those from before a crash arrive too.
+	// warningPrefix begins each line of the child's stderr that holds a warning, as a Problem in
+	// JSON. Warnings are not sent in the report, because they would be lost if the child crashed.
 	warningPrefix = "nvshim: warning: "
 
 	// killGrace is how long a killed child gets to disappear.
@@ -48,7 +48,7 @@ type Job struct {
 
 type report struct {
 	Inventory *Inventory `json:"inventory,omitempty"`
-	Error     string     `json:"error,omitempty"`
+	failure
 }
 
 // runWorker is the parent's side. It ignores the exit status, which inside the
@@ -77,7 +77,7 @@ func runWorker(ctx context.Context, program string, lock *os.File, job Job) (*In
 	err = cmd.Start()
 	reportWriter.Close()
 	if err != nil {
-		return nil, fmt.Errorf("cannot run the GPU probe (%w): reinstall nvshim", err)
+		return nil, problem.Causef("cannot run the GPU probe (%w)", err).Remedyf("reinstall nvshim")
 	}
 
 	var result report
@@ -100,43 +100,57 @@ func runWorker(ctx context.Context, program string, lock *os.File, job Job) (*In
 		return nil, context.Cause(ctx)
 	}
 
-	warnings, lastWords := readStderr(stderr.String())
-	switch {
-	case result.Error != "":
-	case decodeErr != nil || result.Inventory == nil:
-		result.Error = fmt.Sprintf("the GPU probe %s ended without a result, saying %.200q: check that nvidia-smi works and that nvshim and the shim are from one release", program, lastWords)
-	default:
-		result.Inventory.Warnings = warnings
-		return result.Inventory, nil
+	warnings, crashLine := readStderr(stderr.String())
+	cause := result.problem()
+	if result.Error == "" {
+		if decodeErr == nil && result.Inventory != nil {
+			result.Inventory.addWarnings(warnings)
+			return result.Inventory, nil
+		}
+		cause = problem.Causef("the GPU probe %s ended without a result, saying %.200q", program, crashLine).
+			Remedyf("check that nvidia-smi works and that nvshim and the shim are from one release")
 	}
-	// What the probe could not do is often why it failed.
-	return nil, errors.New(strings.Join(append(warnings, result.Error), "; then "))
+	// A warning often explains the failure that follows it.
+	var earlier strings.Builder
+	for _, warning := range warnings {
+		earlier.WriteString(warning.Error() + "; then ")
+	}
+	return nil, problem.Problem{Cause: earlier.String() + cause.Cause, Remedy: cause.Remedy}
 }
 
-// readStderr returns the child's warnings, and the line that best says why it died: the
-// one with which Go's runtime reports a crash, or else the first.
-func readStderr(text string) (warnings []string, lastWords string) {
+// readStderr returns the child's warnings, and the line that best explains a crash. That is the
+// line with which Go's runtime reports the crash, or else the first line that is not a warning.
+func readStderr(text string) (warnings []problem.Problem, crashLine string) {
 	var others []string
 	for line := range strings.Lines(text) {
 		line = strings.TrimSpace(line)
-		if warning, found := strings.CutPrefix(line, warningPrefix); found {
+		encoded, isWarning := strings.CutPrefix(line, warningPrefix)
+		switch {
+		case isWarning:
+			var warning problem.Problem
+			if json.Unmarshal([]byte(encoded), &warning) != nil {
+				warning = problem.Problem{Cause: encoded}
+			}
 			warnings = append(warnings, warning)
-		} else if line != "" {
+		case line != "":
 			others = append(others, line)
 		}
+	}
+	if len(others) == 0 {
+		return warnings, ""
 	}
 	crash := slices.IndexFunc(others, func(line string) bool {
 		return strings.HasPrefix(line, "SIG") || strings.HasPrefix(line, "panic: ") || strings.HasPrefix(line, "fatal error: ")
 	})
-	if len(others) == 0 {
-		return warnings, ""
-	}
 	return warnings, others[max(crash, 0)]
 }
 
-// Warn is how the child tells its parent of something that it could not do.
-func Warn(cause error, remedy string) {
-	fmt.Fprintf(os.Stderr, "\n%s%s: %s\n", warningPrefix, strings.ReplaceAll(cause.Error(), "\n", "; "), remedy)
+// Warn tells the parent about something that the child could not do.
+func Warn(warning problem.Problem) {
+	warning.Cause = strings.ReplaceAll(warning.Cause, "\n", "; ")
+	encoded, _ := json.Marshal(warning) // strings always encode
+	// The first newline ends any line that one of the driver's libraries has left unfinished.
+	fmt.Fprintf(os.Stderr, "\n%s%s\n", warningPrefix, encoded)
 }
 
 // ServeWorker is the child's side: it runs probe on the job that it was given.
@@ -161,7 +175,7 @@ func ServeWorker(stdin io.Reader, probe func(Job) (*Inventory, error)) error {
 
 	var result report
 	if inv, err := probe(job); err != nil {
-		result.Error = err.Error()
+		result.failure = failureOf(err)
 	} else {
 		result.Inventory = inv
 	}

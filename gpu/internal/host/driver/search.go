@@ -1,7 +1,6 @@
 package driver
 
 import (
-	"fmt"
 	"io"
 	"maps"
 	"os"
@@ -13,6 +12,7 @@ import (
 	"nvshim/gpu/internal/linker/elf"
 	"nvshim/gpu/internal/rootfs"
 	"nvshim/gpu/internal/version"
+	"nvshim/internal/problem"
 )
 
 // Place is a folder, and the root within which the links in it resolve.
@@ -224,13 +224,13 @@ func (s Search) OtherVersion(loaded string) (folder, other string) {
 // missingNVML explains why the search found no NVML for the loaded module.
 func (s Search) missingNVML(version string) error {
 	if folder, other := s.OtherVersion(version); other != "" {
-		return fmt.Errorf("the loaded NVIDIA kernel module is version %s, but the libraries in %s are version %s: reboot or reload the module to finish the driver upgrade",
-			version, folder, other)
+		return problem.Causef("the loaded NVIDIA kernel module is version %s, but the libraries in %s are version %s", version, folder, other).
+			Remedyf("reboot or reload the module to finish the driver upgrade")
 	}
 	if place, culprit := s.distrusted(version); culprit != "" {
-		return fmt.Errorf("the NVIDIA driver in %s is not used, because users other than root can write to %s: make it writable by root only, or name the driver's folder in the driver_root setting",
-			path.Join(place.Root, place.Folder), culprit)
+		return problem.Causef("the NVIDIA driver in %s is not used, because users other than root can write to %s", path.Join(place.Root, place.Folder), culprit).
+			Remedyf("make it writable by root only, or name the driver's folder in the driver_root setting")
 	}
-	return fmt.Errorf("the NVIDIA kernel module %s is loaded, but %s.%s was not found under %s: install the driver's libraries, or say where they are in the driver_root or search_paths setting",
-		version, NVML, version, s.Root)
+	return problem.Causef("the NVIDIA kernel module %s is loaded, but %s.%s was not found under %s", version, NVML, version, s.Root).
+		Remedyf("install the driver's libraries, or say where they are in the driver_root or search_paths setting")
 }

@@ -6,17 +6,20 @@ import (
 	"path"
 	"strconv"
 	"strings"
+
+	"nvshim/internal/problem"
 )
 
 // CheckSupported fails on the platforms whose GPUs are reached in another way
 // than through /dev/nvidiaN.
 func (r Root) CheckSupported() error {
+	const remedy = "use NVIDIA's container toolkit there"
 	family, _ := r.read("sys/devices/soc0/family")
 	switch {
 	case r.exists("dev/dxg"):
-		return errors.New("WSL2 is not supported, because its GPUs are reached through /dev/dxg: use NVIDIA's container toolkit there")
+		return problem.Causef("WSL2 is not supported, because its GPUs are reached through /dev/dxg").Remedyf(remedy)
 	case r.exists("etc/nv_tegra_release") || strings.HasPrefix(strings.ToLower(family), "tegra"):
-		return errors.New("a Tegra (Jetson) host is not supported, because its GPU has another driver: use NVIDIA's container toolkit there")
+		return problem.Causef("a Tegra (Jetson) host is not supported, because its GPU has another driver").Remedyf(remedy)
 	}
 	return nil
 }

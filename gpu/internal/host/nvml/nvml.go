@@ -13,6 +13,7 @@ import (
 	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/internal/problem"
 )
 
 const limitSymbol = "nvmlDeviceSetMemoryLimits_v1"
@@ -100,7 +101,7 @@ type library struct {
 func start(path string) (library, error) {
 	// go-nvml drops the loader's reason for a failure, so ask the loader first.
 	if err := dl.New(path, dl.RTLD_LAZY).Open(); err != nil {
-		return library{}, fmt.Errorf("cannot load NVML (%w): reinstall the NVIDIA driver's libraries", err)
+		return library{}, problem.Causef("cannot load NVML (%w)", err).Remedyf("reinstall the NVIDIA driver's libraries")
 	}
 	lib := library{gonvml.New(gonvml.WithLibraryPath(path))}
 	if ret := lib.Init(); ret != gonvml.SUCCESS {
@@ -110,7 +111,8 @@ func start(path string) (library, error) {
 }
 
 func failure(action string, ret gonvml.Return) error {
-	return fmt.Errorf("NVML failed to %s (%w): check that nvidia-smi works, and look for NVRM messages in the kernel log", action, ret)
+	return problem.Causef("NVML failed to %s (%w)", action, ret).
+		Remedyf("check that nvidia-smi works, and look for NVRM messages in the kernel log")
 }
 
 // has guards optional calls: calling a function that the driver lacks kills
