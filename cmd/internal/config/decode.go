@@ -8,40 +8,38 @@ import (
 	"strings"
 
 	"github.com/pelletier/go-toml/v2"
-	"github.com/pelletier/go-toml/v2/unstable"
 
 	"nvshim/internal/problem"
 )
 
-// utf8Text drops a byte-order mark.
-func utf8Text(content []byte) ([]byte, error) {
-	if bytes.HasPrefix(content, []byte{0xff, 0xfe}) || bytes.HasPrefix(content, []byte{0xfe, 0xff}) {
-		return nil, problem.Causef("line 1: the file is UTF-16").Remedyf("save it as UTF-8")
-	}
-	return bytes.TrimPrefix(content, []byte("\ufeff")), nil
-}
-
-func decode(text []byte) (file, error) {
+// parseOwn decodes and validates our settings file. Its errors begin with the line.
+func parseOwn(text []byte) (file, error) {
 	f := defaults()
 	err := toml.NewDecoder(bytes.NewReader(text)).DisallowUnknownFields().Decode(&f)
-	// A file of another format has unknown keys too, but they are not the cause.
-	_, unknownKeys := errors.AsType[*toml.StrictMissingError](err)
-	if (err == nil || unknownKeys) && f.Version != format {
-		return file{}, badValue(lineOf(text, "version"), "version")
+	keys := assignments(text)
+	// A file of another format has unknown keys too, but its version is the cause.
+	_, hasUnknownKeys := errors.AsType[*toml.StrictMissingError](err)
+	if (err == nil || hasUnknownKeys) && f.Version != format {
+		return file{}, badValue(keys.lineOf("version"), "version")
 	}
 	if err != nil {
-		return file{}, explain(text, err)
+		return file{}, reword(text, err)
 	}
-	return f, nil
+	key := f.badKey()
+	if key != "" {
+		return file{}, badValue(keys.lineOf(key), key)
+	}
+	return f, keys.checkConflicts()
 }
 
 func badValue(line int, key string) error {
-	return problem.Causef("line %d: bad value for %s", line, key).Remedyf("set it to %s", expected()[key])
+	return problem.Causef("line %d: bad value for %s", line, key).Remedyf("set it to %s", expectedValues()[key])
 }
 
-// explain words the decoder's error, which speaks of Go types, for an operator.
-func explain(text []byte, err error) error {
-	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
+// reword turns the decoder's error, which speaks of Go types, into one for an operator.
+func reword(text []byte, err error) error {
+	unknown, ok := errors.AsType[*toml.StrictMissingError](err)
+	if ok {
 		line, _ := unknown.Errors[0].Position()
 		key := strings.Join(unknown.Errors[0].Key(), ".")
 		return problem.Causef("line %d: unknown key %.80q", line, key).Remedyf("use %s", strings.Join(keysLike(key), ", "))
@@ -52,36 +50,44 @@ func explain(text []byte, err error) error {
 	}
 	line, _ := bad.Position()
 	reason := strings.TrimPrefix(bad.Error(), "toml: ")
-	if key, _, _ := strings.Cut(strings.ToLower(strings.Join(bad.Key(), ".")), "."); expected()[key] != "" && !strings.Contains(reason, "already") {
+	key, _, _ := strings.Cut(strings.ToLower(strings.Join(bad.Key(), ".")), ".")
+	if expectedValues()[key] != "" && !strings.Contains(reason, "already") {
 		return badValue(line, key)
 	}
-	return problem.Causef("line %d: %.80q is not valid TOML (%s)", line, lineText(text, line), reason).Remedyf("correct that line")
+	return badLine(text, line, "is not valid TOML ("+reason+")", "correct that line")
 }
 
-func lineText(text []byte, line int) string {
+// badLine quotes a line that cannot be decoded. If the line has a character that editors
+// do not show, badLine names that character instead.
+func badLine(text []byte, line int, cause, remedy string) error {
 	lines := strings.Split(string(text), "\n")
-	return strings.TrimSpace(lines[min(line, len(lines))-1])
+	content := strings.Trim(lines[min(line, len(lines))-1], " \t\r")
+	switch {
+	case strings.Contains(content, "\r"):
+		return problem.Causef("line %d: a carriage return without a line feed is not valid TOML", line).Remedyf("save the file with LF or CRLF line ends")
+	case strings.Contains(content, "\u00a0"):
+		return problem.Causef("line %d: a no-break space is not valid TOML", line).Remedyf("type an ordinary space")
+	}
+	return problem.Causef("line %d: %.100q %s", line, content, cause).Remedyf("%s", remedy)
+}
+
+// uncommentedLines splits a file that cannot be decoded into lines, and cuts off what
+// looks like a comment.
+func uncommentedLines(text []byte) []string {
+	lines := strings.FieldsFunc(string(text), func(r rune) bool { return r == '\n' || r == '\r' })
+	for i, line := range lines {
+		lines[i], _, _ = strings.Cut(line, "#")
+	}
+	return lines
 }
 
 // keysLike returns the keys that begin as the given one does, or else all keys.
 func keysLike(key string) []string {
-	all := slices.Sorted(maps.Keys(expected()))
-	like := slices.DeleteFunc(slices.Clone(all), func(known string) bool { return !strings.HasPrefix(known, key[:min(len(key), 5)]) })
+	all := slices.Sorted(maps.Keys(expectedValues()))
+	start := key[:min(len(key), 5)]
+	like := slices.DeleteFunc(slices.Clone(all), func(known string) bool { return !strings.HasPrefix(known, start) })
 	if len(like) == 0 {
 		return all
 	}
 	return like
-}
-
-// lineOf finds a top-level key in text that is known to be valid.
-func lineOf(text []byte, key string) int {
-	var parser unstable.Parser
-	for parser.Reset(text); parser.NextExpression(); {
-		if expression := parser.Expression(); expression.Kind == unstable.KeyValue {
-			if name := expression.Key(); name.Next() && strings.EqualFold(string(name.Node().Data), key) {
-				return parser.Shape(name.Node().Raw).Start.Line
-			}
-		}
-	}
-	return 1
 }

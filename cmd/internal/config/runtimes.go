@@ -1,30 +1,68 @@
 package config
 
 import (
+	"fmt"
 	"slices"
-
-	"github.com/pelletier/go-toml/v2"
+	"strings"
 )
 
-// Runtimes returns the OCI runtimes that nvshim-runc tries, in order. Every
-// container needs them, so a mistake in another key does not count here.
-func Runtimes() []string {
-	return runtimes(Path, ToolkitPath)
+// LoadRuntimes returns the OCI runtimes that nvshim-runc tries, in order. Containers
+// without GPUs need them too, so a mistake in another key is not an error here. A mistake
+// that may hide the operator's choice is one, because that runtime may be a sandbox.
+func LoadRuntimes() ([]string, error) {
+	return loadRuntimes(Path, ToolkitPath)
 }
 
-func runtimes(path, toolkitPath string) []string {
-	var keys struct {
-		Ours   []string `toml:"runtimes"`
-		Theirs struct {
-			Runtimes []string `toml:"runtimes"`
-		} `toml:"nvidia-container-runtime"`
+// Runtimes is LoadRuntimes without the error. After an error, it returns no runtime.
+func Runtimes() []string {
+	runtimes, _ := LoadRuntimes()
+	return runtimes
+}
+
+func loadRuntimes(path, toolkitPath string) ([]string, error) {
+	source, text, err := readFirst(path, toolkitPath)
+	if err != nil {
+		return nil, err
 	}
-	_, content, _ := readInForce(path, toolkitPath)
-	text, _ := utf8Text(content)
-	// The decoder keeps what it has read before a mistake.
-	_ = toml.Unmarshal(text, &keys)
-	if configured := slices.Concat(keys.Ours, keys.Theirs.Runtimes); len(configured) > 0 {
-		return configured
+	parse := parseOwn
+	if source == toolkitPath {
+		parse = parseToolkit
 	}
-	return []string{"runc", "crun"}
+	f, err := parse(text)
+	if err != nil {
+		var ok bool
+		f, ok = salvageRuntimes(text)
+		if !ok {
+			return nil, fmt.Errorf("%s, %w", source, err)
+		}
+	}
+	if f.Runtimes == nil {
+		return []string{"runc", "crun"}, nil
+	}
+	return f.Runtimes, nil
+}
+
+// salvageRuntimes reads only the runtimes key of a file that has a mistake. The key has
+// the same name in NVIDIA's file. ok is false if the mistake may be in that key.
+func salvageRuntimes(text []byte) (f file, ok bool) {
+	lines := uncommentedLines(text)
+	mentionsKey := func(line string) bool {
+		line = strings.ToLower(strings.TrimSpace(line))
+		return strings.HasPrefix(line, "runtime") || strings.Contains(line, "runtimes")
+	}
+	first := slices.IndexFunc(lines, mentionsKey)
+	if first < 0 {
+		return file{}, true
+	}
+	if slices.ContainsFunc(lines[first+1:], mentionsKey) {
+		return file{}, false
+	}
+	// The list may take several lines.
+	for last := first; last < len(lines); last++ {
+		f, err := parseOwn([]byte(strings.Join(lines[first:last+1], "\n")))
+		if err == nil {
+			return f, true
+		}
+	}
+	return file{}, false
 }

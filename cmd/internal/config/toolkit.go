@@ -1,22 +1,20 @@
 package config
 
 import (
-	"bytes"
 	"errors"
 	"strings"
 
 	"github.com/pelletier/go-toml/v2"
 
-	"nvshim/gpu"
 	"nvshim/internal/problem"
 )
 
 // ToolkitPath is the config file of NVIDIA's container toolkit.
 const ToolkitPath = "/etc/nvidia-container-runtime/config.toml"
 
-const ownFileRemedy = "correct it, or write " + Path + ", which takes its place"
+const toolkitRemedy = "correct it, or write " + Path + ", which takes its place"
 
-// toolkitFile has the keys of NVIDIA's file that mean something here.
+// toolkitFile has the keys of NVIDIA's file that have an equivalent in ours.
 type toolkitFile struct {
 	AcceptEnv      bool   `toml:"accept-nvidia-visible-devices-envvar-when-unprivileged"`
 	AcceptMounts   bool   `toml:"accept-nvidia-visible-devices-as-volume-mounts"`
@@ -28,8 +26,9 @@ type toolkitFile struct {
 		LoadModules bool   `toml:"load-kmods"`
 	} `toml:"nvidia-container-cli"`
 	Runtime struct {
-		Mode  string `toml:"mode"`
-		Modes struct {
+		Runtimes []string `toml:"runtimes"`
+		Mode     string   `toml:"mode"`
+		Modes    struct {
 			Legacy struct {
 				CompatMode string `toml:"cuda-compat-mode"`
 			} `toml:"legacy"`
@@ -43,68 +42,72 @@ type toolkitFile struct {
 	} `toml:"features"`
 }
 
-// parseToolkit fails on a file that it cannot read in full, since the unread part
-// may hold a restriction.
-func parseToolkit(text []byte) (gpu.Settings, error) {
-	theirs := toolkitFile{AcceptEnv: true}
-	theirs.CLI.LoadModules = true
-	if err := toml.Unmarshal(text, &theirs); err != nil {
-		line := 1
-		if bad, ok := errors.AsType[*toml.DecodeError](err); ok {
-			line, _ = bad.Position()
-		}
-		return gpu.Settings{}, problem.Causef("line %d: %.100q is not a valid setting", line, lineText(text, line)).Remedyf(ownFileRemedy)
+// decodeToolkit fails on a file that it cannot read in full, because the unread part may
+// hold a restriction.
+func decodeToolkit(text []byte) (toolkitFile, error) {
+	t := toolkitFile{AcceptEnv: true}
+	t.CLI.LoadModules = true
+	err := toml.Unmarshal(text, &t)
+	if err == nil {
+		return t, assignments(text).checkConflicts()
 	}
-	settings, badKey := theirs.translate().settings()
-	if badKey != "" {
-		theirKey := map[string]string{"driver_root": "root", "swarm_variables": "swarm-resource", "allowed_capabilities": "supported-driver-capabilities"}[badKey]
-		return gpu.Settings{}, problem.Causef("bad value for %s", theirKey).Remedyf(ownFileRemedy)
+	line := 1
+	bad, ok := errors.AsType[*toml.DecodeError](err)
+	if ok {
+		line, _ = bad.Position()
 	}
-	return settings, nil
+	return t, badLine(text, line, "is not a valid setting", toolkitRemedy)
 }
 
+// parseToolkit is parseOwn for NVIDIA's file.
+func parseToolkit(text []byte) (file, error) {
+	t, err := decodeToolkit(text)
+	if err != nil {
+		return file{}, err
+	}
+	f := t.translate()
+	key := map[string]string{
+		"driver_root":          "nvidia-container-cli.root",
+		"runtimes":             "nvidia-container-runtime.runtimes",
+		"swarm_variables":      "swarm-resource",
+		"allowed_capabilities": "supported-driver-capabilities",
+	}[f.badKey()]
+	if key != "" {
+		return file{}, problem.Causef("line %d: bad value for %s", assignments(text).lineOf(key), key).Remedyf(toolkitRemedy)
+	}
+	return f, nil
+}
+
+// translate returns the file of ours that means the same.
 func (t toolkitFile) translate() file {
 	f := defaults()
-	f.DriverRoot, f.LoadModules = t.CLI.Root, t.CLI.LoadModules
-	f.AcceptEnvWhenUnprivileged, f.AcceptVolumeMounts = t.AcceptEnv, t.AcceptMounts
-	f.SwarmVariables, f.AllowedCapabilities = commaList(t.SwarmResource), commaList(t.Capabilities)
-	f.CUDACompat, f.DeviceGroups = !t.Features.NoCompat, !t.Features.NoGroups
-	// Only that mode heeds capabilities and requirements.
+	f.DriverRoot, f.AcceptVolumeMounts, f.SwarmVariables = t.CLI.Root, t.AcceptMounts, commaList(t.SwarmResource)
+	if len(t.Runtime.Runtimes) > 0 {
+		f.Runtimes = t.Runtime.Runtimes
+	}
+	// Only NVIDIA's legacy mode enforces capabilities and requirements, and creates IMEX channels.
 	if t.Runtime.Mode == "legacy" {
 		f.StrictCapabilities, f.Requirements = true, "enforce"
-		f.CUDACompat = f.CUDACompat && t.Runtime.Modes.Legacy.CompatMode != "disabled"
+		f.CUDACompat = t.Runtime.Modes.Legacy.CompatMode != "disabled"
+	} else {
+		f.IMEXChannels = "existing"
 	}
 	if t.DisableRequire {
 		f.Requirements = "ignore"
 	}
-	switch {
-	case t.Features.IgnoreChannels:
-		f.IMEXChannels = "ignore"
-	case t.Features.NoChannelCreation || t.Runtime.Mode != "legacy":
-		f.IMEXChannels = "existing"
+	for _, r := range t.restrictions() {
+		if r.isSet {
+			r.apply(&f)
+		}
 	}
 	return f
 }
 
-// endsRestriction reports whether our file, by being silent on it, lifts a
-// restriction that NVIDIA's has.
-func endsRestriction(ours []byte, toolkitPath string) bool {
-	if bytes.Contains(ours, []byte("accept_env_when_unprivileged")) {
-		return false
-	}
-	theirs, _ := readIfPresent(toolkitPath)
-	if theirs == nil {
-		return false
-	}
-	text, _ := utf8Text(theirs)
-	settings, _ := parseToolkit(text)
-	return settings.Request.IgnoreUnprivilegedEnv
-}
-
 // commaList returns nil for an empty list, which leaves the default in place.
 func commaList(list string) []string {
-	if items := strings.Fields(strings.ReplaceAll(list, ",", " ")); len(items) > 0 {
-		return items
+	items := strings.Fields(strings.ReplaceAll(list, ",", " "))
+	if len(items) == 0 {
+		return nil
 	}
-	return nil
+	return items
 }
