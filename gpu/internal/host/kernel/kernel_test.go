@@ -81,6 +81,16 @@ func TestACopyOfTheParametersLastsAsLongAsTheModule(t *testing.T) {
 	require.Equal(t, "second", params)
 }
 
+func TestMIGInstancesKeepTheOrderThatStoredInventoriesHave(t *testing.T) {
+	files := map[string]string{}
+	for _, name := range []string{"mig/config", "gpu2/mig/gi1/access", "gpu2/mig/gi1/ci0/access", "gpu10/mig/gi3/ci1/access", "gpu10/mig/gi13/access"} {
+		files[capabilitiesDir+"/"+name] = ""
+	}
+	expected := []string{"gpu10/mig/gi13", "gpu10/mig/gi3", "gpu2/mig/gi1", "gpu10/mig/gi3/ci1", "gpu2/mig/gi1/ci0"}
+	require.Equal(t, expected, rootWith(t, files).MIGInstances())
+	require.Empty(t, rootWith(t, nil).MIGInstances())
+}
+
 func FuzzReaders(f *testing.F) {
 	for _, seed := range []string{
 		"NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue Mar  5 22:23:56 UTC 2024\n",

@@ -16,13 +16,27 @@ const (
 	MIGMonitor = "mig/monitor"
 )
 
-// MIGInstances lists the live GPU and compute instances, as paths like
-// gpu0/mig/gi1 and gpu0/mig/gi1/ci0.
+// MIGInstances lists the existing GPU instances, as paths like gpu0/mig/gi1, followed by the
+// existing compute instances, as paths like gpu0/mig/gi1/ci0. Stored inventories are compared
+// with this list, so its order must not change.
 func (r Root) MIGInstances() []string {
-	tree := os.DirFS(r.path(capabilitiesDir))
-	// Glob fails only on a bad pattern.
-	gpuInstances, _ := fs.Glob(tree, "gpu*/mig/gi*")
-	computeInstances, _ := fs.Glob(tree, "gpu*/mig/gi*/ci*")
+	// Every container start runs this. Globs would read each folder several times.
+	entries := func(folder, prefix string) (paths []string) {
+		all, _ := os.ReadDir(r.path(capabilitiesDir, folder))
+		for _, entry := range all {
+			if strings.HasPrefix(entry.Name(), prefix) {
+				paths = append(paths, path.Join(folder, entry.Name()))
+			}
+		}
+		return paths
+	}
+	var gpuInstances, computeInstances []string
+	for _, gpu := range entries("", "gpu") {
+		gpuInstances = append(gpuInstances, entries(gpu+"/mig", "gi")...)
+	}
+	for _, instance := range gpuInstances {
+		computeInstances = append(computeInstances, entries(instance, "ci")...)
+	}
 	return append(gpuInstances, computeInstances...)
 }
 
