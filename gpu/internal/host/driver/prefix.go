@@ -4,6 +4,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -11,17 +12,17 @@ import (
 	"nvshim/gpu/internal/linker/platform"
 )
 
-// A prefix is a folder that holds a driver of its own, in lib64, bin, share and the like.
-// Nobody has told us to trust what is there, and the probe runs it as root, so a prefix is
-// searched only as far as nobody but root can write to it.
+// A prefix is a folder that holds a whole driver, in subfolders such as lib64, bin and share.
+// The operator has not told us to trust a prefix, and the probe runs its libraries as root. So
+// the search accepts only those files in a prefix that nobody but root can replace.
 
 // usualPrefixes are where cloud providers mount the driver.
 func usualPrefixes() []string {
 	return []string{"/usr/local/nvidia", "/home/kubernetes/bin/nvidia"}
 }
 
-// prefixOf returns the folder that a library folder such as /opt/nvidia/lib64 lies in.
-// It returns "" for a folder of another name, and for the system's own.
+// prefixOf returns the parent of a library folder: /opt/nvidia for /opt/nvidia/lib64. It returns
+// "" if the folder is not named lib or lib64, or if it is one of the system's own.
 func prefixOf(libraryFolder string) string {
 	folder := strings.TrimSuffix(path.Clean(libraryFolder), "/"+platform.Triplet)
 	prefix := path.Dir(folder)
@@ -31,27 +32,30 @@ func prefixOf(libraryFolder string) string {
 	return prefix
 }
 
-// addPrefixes adds the usual prefixes, and those of the folders in which libraries are
-// sought already.
+// addPrefixes adds the usual prefixes to the search, and the prefix of each library folder
+// that is searched already and holds this version's NVML.
 func (s *Search) addPrefixes(version string) {
 	var prefixes []Place
 	for _, folder := range usualPrefixes() {
 		prefixes = append(prefixes, Place{Root: s.Root, Folder: folder})
 	}
 	for _, place := range s.Places[Library] {
-		if prefix := (Place{Root: place.Root, Folder: prefixOf(place.Folder)}); prefix.Folder != "" && !slices.Contains(prefixes, prefix) && place.resolve(NVML+"."+version) != "" {
+		prefix := Place{Root: place.Root, Folder: prefixOf(place.Folder)}
+		if prefix.Folder != "" && !slices.Contains(prefixes, prefix) && place.resolve(NVML+"."+version) != "" {
 			prefixes = append(prefixes, prefix)
 		}
 	}
+	rootOnly := newWriteCheck()
 	for _, prefix := range prefixes {
-		// Its stamp shows when it appears or is mounted over.
+		// Watching the prefix itself shows when it is created or mounted over.
 		s.watched = append(s.watched, path.Join(prefix.Root, prefix.Folder))
 		if prefix.resolve("") == "" {
 			continue
 		}
 		add := func(kind Kind, folders ...string) {
 			for _, folder := range folders {
-				s.Places[kind] = append(s.Places[kind], Place{Root: prefix.Root, Folder: path.Join(prefix.Folder, folder), RootOnly: true})
+				place := Place{Root: prefix.Root, Folder: path.Join(prefix.Folder, folder), rootOnly: rootOnly}
+				s.Places[kind] = append(s.Places[kind], place)
 			}
 		}
 		add(Library, "lib64", "lib", "lib/"+platform.Triplet, "lib64/vdpau", "lib/vdpau")
@@ -62,15 +66,26 @@ func (s *Search) addPrefixes(version string) {
 	}
 }
 
-// writableByOthers returns the first of file and the folders above it that someone other
-// than root can change, or "".
-func writableByOthers(file string) string {
+// writeCheck finds files that a user other than root can replace.
+type writeCheck struct {
+	// readOnlyDevices reads the mount table when it is first called, and never again.
+	readOnlyDevices func() []uint64
+}
+
+func newWriteCheck() *writeCheck {
+	return &writeCheck{readOnlyDevices: sync.OnceValue(readOnlyDevices)}
+}
+
+// writableByOthers checks file and each folder above it. It returns the first that a user
+// other than root can change, or "" if there is none.
+func (c *writeCheck) writableByOthers(file string) string {
 	for ; ; file = path.Dir(file) {
 		var stat unix.Stat_t
 		if unix.Stat(file, &stat) != nil {
 			return file
 		}
-		if othersWrite := stat.Uid != 0 || stat.Mode&0o022 != 0; othersWrite && !isReadOnlyFilesystem(stat.Dev) {
+		othersMayWrite := stat.Uid != 0 || stat.Mode&0o022 != 0
+		if othersMayWrite && !slices.Contains(c.readOnlyDevices(), stat.Dev) {
 			return file
 		}
 		if file == "/" {
@@ -79,38 +94,41 @@ func writableByOthers(file string) string {
 	}
 }
 
-// isReadOnlyFilesystem is false for a filesystem of which only some mounts are read-only,
-// because it can be changed through the others. statfs does not tell the two apart.
-func isReadOnlyFilesystem(device uint64) bool {
+// readOnlyDevices returns the device numbers of the filesystems that are read-only as a whole.
+// A read-only mount of a writable filesystem does not count, because its files can be changed
+// through another mount. statfs cannot tell the two apart.
+func readOnlyDevices() []uint64 {
 	mounts, _ := mountinfo.GetMounts(nil)
-	return slices.ContainsFunc(mounts, func(m *mountinfo.Info) bool {
-		access, _, _ := strings.Cut(m.VFSOptions, ",")
-		return unix.Mkdev(uint32(m.Major), uint32(m.Minor)) == device && access == "ro"
-	})
+	var devices []uint64
+	for _, mount := range mounts {
+		access, _, _ := strings.Cut(mount.VFSOptions, ",")
+		if access == "ro" {
+			devices = append(devices, unix.Mkdev(uint32(mount.Major), uint32(mount.Minor)))
+		}
+	}
+	return devices
 }
 
-// distrusted finds an NVML that the search has passed over, and the file or folder that
-// is the reason.
-func (s Search) distrusted(version string) (place Place, culprit string) {
+// untrustedNVML finds an NVML that the search has skipped because a user other than root can
+// replace it. It also returns the file or folder that this user can write to.
+func (s Search) untrustedNVML(version string) (place Place, writable string) {
 	for _, place := range s.Places[Library] {
-		if !place.RootOnly {
-			continue
-		}
-		if culprit := place.whoElseWrites(place.lookUp(NVML + "." + version)); culprit != "" {
-			return place, culprit
+		if writable := place.untrustedPath(place.lookUp(NVML + "." + version)); writable != "" {
+			return place, writable
 		}
 	}
 	return Place{}, ""
 }
 
-// whoElseWrites returns a file or folder through which someone other than root could replace
-// the entry that lookUp has resolved. It returns "" if there is none, or if resolved is "".
-func (p Place) whoElseWrites(resolved string) string {
-	if resolved == "" {
+// untrustedPath takes a result of lookUp, and returns a file or folder through which a user other
+// than root could replace it. It returns "" if there is none, or if the place needs no such check.
+func (p Place) untrustedPath(resolved string) string {
+	if p.rootOnly == nil || resolved == "" {
 		return ""
 	}
-	if culprit := writableByOthers(resolved); culprit != "" || p.Root != "/" {
-		return culprit
+	writable := p.rootOnly.writableByOthers(resolved)
+	if writable != "" || p.Root != "/" {
+		return writable
 	}
-	return writableByOthers(p.Folder)
+	return p.rootOnly.writableByOthers(p.Folder)
 }

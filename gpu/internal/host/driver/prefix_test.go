@@ -25,6 +25,6 @@ func TestAFileThatComesAndGoesIsNeverTrusted(t *testing.T) {
 		}
 	})
 	for ctx.Err() == nil {
-		require.Empty(t, Place{Root: "/", Folder: folder, RootOnly: true}.resolve("here"))
+		require.Empty(t, Place{Root: "/", Folder: folder, rootOnly: newWriteCheck()}.resolve("here"))
 	}
 }

@@ -18,8 +18,8 @@ import (
 // Place is a folder, and the root within which the links in it resolve.
 type Place struct {
 	Root, Folder string
-	// RootOnly hides the entries that someone other than root could have written.
-	RootOnly bool
+	// rootOnly, if it is set, hides the entries that a user other than root can replace.
+	rootOnly *writeCheck
 }
 
 // resolve returns the host path of an entry, free of links, or "" if there is
@@ -27,13 +27,13 @@ type Place struct {
 func (p Place) resolve(name string) string {
 	// The path that is checked must be the one returned: a second lookup could find another.
 	resolved := p.lookUp(name)
-	if p.RootOnly && p.whoElseWrites(resolved) != "" {
+	if p.untrustedPath(resolved) != "" {
 		return ""
 	}
 	return resolved
 }
 
-// lookUp is resolve without regard to RootOnly.
+// lookUp is resolve without the rootOnly check.
 func (p Place) lookUp(name string) string {
 	if p.Root == "/" {
 		resolved, _ := filepath.EvalSymlinks(path.Join(p.Folder, name))
@@ -227,8 +227,9 @@ func (s Search) missingNVML(version string) error {
 		return problem.Causef("the loaded NVIDIA kernel module is version %s, but the libraries in %s are version %s", version, folder, other).
 			Remedyf("reboot or reload the module to finish the driver upgrade")
 	}
-	if place, culprit := s.distrusted(version); culprit != "" {
-		return problem.Causef("the NVIDIA driver in %s is not used, because users other than root can write to %s", path.Join(place.Root, place.Folder), culprit).
+	if place, writable := s.untrustedNVML(version); writable != "" {
+		folder := path.Join(place.Root, place.Folder)
+		return problem.Causef("the NVIDIA driver in %s is not used, because users other than root can write to %s", folder, writable).
 			Remedyf("make it writable by root only, or name the driver's folder in the driver_root setting")
 	}
 	return problem.Causef("the NVIDIA kernel module %s is loaded, but %s.%s was not found under %s", version, NVML, version, s.Root).
