@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -12,7 +13,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
@@ -137,19 +137,6 @@ func TestEachChangedFactCausesOneProbe(t *testing.T) {
 	}
 }
 
-func TestConcurrentReadersShareOneProbe(t *testing.T) {
-	h := newHost(t)
-	var readers sync.WaitGroup
-	for range 30 {
-		readers.Go(func() {
-			_, err := h.store.Current(t.Context())
-			assert.NoError(t, err)
-		})
-	}
-	readers.Wait()
-	require.Len(t, h.probes(), 1)
-}
-
 // age makes the last attempt seem older.
 func (h *host) age(by time.Duration) {
 	h.Helper()
@@ -188,25 +175,55 @@ func (h *host) waiters() (count int) {
 	return count
 }
 
-func TestWaitersShareWhateverAProbeComesTo(t *testing.T) {
-	for _, behaviour := range []string{"partial", "fail", "crash"} {
-		t.Run(behaviour, func(t *testing.T) {
+func TestWaitersShareTheResultOfOneProbe(t *testing.T) {
+	healthy, lost := device.GPU{UUID: "GPU-a"}, device.GPU{Index: 1, Fault: "lost"}
+	for _, c := range []struct {
+		name, behaviour string
+		gpus            []device.GPU
+		err             string
+	}{
+		{name: "a complete inventory is shared", gpus: []device.GPU{healthy}},
+		{name: "a partial inventory is shared", behaviour: "partial", gpus: []device.GPU{healthy, lost}},
+		{name: "a failure is shared", behaviour: "fail", err: "in front: the cause: the remedy"},
+		{name: "a crash is shared", behaviour: "crash", err: "panic: in the library"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
 			h := newHost(t)
-			fixture.File(t, h.root+"/behaviour", behaviour)
+			fixture.File(t, h.root+"/behaviour", c.behaviour)
 			fixture.File(t, h.root+"/gate", "")
-			errs := make([]error, 10)
+			const count = 10
+			inventories, errs := make([]*Inventory, count), make([]error, count)
 			var readers sync.WaitGroup
-			for i := range errs {
-				readers.Go(func() { _, errs[i] = h.store.Current(t.Context()) })
+			for i := range count {
+				readers.Go(func() { inventories[i], errs[i] = h.store.Current(t.Context()) })
 			}
-			require.Eventually(t, func() bool { return h.waiters() == len(errs) }, time.Minute, time.Millisecond)
+			// The probe is held at the gate until every reader waits for it.
+			require.Eventually(t, func() bool { return h.waiters() == count }, time.Minute, time.Millisecond)
 			require.NoError(t, os.Remove(h.root+"/gate"))
 			readers.Wait()
+
 			require.Len(t, h.probes(), 1)
-			require.Equal(t, behaviour != "partial", errs[0] != nil)
-			require.Equal(t, slices.Repeat(errs[:1], len(errs)), errs)
+			require.Equal(t, slices.Repeat(inventories[:1], count), inventories)
+			require.Equal(t, slices.Repeat(errs[:1], count), errs)
+			if c.err != "" {
+				require.ErrorContains(t, errs[0], c.err)
+				return
+			}
+			require.NoError(t, errs[0])
+			require.Equal(t, c.gpus, inventories[0].GPUs)
 		})
 	}
+}
+
+func TestAPartialInventoryServesAWaiterEvenAfterItsLifeIsOver(t *testing.T) {
+	h := newHost(t)
+	fixture.File(t, h.root+"/behaviour", "partial")
+	asked := Now()
+	partial := h.current()
+	h.age(PartialLife)
+	shared, err := h.store.stored(t.Context(), math.MinInt64, asked-int64(PartialLife))
+	require.NoError(t, err)
+	require.Equal(t, partial, shared)
 }
 
 func TestAFailureIsNotServedToThoseWhoAskLater(t *testing.T) {
