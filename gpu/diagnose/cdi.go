@@ -11,37 +11,46 @@ import (
 
 	"nvshim/gpu"
 	"nvshim/gpu/cdi"
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/kernel"
 )
 
-// CDI checks the files, ours or NVIDIA's, that describe GPUs. inv may be nil.
+// CDI checks the CDI files that describe GPUs, whether nvshim or NVIDIA's toolkit wrote them.
+// If inv is nil, the files are not compared with the GPUs or the driver's version.
 func CDI(inv *gpu.Inventory) Finding {
 	const check Check = "CDI files"
 	files := cdi.Installed()
 	if len(files) == 0 {
 		return check.Skip("there is none for " + cdi.Kind)
 	}
-	// The later folder wins, and within one folder neither file does.
+	// Engines prefer the file in the later folder. If two files in one folder describe the
+	// same device, engines use neither.
 	file := files[len(files)-1]
-	rivalry := fmt.Sprintf("%s and %s both describe %s", files[max(0, len(files)-2)].Path, file.Path, cdi.Kind)
-	if len(files) > 1 && filepath.Dir(files[len(files)-2].Path) == filepath.Dir(file.Path) {
-		return check.Fail(rivalry, "remove one of them")
-	}
-	if problem := staleness(file.Spec, inv); problem != "" {
-		return check.Fail(fmt.Sprintf("%s is stale: %s", file.Path, problem), "run nvshim cdi generate --output "+file.Path+", and enable nvshim-cdi.service")
-	}
+	conflict := ""
 	if len(files) > 1 {
-		return check.Warn(rivalry, "remove the first, which engines pass over where the two meet")
+		previous := files[len(files)-2]
+		conflict = fmt.Sprintf("%s and %s both describe %s", previous.Path, file.Path, cdi.Kind)
+		if filepath.Dir(previous.Path) == filepath.Dir(file.Path) {
+			return check.Fail(conflict, "remove one of them")
+		}
+	}
+	if reason := whyStale(file.Spec, inv); reason != "" {
+		return check.Fail(fmt.Sprintf("%s is stale: %s", file.Path, reason),
+			"run nvshim cdi generate --output "+file.Path+", and enable nvshim-cdi.service")
+	}
+	if conflict != "" {
+		return check.Warn(conflict, "remove the first file; engines use the second for each device that both describe")
 	}
 	return check.OK(file.Path)
 }
 
-func staleness(spec cdispec.Spec, inv *gpu.Inventory) string {
+// whyStale returns the first way in which the spec no longer fits the host, or "".
+func whyStale(spec cdispec.Spec, inv *gpu.Inventory) string {
 	all := []cdispec.ContainerEdits{spec.ContainerEdits}
-	for _, device := range spec.Devices {
-		all = append(all, device.ContainerEdits)
-		if problem := deviceStaleness(device, inv); problem != "" {
-			return problem
+	for _, entry := range spec.Devices {
+		all = append(all, entry.ContainerEdits)
+		if inv != nil && !isCurrent(entry, inv.GPUs) {
+			return fmt.Sprintf("the device %q is gone, or has another node now", entry.Name)
 		}
 	}
 	majors, _ := kernel.Host.Majors()
@@ -64,28 +73,21 @@ func staleness(spec cdispec.Spec, inv *gpu.Inventory) string {
 			}
 		}
 	}
-	if inv != nil && !slices.ContainsFunc(spec.ContainerEdits.Mounts, func(m *cdispec.Mount) bool { return strings.Contains(m.HostPath, inv.Driver.Version) }) {
+	ofLoadedDriver := func(mount *cdispec.Mount) bool { return strings.Contains(mount.HostPath, inv.Driver.Version) }
+	if inv != nil && !slices.ContainsFunc(spec.ContainerEdits.Mounts, ofLoadedDriver) {
 		return "it has no file of the loaded driver " + inv.Driver.Version
 	}
 	return ""
 }
 
-// deviceStaleness finds a name that is no longer that of its node.
-func deviceStaleness(device cdispec.Device, inv *gpu.Inventory) string {
-	if inv == nil || device.Name == "all" {
-		return ""
+// isCurrent reports whether a CDI device's name still belongs to the GPU whose node it lists.
+func isCurrent(entry cdispec.Device, gpus []gpu.GPU) bool {
+	// The UUID and the minor of a GPU with a Fault are unknown, so any entry may be that GPU's.
+	if entry.Name == "all" || slices.ContainsFunc(gpus, func(g gpu.GPU) bool { return g.Fault != "" }) {
+		return true
 	}
-	for _, g := range inv.GPUs {
-		names := []string{fmt.Sprint(g.Index), fmt.Sprint("gpu", g.Index), g.UUID}
-		for _, mig := range g.MIG {
-			names = append(names, fmt.Sprint(g.Index, ":", mig.Index), fmt.Sprint("mig", g.Index, ":", mig.Index), mig.UUID)
-		}
-		path := fmt.Sprint("/dev/nvidia", g.Minor)
-		hasNode := slices.ContainsFunc(device.ContainerEdits.DeviceNodes, func(n *cdispec.DeviceNode) bool { return n.Path == path })
-		// Nothing is known of a GPU that does not answer.
-		if g.Fault != "" || (hasNode && slices.Contains(names, device.Name)) {
-			return ""
-		}
-	}
-	return fmt.Sprintf("the device %q is gone, or has another node now", device.Name)
+	return slices.ContainsFunc(device.All(gpus), func(d device.Device) bool {
+		isItsNode := func(node *cdispec.DeviceNode) bool { return node.Path == device.NodePath(d.GPU.Minor) }
+		return d.IsNamed(entry.Name) && slices.ContainsFunc(entry.ContainerEdits.DeviceNodes, isItsNode)
+	})
 }

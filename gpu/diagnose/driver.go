@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/prometheus/procfs"
+
 	"nvshim/gpu"
 	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/driver"
@@ -140,10 +142,20 @@ func checkFabric(check Check, inv *gpu.Inventory) Finding {
 		return check.OK("the GPUs have joined it")
 	case !kernel.Host.NeedsFabricManager():
 		return check.Skip("this host has no NVSwitch")
-	case !kernel.Host.RunsFabricManager():
+	case !fabricManagerRuns():
 		return check.Fail("CUDA cannot start, because this host has NVSwitches and no fabric manager is running", fix)
 	}
 	return check.OK("the fabric manager is running")
+}
+
+// fabricManagerRuns looks for that daemon among the processes of this PID namespace.
+func fabricManagerRuns() bool {
+	processes, _ := procfs.AllProcs()
+	return slices.ContainsFunc(processes, func(process procfs.Proc) bool {
+		// The kernel cuts the name nv-fabricmanager to 15 characters.
+		name, _ := process.Comm()
+		return name == "nv-fabricmanage"
+	})
 }
 
 // checkNodes follows the probe, which has made those that it could.
@@ -176,7 +188,7 @@ func checkPersistence(check Check, inv *gpu.Inventory) Finding {
 	var cold []string
 	for _, g := range inv.GPUs {
 		if g.Persistent != nil && !*g.Persistent {
-			cold = append(cold, fmt.Sprint(g.Index))
+			cold = append(cold, device.Device{GPU: &g}.Index())
 		}
 	}
 	if len(cold) > 0 {

@@ -1,7 +1,6 @@
 package probe
 
 import (
-	"fmt"
 	"slices"
 
 	"nvshim/gpu/internal/device"
@@ -13,7 +12,7 @@ import (
 func deniedMinors(cards []kernel.Card) []int {
 	var minors []int
 	for _, card := range cards {
-		if kernel.Host.DeniesNode(fmt.Sprint("/dev/nvidia", card.Minor)) {
+		if kernel.Host.DeniesNode(device.NodePath(card.Minor)) {
 			minors = append(minors, card.Minor)
 		}
 	}

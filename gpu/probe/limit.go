@@ -2,13 +2,15 @@ package probe
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
+	"path/filepath"
 
+	"github.com/containerd/cgroups/v3"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"nvshim/gpu/internal/hook/hookargs"
-	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/host/nvml"
 	"nvshim/internal/problem"
 )
@@ -32,7 +34,7 @@ func (l MemoryLimits) Apply(stdin io.Reader) error {
 	if err := json.NewDecoder(stdin).Decode(&state); err != nil {
 		return fmt.Errorf("read the container's state from stdin: %w", err)
 	}
-	cgroup, err := kernel.Host.CgroupV2(state.Pid)
+	cgroup, err := cgroupFolder(state.Pid)
 	if err == nil {
 		err = nvml.LimitMemory(l.NVML, l.UUIDs, cgroup, l.Soft, l.Hard)
 	}
@@ -41,4 +43,16 @@ func (l MemoryLimits) Apply(stdin io.Reader) error {
 			Remedyf("unset NVIDIA_GPU_MEMORY_REQUEST and NVIDIA_GPU_MEMORY_LIMIT, or use a GPU that supports them")
 	}
 	return nil
+}
+
+// cgroupFolder returns the folder of a process's cgroup in the v2 hierarchy.
+func cgroupFolder(pid int) (string, error) {
+	_, group, err := cgroups.ParseCgroupFileUnified(fmt.Sprintf("/proc/%d/cgroup", pid))
+	if err != nil {
+		return "", err
+	}
+	if group == "" {
+		return "", errors.New("the container has no cgroup v2")
+	}
+	return filepath.Join("/sys/fs/cgroup", group), nil
 }

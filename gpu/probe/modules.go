@@ -9,6 +9,7 @@ import (
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/nodes"
 	"nvshim/internal/problem"
+	"nvshim/internal/program"
 )
 
 type loader struct {
@@ -53,11 +54,11 @@ func (l loader) load(module string, helperArgs []string, loaded func() bool) err
 	}
 	failure := errors.New("found neither nvidia-modprobe nor modprobe")
 	for _, command := range [][]string{append([]string{"nvidia-modprobe"}, helperArgs...), {"modprobe", module}} {
-		program := findProgram(command[0])
-		if program == "" {
+		path := program.Find(command[0])
+		if path == "" {
 			continue
 		}
-		output, _ := exec.Command(program, command[1:]...).CombinedOutput()
+		output, _ := exec.Command(path, command[1:]...).CombinedOutput()
 		if loaded() {
 			return nil
 		}
@@ -84,14 +85,4 @@ func createNodes(cards []kernel.Card, driverRoot string) error {
 		err = errors.Join(err, node.EnsureOnHost())
 	}
 	return err
-}
-
-// findProgram looks beyond PATH, which under some init systems lacks sbin.
-func findProgram(name string) string {
-	for _, candidate := range []string{name, "/usr/bin/" + name, "/usr/sbin/" + name, "/sbin/" + name} {
-		if path, err := exec.LookPath(candidate); err == nil {
-			return path
-		}
-	}
-	return ""
 }

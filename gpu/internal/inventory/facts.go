@@ -1,11 +1,11 @@
 package inventory
 
 import (
-	"fmt"
 	"slices"
 
 	"golang.org/x/sys/unix"
 
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
 )
@@ -87,7 +87,7 @@ func (f KernelFacts) hold(root kernel.Root) bool {
 		f.SELinuxEnforcing == now.SELinuxEnforcing &&
 		slices.Equal(f.Bindings, now.Bindings) &&
 		slices.Equal(f.MIGInstances, now.MIGInstances) &&
-		!slices.ContainsFunc(f.DeniedMinors, func(minor int) bool { return !root.DeniesNode(fmt.Sprint("/dev/nvidia", minor)) })
+		!slices.ContainsFunc(f.DeniedMinors, func(minor int) bool { return !root.DeniesNode(device.NodePath(minor)) })
 }
 
 // Now reads the clock of Inventory.Begun.

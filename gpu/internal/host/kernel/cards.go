@@ -5,7 +5,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -79,16 +78,4 @@ func (r Root) DeniesNode(path string) bool {
 func (r Root) NeedsFabricManager() bool {
 	switches, _ := os.ReadDir(r.path("proc/driver/nvidia-nvswitch/devices"))
 	return len(switches) > 0
-}
-
-// RunsFabricManager looks for that daemon among the processes in sight.
-func (r Root) RunsFabricManager() bool {
-	processes, _ := os.ReadDir(r.path("proc"))
-	for _, process := range processes {
-		// The kernel cuts nv-fabricmanager to 15 characters.
-		if name, _ := r.read("proc", process.Name(), "comm"); strings.TrimSpace(name) == "nv-fabricmanage" {
-			return true
-		}
-	}
-	return false
 }

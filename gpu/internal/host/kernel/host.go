@@ -1,7 +1,6 @@
 package kernel
 
 import (
-	"errors"
 	"os"
 	"path"
 	"strconv"
@@ -33,20 +32,6 @@ func (r Root) SELinuxEnforcing() bool {
 // HasCgroupV2 is false for v1 and for the hybrid layout.
 func (r Root) HasCgroupV2() bool {
 	return r.exists("sys/fs/cgroup/cgroup.controllers")
-}
-
-// CgroupV2 returns the folder of a process's cgroup.
-func (r Root) CgroupV2(pid int) (string, error) {
-	text, err := r.read("proc", strconv.Itoa(pid), "cgroup")
-	if err != nil {
-		return "", err
-	}
-	for line := range strings.Lines(text) {
-		if group, found := strings.CutPrefix(line, "0::"); found {
-			return r.path("sys/fs/cgroup", strings.TrimSuffix(group, "\n")), nil
-		}
-	}
-	return "", errors.New("the container has no cgroup v2")
 }
 
 // Release is the kernel's, as uname -r prints it.
