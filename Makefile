@@ -54,10 +54,17 @@ MATRIX_TESTS := ItsLife|ReachesItsGPU|Restart|IsAway|Killed|Pod|Handler|Options|
 # Those that depend on the cgroup version and its controllers.
 CGROUP_TESTS := ItsLife|ReachesItsGPU|Stats|OOM|Update|Signals|EveryForm
 
+# Extracts the sources of the git revision FROM into $(TOOLS)/earlier.
+define extract-from
+	git rev-parse --verify --quiet '$(or $(FROM),$(error name a git revision, as in FROM=main))^{commit}'
+	rm -rf $(TOOLS)/earlier && mkdir -p $(TOOLS)/earlier
+	git archive '$(FROM)' | tar -x -C $(TOOLS)/earlier
+endef
+
 # go-nvml binds the functions that NVIDIA has deprecated too.
 export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
-.PHONY: bench package test-package image manifests test-kubernetes test-driver test-docker build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
+.PHONY: api-snapshot bench package test-package image manifests test-kubernetes test-driver test-docker build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
 
 build: $(PROGRAMS) ## Build the shim, nvshim and nvshim-runc into bin/
 	ln -sfn containerd-shim-nvidia-v2 $(BIN)/nvshim-runc
@@ -115,6 +122,11 @@ test: test-unit test-integration test-kubernetes ## Run the unit, integration an
 test-unit: ## Run the unit tests under the race detector
 	$(GO) test -race ./...
 
+api-snapshot: ## Record the API of the git revision FROM as the release that the unit tests compare with
+	$(extract-from)
+	$(GO) run ./integration/api $(TOOLS)/earlier >$(TOOLS)/earlier/api.txt
+	mv $(TOOLS)/earlier/api.txt integration/api/testdata/release.txt
+
 test-integration: build $(BED_TOOLS) ## Run the integration tests; RUN=regexp picks some
 	$(BED_TEST) -tags integration -run '$(RUN)' -args $(BED)
 
@@ -153,9 +165,7 @@ test-cgroup2: build $(BED_TOOLS) $(TOOLS)/guest/boot ## Run the cgroup tests on 
 	cd integration && ./vm.sh $(TOOLS)/guest $(TOOLS)/integration.test -test.v -test.parallel=1 -test.run='$(or $(RUN),$(CGROUP_TESTS))' $(BED) -limit=20m
 
 test-upgrade: build $(BED_TOOLS) ## Replace the programs of the git revision FROM under running containers
-	git rev-parse --verify --quiet '$(or $(FROM),$(error name the revision to upgrade from, as in FROM=main))^{commit}'
-	rm -rf $(TOOLS)/earlier && mkdir $(TOOLS)/earlier
-	git archive '$(FROM)' | tar -x -C $(TOOLS)/earlier
+	$(extract-from)
 	$(MAKE) -C $(TOOLS)/earlier build VERSION=earlier REVISION='$(FROM)'
 	$(BED_TEST) -tags integration -run OutlivesItsBinary -args $(BED) -earlier=$(TOOLS)/earlier/bin
 
