@@ -150,6 +150,26 @@ func TestAKilledShimIsCleanedUpAfter(t *testing.T) {
 	})
 }
 
+func TestAKilledShimIsCleanedUpAfterWithoutAUsableRecord(t *testing.T) {
+	for _, c := range []struct {
+		name  string
+		spoil func(path string) error
+	}{
+		{"the record is missing", os.Remove},
+		{"the record is cut short", func(path string) error { return os.Truncate(path, 10) }},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			onPlainHost(t, func(h *host) {
+				running := h.start(task{id: "c"})
+				h.NoError(c.spoil(bundles + "/c/task.json"))
+				h.NoError(unix.Kill(shimOf(running), unix.SIGKILL))
+				h.nothingLeft()
+				h.eventuallyLogged("trying the default OCI runtime")
+			})
+		})
+	}
+}
+
 func TestAShimKilledDuringCreateIsCleanedUpAfter(t *testing.T) {
 	onPlainHost(t, func(h *host) {
 		result, release := h.wrapRunc(node.Runc).holdDuring("create", h.creating(h.ctx, task{id: "c"}))

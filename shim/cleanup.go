@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"nvshim/internal/problem"
 	"nvshim/shim/internal/bundle"
 )
 
@@ -23,18 +24,22 @@ import (
 // connection: after every normal Delete, and when the daemon has died. In the
 // second case the reply becomes the task's exit event.
 //
-// It goes on after errors, because containerd keeps the bundle of a `delete` that
-// fails, and its id with it.
+// cleanUp goes on after errors. If it failed, containerd would keep the bundle, so that
+// the container's id could not be used again, and the workload might run on unseen.
 func cleanUp(call invocation, stdout io.Writer) error {
-	record, err := bundle.ReadRecord(call.bundle)
-	if errors.Is(err, fs.ErrNotExist) {
-		record, err = bundle.ReadStockRecord(call.bundle, call.namespace)
+	pid, _ := runc.ReadPidFile(filepath.Join(call.bundle, bundle.InitPidFile))
+	record, err := readRecord(call)
+	if err != nil {
+		record = bundle.Record{Runtime: bundle.NewRuntime("", "", call.namespace)}
+		// If Create failed before it ran runc, it is normal that there is no record.
+		if pid > 0 || !errors.Is(err, fs.ErrNotExist) {
+			log.L.Warn(problem.Causef("cannot read the task's record (%w), so trying the default OCI runtime and root", err).
+				Remedyf("if the BinaryName or Root option is set, delete the container %s with that runtime yourself", call.id))
+		}
 	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	if err == nil && !record.Deleted {
-		if err := record.Runtime.Client(call.bundle).Delete(context.Background(), call.id, &runc.DeleteOpts{Force: true}); err != nil {
+	if !record.Deleted {
+		runtime := record.Runtime.Client(call.bundle)
+		if err := runtime.Delete(context.Background(), call.id, &runc.DeleteOpts{Force: true}); err != nil {
 			log.L.WithError(err).Warn("cannot remove the container from the OCI runtime")
 		}
 		if err := bundle.UnmountRootfs(call.bundle); err != nil {
@@ -47,10 +52,26 @@ func cleanUp(call invocation, stdout io.Writer) error {
 
 	exit := record.Exit
 	if exit == nil {
-		pid, _ := runc.ReadPidFile(filepath.Join(call.bundle, bundle.InitPidFile))
 		exit = &bundle.Exit{Pid: max(pid, 0), Status: 128 + int(unix.SIGKILL), At: time.Now()}
 	}
-	return reply(stdout, &taskapi.DeleteResponse{Pid: uint32(exit.Pid), ExitStatus: uint32(exit.Status), ExitedAt: timestamppb.New(exit.At)})
+	return reply(stdout, &taskapi.DeleteResponse{
+		Pid:        uint32(exit.Pid),
+		ExitStatus: uint32(exit.Status),
+		ExitedAt:   timestamppb.New(exit.At),
+	})
+}
+
+// readRecord reads our record of the task, or else the stock shim's.
+func readRecord(call invocation) (bundle.Record, error) {
+	record, err := bundle.ReadRecord(call.bundle)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return record, err
+	}
+	record, stockErr := bundle.ReadStockRecord(call.bundle, call.namespace)
+	if errors.Is(stockErr, fs.ErrNotExist) {
+		return record, err
+	}
+	return record, stockErr
 }
 
 // removeDeadSocket leaves a live daemon alone. It may serve other containers, and

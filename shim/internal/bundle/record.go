@@ -120,7 +120,10 @@ func ReadRecord(dir string) (Record, error) {
 		return Record{}, fmt.Errorf("parse %s: %w", path, err)
 	}
 	if record.Format != recordFormat {
-		return Record{}, fmt.Errorf("%s has format %d, but this shim reads format %d: reinstall the release that started the container", path, record.Format, recordFormat)
+		return Record{}, fmt.Errorf("%s has format %d, but this shim reads format %d", path, record.Format, recordFormat)
+	}
+	if record.Runtime.Binary == "" || record.Runtime.Root == "" {
+		return Record{}, fmt.Errorf("%s names no OCI runtime", path)
 	}
 	return record, nil
 }
