@@ -99,7 +99,7 @@ func (r Runtime) serve(call invocation) error {
 // behind. From then on every child is reaped here, so exec.Cmd.Wait no longer
 // works: children must be started through runc.Monitor.
 func becomeReaper() (*exits.Tracker, error) {
-	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
+	if err := reaper.SetSubreaper(1); err != nil {
 		return nil, fmt.Errorf("become a subreaper: %w", err)
 	}
 	runc.Monitor = reaper.Default

@@ -3,10 +3,8 @@ package shim
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"time"
@@ -14,6 +12,8 @@ import (
 	"github.com/containerd/log"
 	"golang.org/x/sys/unix"
 
+	"nvshim/internal/problem"
+	"nvshim/internal/program"
 	"nvshim/shim/internal/runcargs"
 )
 
@@ -112,21 +112,13 @@ func (w Wrapper) findRuntime() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	// Podman and CRI-O may pass no PATH.
-	folders := append(filepath.SplitList(os.Getenv("PATH")), "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 	for _, name := range w.Runtimes {
-		for _, folder := range folders {
-			candidate := name
-			if !filepath.IsAbs(name) {
-				candidate = filepath.Join(folder, name)
-			}
-			if _, err := exec.LookPath(candidate); err != nil || !filepath.IsAbs(candidate) {
-				continue
-			}
+		for candidate := range program.All(name) {
 			if info, err := os.Stat(candidate); err == nil && !os.SameFile(info, self) {
 				return candidate, nil
 			}
 		}
 	}
-	return "", errors.New("found no OCI runtime named " + strings.Join(w.Runtimes, " or ") + ": install one, or name it in the runtimes setting")
+	return "", problem.Causef("found no OCI runtime named %s", strings.Join(w.Runtimes, " or ")).
+		Remedyf("install one, or name it in the runtimes setting")
 }

@@ -9,14 +9,13 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
 
+	"github.com/containerd/cgroups/v3"
 	"github.com/containerd/errdefs"
 	"github.com/moby/sys/mountinfo"
-	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 )
 
@@ -30,31 +29,27 @@ type Group struct {
 }
 
 func isUnified() bool {
-	var filesystem unix.Statfs_t
-	return unix.Statfs(mountPoint, &filesystem) == nil && filesystem.Type == unix.CGROUP2_SUPER_MAGIC
+	return cgroups.Mode() == cgroups.Unified
+}
+
+// V2 returns the cgroup v2 group whose files are in dir.
+func V2(dir string) *Group {
+	return &Group{unified: folder(dir)}
 }
 
 // Of returns the cgroup that a process is in.
 func Of(pid int) (*Group, error) {
-	content, err := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/cgroup")
+	v1Paths, v2Path, err := cgroups.ParseCgroupFileUnified("/proc/" + strconv.Itoa(pid) + "/cgroup")
 	if err != nil {
 		return nil, err
 	}
-	unified := isUnified()
+	if isUnified() {
+		return V2(locate(mountPoint, v2Path)), nil
+	}
 	group := &Group{controllers: map[string]folder{}}
-	for line := range strings.Lines(string(content)) {
-		fields := strings.SplitN(strings.TrimSuffix(line, "\n"), ":", 3)
-		switch {
-		case len(fields) != 3:
-		case unified && fields[1] == "":
-			group.unified = locate(mountPoint, fields[2])
-		case !unified:
-			for controller := range strings.SplitSeq(fields[1], ",") {
-				switch controller {
-				case "cpu", "cpuacct", "memory", "pids", "blkio", "hugetlb", "rdma":
-					group.controllers[controller] = locate(filepath.Join(mountPoint, controller), fields[2])
-				}
-			}
+	for _, controller := range []string{"cpu", "cpuacct", "memory", "pids", "blkio", "hugetlb", "rdma"} {
+		if path, ok := v1Paths[controller]; ok {
+			group.controllers[controller] = folder(locate(filepath.Join(mountPoint, controller), path))
 		}
 	}
 	return group, nil
@@ -62,16 +57,16 @@ func Of(pid int) (*Group, error) {
 
 // locate returns the folder of a cgroup path. Inside a container that has no
 // cgroup namespace, what is mounted at hierarchy is only a subtree.
-func locate(hierarchy, path string) folder {
-	direct := folder(filepath.Join(hierarchy, path))
-	if direct.exists() {
+func locate(hierarchy, path string) string {
+	direct := filepath.Join(hierarchy, path)
+	if folder(direct).exists() {
 		return direct
 	}
 	hierarchy, _ = filepath.EvalSymlinks(hierarchy)
 	mounts, _ := mountinfo.GetMounts(mountinfo.SingleEntryFilter(hierarchy))
 	for _, mount := range mounts {
 		if rest, ok := strings.CutPrefix(path, mount.Root); ok {
-			return folder(filepath.Join(hierarchy, rest))
+			return filepath.Join(hierarchy, rest)
 		}
 	}
 	return direct

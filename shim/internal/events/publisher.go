@@ -12,10 +12,10 @@ import (
 	"github.com/containerd/containerd/api/types"
 	"github.com/containerd/log"
 	"github.com/containerd/ttrpc"
+	"github.com/containerd/typeurl/v2"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 )
 
@@ -60,7 +60,7 @@ func NewPublisher(address, namespace string) *Publisher {
 
 // Publish queues an event. It never blocks, and is harmless after Close.
 func (p *Publisher) Publish(topic string, event proto.Message) {
-	payload, err := Pack(event)
+	payload, err := typeurl.MarshalAnyToProto(event)
 	if err != nil {
 		log.L.WithError(err).Errorf("dropping a %s event", topic)
 		return
@@ -72,16 +72,6 @@ func (p *Publisher) Publish(topic string, event proto.Message) {
 	case p.wake <- struct{}{}:
 	default:
 	}
-}
-
-// Pack wraps a message as containerd does: under its bare name, where anypb.New
-// would add a host.
-func Pack(message proto.Message) (*anypb.Any, error) {
-	value, err := proto.Marshal(message)
-	if err != nil {
-		return nil, err
-	}
-	return &anypb.Any{TypeUrl: string(proto.MessageName(message)), Value: value}, nil
 }
 
 // Close sends what is queued, for as long as ctx allows.

@@ -6,9 +6,8 @@ import (
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
 	"github.com/containerd/errdefs"
+	"github.com/containerd/typeurl/v2"
 	"google.golang.org/protobuf/types/known/emptypb"
-
-	"nvshim/shim/internal/events"
 )
 
 // Start runs the program of a created container or exec.
@@ -161,7 +160,7 @@ func (s *Service) Stats(_ context.Context, r *taskapi.StatsRequest) (*taskapi.St
 	if err != nil {
 		return nil, err
 	}
-	packed, err := events.Pack(metrics)
+	packed, err := typeurl.MarshalAnyToProto(metrics)
 	if err != nil {
 		return nil, err
 	}

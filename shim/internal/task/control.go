@@ -13,11 +13,10 @@ import (
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/go-runc"
+	"github.com/containerd/typeurl/v2"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
-
-	"nvshim/shim/internal/events"
 )
 
 var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
@@ -150,7 +149,7 @@ func (c *container) listProcesses(ctx context.Context) ([]*tasktypes.ProcessInfo
 		processes[i] = &tasktypes.ProcessInfo{Pid: uint32(pid)}
 		if id, ok := execIDs[pid]; ok {
 			var err error
-			if processes[i].Info, err = events.Pack(&runcoptions.ProcessDetails{ExecID: id}); err != nil {
+			if processes[i].Info, err = typeurl.MarshalAnyToProto(&runcoptions.ProcessDetails{ExecID: id}); err != nil {
 				return nil, err
 			}
 		}

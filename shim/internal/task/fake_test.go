@@ -19,13 +19,13 @@ import (
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/go-runc"
 	"github.com/containerd/log"
+	"github.com/containerd/typeurl/v2"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"nvshim/shim/internal/bundle"
-	"nvshim/shim/internal/events"
 	"nvshim/shim/internal/exits"
 )
 
@@ -163,7 +163,7 @@ func errorOf[R proto.Message](_ R, err error) error { return err }
 
 func (r *rig) create(ctx context.Context, id string) error {
 	// Under runc's own name, signals would bypass the script.
-	options, err := events.Pack(&runcoptions.Options{BinaryName: "scripted"})
+	options, err := typeurl.MarshalAnyToProto(&runcoptions.Options{BinaryName: "scripted"})
 	r.NoError(err)
 	return errorOf(r.service.Create(ctx, &taskapi.CreateTaskRequest{ID: id, Bundle: r.bundle, Options: options}))
 }
