@@ -17,6 +17,7 @@ import (
 	"github.com/containerd/typeurl/v2"
 	"github.com/google/go-cmp/cmp"
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/testing/protocmp"
 
@@ -77,6 +78,43 @@ func TestStatsEqualTheStockShims(t *testing.T) {
 		})
 		h.Greater(proto.Size(h.metrics(running)), 20)
 		h.NoError(running.Resume(h.ctx))
+	})
+}
+
+// watchMovesInto returns a function that reports whether a process has been moved into
+// the cgroup of pid since that function was last called.
+func (h *host) watchMovesInto(pid int) (moved func() bool) {
+	h.Helper()
+	controllers, unified, err := cgroups.ParseCgroupFileUnified(fmt.Sprintf("/proc/%d/cgroup", pid))
+	h.NoError(err)
+	folder := "/sys/fs/cgroup/pids" + controllers["pids"]
+	if cgroups.Mode() == cgroups.Unified {
+		folder = "/sys/fs/cgroup" + unified
+	}
+	watcher, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
+	h.NoError(err)
+	h.Cleanup(func() { _ = unix.Close(watcher) })
+	_, err = unix.InotifyAddWatch(watcher, folder+"/cgroup.procs", unix.IN_CLOSE_WRITE)
+	h.NoError(err)
+	return func() bool {
+		_, err := unix.Read(watcher, make([]byte, 4096))
+		return err == nil
+	}
+}
+
+func TestTheShimAnticipatesRuncsCgroupMoveExceptForAnExecOnV2(t *testing.T) {
+	onEachCgroupVersion(t, func(h *host) {
+		moved := h.watchMovesInto(h.daemon.Pid())
+		running := h.start(task{id: "c"})
+		h.eventually("the shim has moved itself for Create", moved)
+
+		h.exec(running, "true")
+		if cgroups.Mode() == cgroups.Unified {
+			h.False(moved())
+		} else {
+			h.eventually("the shim has moved itself for the exec", moved)
+		}
+		h.Equal(h.read(fmt.Sprintf("/proc/%d/cgroup", h.daemon.Pid())), h.read(fmt.Sprintf("/proc/%d/cgroup", shimOf(running))))
 	})
 }
 

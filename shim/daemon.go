@@ -58,12 +58,13 @@ func (r Runtime) serve(call invocation) error {
 	publisher := events.NewPublisher(os.Getenv(ttrpcAddressEnv), call.namespace)
 	stopped := make(chan struct{})
 	service := task.NewService(task.Config{
-		Namespace:  call.namespace,
-		EditBundle: r.EditBundle,
-		NewRuntime: func(runtime bundle.Runtime, dir string) task.Runtime { return runtime.Client(dir) },
-		Exits:      tracker,
-		Anticipate: cgroup.AnticipateMove,
-		Publish:    publisher.Publish,
+		Namespace:      call.namespace,
+		EditBundle:     r.EditBundle,
+		NewRuntime:     func(runtime bundle.Runtime, dir string) task.Runtime { return runtime.Client(dir) },
+		Exits:          tracker,
+		CgroupOf:       cgroup.Of,
+		AnticipateMove: cgroup.AnticipateMove,
+		Publish:        publisher.Publish,
 		Stop: func() {
 			// At once, so that the group's next container starts a new daemon.
 			removeSocket()

@@ -39,9 +39,10 @@ type Runtime struct {
 	// Name is what containerd calls it, as io.containerd.example.v2.
 	Name              string
 	Version, Revision string
-	// EditBundle is called at each Create, before anything else is done, with the
-	// bundle's absolute path. Its error is shown to the user. It cannot learn the
-	// exit status of a child process, which the daemon reaps.
+	// EditBundle is called with the bundle's absolute path at each Create, before anything
+	// else is done. Its error is shown to the user, with the code InvalidArgument if
+	// errdefs.IsInvalidArgument accepts it. EditBundle cannot learn the exit status of a
+	// child process, because the daemon reaps all children.
 	EditBundle func(ctx context.Context, dir string) (Edited, error)
 }
 

@@ -9,30 +9,39 @@ import (
 	"sync/atomic"
 )
 
-// anticipating is set while a write is under way, which serves all callers.
+// anticipating is set while a move is under way. One move serves all concurrent callers.
 var anticipating atomic.Bool
 
-// AnticipateMove shortens the wait of a runtime that is about to move a process into
+// AnticipateMove shortens the wait of an OCI runtime that is about to move a process into
 // a cgroup. It returns at once.
 //
-// The first move after a quiet spell sleeps for an RCU grace period, often over 10 ms,
-// to take cgroup_threadgroup_rwsem. Those that follow soon do not. Moving ourselves to
-// the cgroup that we are in changes nothing, and spends that period while the runtime
-// is still starting up.
-func AnticipateMove() {
+// When no process on the host has changed cgroups for a while, the next move sleeps for an
+// RCU grace period, often over 10 ms, to take the kernel's cgroup_threadgroup_rwsem. Moves
+// that follow soon after do not sleep. So the shim moves itself into the cgroup that it is
+// already in, which changes nothing, and the grace period passes while the runtime is
+// still starting up.
+func AnticipateMove(forExec bool) {
+	// On cgroup v2, runc 1.4 and later start an exec inside its cgroup (CLONE_INTO_CGROUP),
+	// so there is no move to anticipate.
+	if forExec && isUnified() {
+		return
+	}
 	if !anticipating.CompareAndSwap(false, true) {
 		return
 	}
 	go func() {
 		defer anticipating.Store(false)
-		own, err := Of(os.Getpid())
-		if err != nil {
-			return
-		}
-		// Where the mounts are not what they seem, the folder could be another cgroup's.
-		folder, pid := cmp.Or(own.unified, own.controllers["pids"]), strconv.Itoa(os.Getpid())
-		if members, _ := os.ReadFile(folder.path("cgroup.procs")); folder != "" && slices.Contains(strings.Fields(string(members)), pid) {
-			_ = folder.write("cgroup.procs", pid)
+		if own, err := Of(os.Getpid()); err == nil {
+			own.rejoin(os.Getpid())
 		}
 	}()
+}
+
+// rejoin moves a process into the group, but only if the process is already there. With
+// unusual cgroup mounts, the folder that Of has found could be another cgroup's.
+func (g *Group) rejoin(pid int) {
+	folder, member := cmp.Or(g.unified, g.controllers["pids"]), strconv.Itoa(pid)
+	if slices.Contains(strings.Fields(folder.read("cgroup.procs")), member) {
+		_ = folder.write("cgroup.procs", member)
+	}
 }

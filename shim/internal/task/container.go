@@ -181,7 +181,7 @@ func (c *container) announceStart() {
 // watchCgroup must run before the container's program does, or it could miss an
 // early OOM kill.
 func (c *container) watchCgroup() {
-	group, err := cgroup.Of(c.pid())
+	group, err := c.config.CgroupOf(c.pid())
 	var oom *cgroup.OOMWatch
 	if err == nil {
 		oom, err = group.WatchOOM(func() { c.config.Publish("/tasks/oom", &eventtypes.TaskOOM{ContainerID: c.id}) })

@@ -9,6 +9,7 @@ import (
 	eventtypes "github.com/containerd/containerd/api/events"
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
 	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/errdefs"
 	"github.com/containerd/go-runc"
 
 	"nvshim/shim/internal/bundle"
@@ -58,7 +59,12 @@ func (c *container) configure(ctx context.Context, r *taskapi.CreateTaskRequest)
 	if c.options, err = options.Decode(r.GetOptions()); err != nil {
 		return err
 	}
-	if c.edited, err = c.config.EditBundle(ctx, c.bundle); err != nil {
+	c.edited, err = c.config.EditBundle(ctx, c.bundle)
+	if errdefs.IsInvalidArgument(err) {
+		// The conversion to a wire code misses some errors that IsInvalidArgument accepts.
+		return errdefs.ErrInvalidArgument.WithMessage(err.Error())
+	}
+	if err != nil {
 		return err
 	}
 	if checkpoint := cmp.Or(r.GetCheckpoint(), c.options.RestoreFrom); checkpoint != "" {

@@ -22,10 +22,12 @@ import (
 	"github.com/containerd/typeurl/v2"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"nvshim/shim/internal/bundle"
+	"nvshim/shim/internal/cgroup"
 	"nvshim/shim/internal/exits"
 )
 
@@ -49,6 +51,12 @@ type rig struct {
 	tracker exits.Tracker
 	bundle  string
 	edited  Edited
+	editErr error
+	// binary is the BinaryName option. Under runc's own name, signals bypass the script.
+	binary  string
+	initPid int
+	// cgroup is a plain folder that stands for the container's cgroup, or "" for none.
+	cgroup string
 
 	mu      sync.Mutex
 	during  map[string]func(context.Context) error // by runc verb
@@ -61,14 +69,19 @@ func withRig(t *testing.T, test func(*rig)) {
 	t.Helper()
 	dir := t.TempDir()
 	synctest.Test(t, func(t *testing.T) {
-		r := &rig{T: t, Assertions: require.New(t), bundle: dir, during: map[string]func(context.Context) error{}}
+		r := &rig{
+			T: t, Assertions: require.New(t),
+			bundle: dir, binary: "scripted", initPid: initPid,
+			during: map[string]func(context.Context) error{},
+		}
 		r.writeSpec(`{"linux": {"namespaces": [{"type": "pid"}]}}`)
 		r.service = NewService(Config{
-			EditBundle: func(context.Context, string) (Edited, error) { return r.edited, nil },
-			NewRuntime: func(bundle.Runtime, string) Runtime { return fakeRuntime{r} },
-			Exits:      &r.tracker,
-			Anticipate: func() {},
-			Publish:    r.record,
+			EditBundle:     func(context.Context, string) (Edited, error) { return r.edited, r.editErr },
+			NewRuntime:     func(bundle.Runtime, string) Runtime { return fakeRuntime{r} },
+			Exits:          &r.tracker,
+			CgroupOf:       func(int) (*cgroup.Group, error) { return cgroup.V2(r.cgroup), nil },
+			AnticipateMove: func(bool) {},
+			Publish:        r.record,
 			Stop: func() {
 				r.mu.Lock()
 				defer r.mu.Unlock()
@@ -78,9 +91,15 @@ func withRig(t *testing.T, test func(*rig)) {
 		test(r)
 		// A bubble must end empty.
 		r.exit(execPid, 0)
-		r.exit(initPid, 0)
+		r.exit(r.initPid, 0)
 		time.Sleep(2 * runtimeGrace)
 	})
+}
+
+// claim runs test as a subtest, on a rig of its own.
+func claim(t *testing.T, name string, test func(*rig)) {
+	t.Helper()
+	t.Run(name, func(t *testing.T) { withRig(t, test) })
 }
 
 func (r *rig) writeSpec(spec string) {
@@ -162,8 +181,7 @@ func (r *rig) hold(verb string, call func() error) (release func() error) {
 func errorOf[R proto.Message](_ R, err error) error { return err }
 
 func (r *rig) create(ctx context.Context, id string) error {
-	// Under runc's own name, signals would bypass the script.
-	options, err := typeurl.MarshalAnyToProto(&runcoptions.Options{BinaryName: "scripted"})
+	options, err := typeurl.MarshalAnyToProto(&runcoptions.Options{BinaryName: r.binary})
 	r.NoError(err)
 	return errorOf(r.service.Create(ctx, &taskapi.CreateTaskRequest{ID: id, Bundle: r.bundle, Options: options}))
 }
@@ -179,6 +197,14 @@ func (r *rig) run() {
 
 func (r *rig) exec(execID string) error {
 	return errorOf(r.service.Exec(r.Context(), &taskapi.ExecProcessRequest{ID: "c", ExecID: execID, Spec: &anypb.Any{Value: []byte("{}")}}))
+}
+
+func (r *rig) kill(execID string, signal unix.Signal) error {
+	return errorOf(r.service.Kill(r.Context(), &taskapi.KillRequest{ID: "c", ExecID: execID, Signal: uint32(signal)}))
+}
+
+func (r *rig) pause() error {
+	return errorOf(r.service.Pause(r.Context(), &taskapi.PauseRequest{ID: "c"}))
 }
 
 func (r *rig) delete(ctx context.Context) error {
@@ -216,11 +242,11 @@ func (f fakeRuntime) spawn(ctx context.Context, verb, pidFile string, pid int) e
 }
 
 func (f fakeRuntime) Create(ctx context.Context, _, _ string, opts *runc.CreateOpts) error {
-	return f.spawn(ctx, "create", opts.PidFile, initPid)
+	return f.spawn(ctx, "create", opts.PidFile, f.rig.initPid)
 }
 
 func (f fakeRuntime) Restore(ctx context.Context, _, _ string, opts *runc.RestoreOpts) (int, error) {
-	return 0, f.spawn(ctx, "restore "+opts.ImagePath, opts.PidFile, initPid)
+	return 0, f.spawn(ctx, "restore "+opts.ImagePath, opts.PidFile, f.rig.initPid)
 }
 
 func (f fakeRuntime) Exec(ctx context.Context, _ string, _ specs.Process, opts *runc.ExecOpts) error {
@@ -238,7 +264,7 @@ func (f fakeRuntime) Kill(ctx context.Context, _ string, _ int, opts *runc.KillO
 func (f fakeRuntime) Delete(ctx context.Context, _ string, _ *runc.DeleteOpts) error {
 	err := f.do(ctx, "delete")
 	if err == nil {
-		f.rig.exit(initPid, 137)
+		f.rig.exit(f.rig.initPid, 137)
 	}
 	return err
 }

@@ -33,7 +33,7 @@ type launchOptions struct {
 // launch has run make the process p: runc create, exec or restore. When runc
 // exits, the process becomes our child. The channel yields its exit.
 func (c *container) launch(ctx context.Context, p *process, files launchFiles, run func(launchOptions) error) (<-chan runc.Exit, error) {
-	c.config.Anticipate()
+	c.config.AnticipateMove(p != c.init)
 	streams, err := stdio.Open(ctx, p.stdio)
 	if err != nil {
 		return nil, err

@@ -3,6 +3,7 @@ package task
 import (
 	"context"
 	"errors"
+	"os"
 	"testing"
 	"time"
 
@@ -110,33 +111,72 @@ func TestAFailedExecReleasesItsWaitersAndInitsExit(t *testing.T) {
 	})
 }
 
-func TestAHungExecDelaysInitsExitOnlyBriefly(t *testing.T) {
+func TestAHungExecDelaysInitsExitByOneSecond(t *testing.T) {
 	withRig(t, func(r *rig) {
 		r.run()
 		r.NoError(r.exec("e"))
 		release := r.hold("exec", func() error { return r.start("e") })
 		r.exit(initPid, 0)
-		time.Sleep(execGrace)
+		// The limit is spelled out, so that a longer grace period in the service fails here.
+		time.Sleep(time.Second - time.Millisecond)
+		r.NotContains(r.settled(), "exit c 0", "runc exec has a second in which to finish")
+		time.Sleep(time.Millisecond)
 		r.Equal("exit c 0", last(r.settled()))
 		r.Error(release())
 	})
 }
 
 func TestASlowRuncBlocksNoReadAndNoKill(t *testing.T) {
-	for verb, call := range map[string]func(*rig) error{
-		"create": func(r *rig) error { return r.create(r.Context(), "sibling") },
-		"exec":   func(r *rig) error { return r.start("e") },
-		"pause":  func(r *rig) error { return errorOf(r.service.Pause(r.Context(), &taskapi.PauseRequest{ID: "c"})) },
+	for _, c := range []struct {
+		verb string
+		call func(*rig) error
+	}{
+		{"create", func(r *rig) error { return r.create(r.Context(), "sibling") }},
+		{"exec", func(r *rig) error { return r.start("e") }},
+		{"pause", (*rig).pause},
 	} {
-		withRig(t, func(r *rig) {
+		claim(t, "they are served during runc "+c.verb, func(r *rig) {
 			r.run()
 			r.NoError(r.exec("e"))
-			release := r.hold(verb, func() error { return call(r) })
+			release := r.hold(c.verb, func() error { return c.call(r) })
 			r.Equal(tasktypes.Status_RUNNING, r.status())
-			r.NoError(errorOf(r.service.Kill(r.Context(), &taskapi.KillRequest{ID: "c"})))
+			r.NoError(r.kill("", 0))
 			r.NoError(errorOf(r.service.Pids(r.Context(), &taskapi.PidsRequest{ID: "c"})))
 			r.exit(initPid, 0) // the sibling is about to get the same pid
 			r.NoError(release())
+		})
+	}
+}
+
+// No change of a plain file wakes the OOM watch. That stands for a watch which the
+// scheduler has not run yet, so only the handling of the exit can find the OOM kill.
+func TestAnOOMEventPrecedesTheExitThatItCauses(t *testing.T) {
+	for _, c := range []struct {
+		name   string
+		victim int
+		events []string
+	}{
+		{"an exec is killed", execPid, []string{"oom", "exit e 137"}},
+		// Init's exit waits for the exec, but by then systemd may have removed the cgroup.
+		{"init is killed", initPid, []string{"oom"}},
+	} {
+		claim(t, c.name, func(r *rig) {
+			r.cgroup = r.TempDir()
+			setKills := func(count string) {
+				r.NoError(os.WriteFile(r.cgroup+"/memory.events", []byte("oom_kill "+count), 0o600))
+			}
+			setKills("0")
+			r.run()
+			r.NoError(r.exec("e"))
+			r.NoError(r.start("e"))
+			before := len(r.settled())
+
+			setKills("1")
+			r.exit(c.victim, 137)
+			r.Equal(c.events, r.settled()[before:])
+			r.exit(execPid, 137)
+			r.exit(initPid, 137)
+			r.Equal([]string{"oom", "exit e 137", "exit c 137"}, r.settled()[before:])
 		})
 	}
 }
@@ -162,7 +202,7 @@ func TestAnExitDuringPauseIsNotUndone(t *testing.T) {
 	withRig(t, func(r *rig) {
 		r.run()
 		r.exitDuring("pause", initPid, 0)
-		r.NoError(errorOf(r.service.Pause(r.Context(), &taskapi.PauseRequest{ID: "c"})))
+		r.NoError(r.pause())
 		r.Equal(tasktypes.Status_STOPPED, r.status())
 		r.Equal("exit c 0", last(r.settled()))
 	})

@@ -27,6 +27,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"nvshim/shim/internal/bundle"
+	"nvshim/shim/internal/cgroup"
 	"nvshim/shim/internal/exits"
 )
 
@@ -49,8 +50,11 @@ type Config struct {
 	// NewRuntime returns the client for the container whose bundle is dir.
 	NewRuntime func(runtime bundle.Runtime, dir string) Runtime
 	Exits      *exits.Tracker
-	// Anticipate is called shortly before the runtime makes a process. It must not block.
-	Anticipate func()
+	// CgroupOf returns the cgroup that a process is in.
+	CgroupOf func(pid int) (*cgroup.Group, error)
+	// AnticipateMove is called shortly before the runtime makes a process, which it will put
+	// into a cgroup. It must not block.
+	AnticipateMove func(forExec bool)
 	// Publish must not block.
 	Publish func(topic string, event proto.Message)
 	// Stop is called once, when the daemon should exit. It must not block.

@@ -11,6 +11,9 @@ import (
 	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/errdefs"
+	"github.com/containerd/errdefs/pkg/errgrpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"nvshim/shim/internal/bundle"
@@ -119,9 +122,7 @@ func TestASlowDeleteRunsOnAndIsAnsweredOnRetry(t *testing.T) {
 
 func TestErrorsHaveTheClassesThatClientsActOn(t *testing.T) {
 	withRig(t, func(r *rig) {
-		kill := func(execID string) error {
-			return errorOf(r.service.Kill(r.Context(), &taskapi.KillRequest{ID: "c", ExecID: execID}))
-		}
+		kill := func(execID string) error { return r.kill(execID, 0) }
 		r.ErrorIs(kill(""), errdefs.ErrNotFound)
 		r.run()
 		r.ErrorIs(kill("unknown"), errdefs.ErrNotFound)
@@ -175,4 +176,50 @@ func TestEditsCanRuleOutARestore(t *testing.T) {
 		r.EqualError(errorOf(r.service.Create(r.Context(), &taskapi.CreateTaskRequest{ID: "c", Bundle: r.bundle, Checkpoint: "/saved"})), "ruled out")
 		r.Empty(r.ran())
 	})
+}
+
+func TestEditsThatOnlyRuleOutCheckpointsChangeNothingElse(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.edited = Edited{NoCheckpoint: errors.New("ruled out")}
+		r.on("create", func(context.Context) error { return errors.New("no luck") })
+		r.ErrorContains(r.create(r.Context(), "c"), "no luck")
+		r.Equal([]string{"create", "delete"}, r.ran(), "without Revise there is no second try")
+
+		r.on("create", nil)
+		r.run()
+		r.EqualError(errorOf(r.service.Checkpoint(r.Context(), &taskapi.CheckpointTaskRequest{ID: "c", Path: "/to"})), "ruled out")
+		r.Equal(tasktypes.Status_RUNNING, r.status())
+		r.NoError(r.exec("e"))
+		r.NoError(r.start("e"))
+		r.Equal([]string{"create", "start", "exec"}, r.ran()[2:])
+		r.Equal([]string{"create", "start", "exec-added", "exec-started"}, r.settled())
+	})
+}
+
+// invalidByIs is an invalid argument to errors.Is, but not to errdefs.Resolve, which
+// looks no further than the error that it wraps.
+type invalidByIs struct{ error }
+
+func (e invalidByIs) Is(target error) bool { return target == errdefs.ErrInvalidArgument }
+func (e invalidByIs) Unwrap() error        { return e.error }
+
+func TestAnErrorOfTheEditsReachesTheClientWithItsClassAndText(t *testing.T) {
+	const text = `unknown GPU "9": use 0`
+	for _, c := range []struct {
+		name string
+		err  error
+		code codes.Code
+	}{
+		{"errdefs' own error is an invalid argument", errdefs.ErrInvalidArgument.WithMessage(text), codes.InvalidArgument},
+		{"an error with an Is method is an invalid argument", invalidByIs{errors.New(text)}, codes.InvalidArgument},
+		{"another error is unknown", errors.New(text), codes.Unknown},
+	} {
+		claim(t, c.name, func(r *rig) {
+			r.editErr = c.err
+			onTheWire := status.Convert(errgrpc.ToGRPC(r.create(r.Context(), "c")))
+			r.Equal(c.code, onTheWire.Code())
+			r.Equal(text, onTheWire.Message())
+			r.Empty(r.ran())
+		})
+	}
 }
