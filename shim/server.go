@@ -10,8 +10,8 @@ import (
 	"github.com/containerd/ttrpc"
 )
 
-// dispatchLimit is ample for a reader to record what it has read. One that takes longer
-// is stuck behind a client that does not read, or has quit.
+// dispatchLimit is ample time for ttrpc's reader to record the calls that it has read. A
+// reader that takes longer has quit, or is stuck behind a client that does not read.
 const dispatchLimit = 100 * time.Millisecond
 
 // newServer returns a ttrpc server that turns error classes into wire codes, and
@@ -21,17 +21,20 @@ func newServer(gate *replyGate, answered func()) (*ttrpc.Server, error) {
 		func(ctx context.Context, unmarshal ttrpc.Unmarshaler, _ *ttrpc.UnaryServerInfo, method ttrpc.Method) (any, error) {
 			defer answered()
 			response, err := method(ctx, unmarshal)
-			gate.pass()
+			gate.wait()
 			return response, errgrpc.ToGRPC(err)
 		}))
 }
 
-// replyGate holds replies back until ttrpc has recorded their calls.
+// replyGate holds replies back until ttrpc has recorded their calls. It works around a
+// memory leak, https://github.com/containerd/ttrpc/issues/236, and leak_test.go fails once
+// ttrpc no longer needs it.
 //
-// ttrpc 1.2 starts a call's handler first and records the call second. A reply that
-// comes in between erases nothing, and the record then lasts as long as the connection,
-// which is a pod's whole life. The goroutine that records is the one that reads, so all
-// is recorded once that asks for more input.
+// ttrpc 1.2 starts a call's handler, then adds the call to a map, and deletes that entry
+// when it sends the reply. If the reply is sent before the entry is added, the entry stays
+// as long as the connection, which is a pod's whole life. The goroutine that adds entries
+// is the one that reads the connection. So when it asks for more input, every call that it
+// has read is recorded.
 type replyGate struct {
 	limit time.Duration
 	// dispatching is read-locked by each connection from the end of one Read to the
@@ -48,8 +51,8 @@ func (g *replyGate) Handshake(ctx context.Context, conn net.Conn) (net.Conn, any
 	return &gatedConn{Conn: approved, gate: g}, credentials, nil
 }
 
-// pass returns when all calls that have begun are recorded.
-func (g *replyGate) pass() {
+// wait returns when ttrpc has recorded all the calls that have begun.
+func (g *replyGate) wait() {
 	g.dispatching.Lock()
 	defer g.dispatching.Unlock()
 }
@@ -58,7 +61,8 @@ func (g *replyGate) pass() {
 type gatedConn struct {
 	net.Conn
 	gate *replyGate
-	// expiry ends the hold on the gate, unless Read stops it and does so itself.
+	// expiry releases the gate after its limit. Normally the next Read comes first, stops
+	// the timer and releases the gate itself.
 	expiry *time.Timer
 }
 

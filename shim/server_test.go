@@ -27,10 +27,8 @@ func dial(t *testing.T) (net.Conn, net.Listener) {
 	return conn, listener
 }
 
-// dialServer returns a function that calls a method of a new server.
-func dialServer(t *testing.T, gate *replyGate) func(method string) error {
-	server, err := newServer(gate, func() {})
-	require.NoError(t, err)
+// serve gives a server two methods, starts it, and returns a connection to it.
+func serve(t *testing.T, server *ttrpc.Server) net.Conn {
 	server.RegisterService("test", &ttrpc.ServiceDesc{Methods: map[string]ttrpc.Method{
 		"Succeed": func(context.Context, func(any) error) (any, error) { return &emptypb.Empty{}, nil },
 		"Fail": func(context.Context, func(any) error) (any, error) {
@@ -39,8 +37,16 @@ func dialServer(t *testing.T, gate *replyGate) func(method string) error {
 	}})
 	conn, listener := dial(t)
 	go func() { _ = server.Serve(t.Context(), listener) }()
-	client := ttrpc.NewClient(conn)
-	t.Cleanup(func() { _, _ = client.Close(), server.Close() })
+	t.Cleanup(func() { _ = server.Close() })
+	return conn
+}
+
+// dialServer returns a function that calls a method of a new server.
+func dialServer(t *testing.T, gate *replyGate) func(method string) error {
+	server, err := newServer(gate, func() {})
+	require.NoError(t, err)
+	client := ttrpc.NewClient(serve(t, server))
+	t.Cleanup(func() { _ = client.Close() })
 	return func(method string) error {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
@@ -48,15 +54,19 @@ func dialServer(t *testing.T, gate *replyGate) func(method string) error {
 	}
 }
 
-// ttrpc's reader answers unknown methods itself, and waits for its writer to take that answer.
-func TestKnownAndUnknownCallsMix(t *testing.T) {
+// ttrpc's reader answers an unknown method itself, and holds the gate until the writer has
+// taken that answer. A gate that stopped the writer would deadlock here.
+func TestKnownAndUnknownCallsDoNotDeadlock(t *testing.T) {
 	call := dialServer(t, &replyGate{limit: time.Hour})
 	var callers errgroup.Group
-	for method, expected := range map[string]codes.Code{"Succeed": codes.OK, "Fail": codes.NotFound, "Unknown": codes.Unimplemented} {
+	for _, c := range []struct {
+		method string
+		code   codes.Code
+	}{{"Succeed", codes.OK}, {"Fail", codes.NotFound}, {"Unknown", codes.Unimplemented}} {
 		callers.Go(func() error {
 			for range 1000 {
-				if code := status.Code(call(method)); code != expected {
-					return fmt.Errorf("%s gave %s", method, code)
+				if code := status.Code(call(c.method)); code != c.code {
+					return fmt.Errorf("%s gave %s", c.method, code)
 				}
 			}
 			return nil
@@ -65,8 +75,8 @@ func TestKnownAndUnknownCallsMix(t *testing.T) {
 	require.NoError(t, callers.Wait())
 }
 
-// midDispatch returns a connection whose reader has input in hand, as ttrpc's has before
-// it records a call.
+// midDispatch returns a connection whose reader has read some input and not yet asked for
+// more. ttrpc's reader is in that state until it has recorded a call.
 func midDispatch(t *testing.T, gate *replyGate) net.Conn {
 	far, listener := dial(t)
 	near, err := listener.Accept()
@@ -94,12 +104,14 @@ func TestRepliesWaitUntilTheReaderAsksForMore(t *testing.T) {
 	require.NoError(t, <-answered)
 }
 
-func TestAReaderThatIsStuckStopsNoReply(t *testing.T) {
+func TestAStuckReaderDelaysRepliesOnlyUntilTheLimit(t *testing.T) {
 	gate := &replyGate{limit: dispatchLimit}
-	conn, call := midDispatch(t, gate), dialServer(t, gate)
+	call, begun := dialServer(t, gate), time.Now()
+	conn := midDispatch(t, gate)
 	require.NoError(t, call("Succeed"))
+	require.GreaterOrEqual(t, time.Since(begun), dispatchLimit)
 
-	// When it comes back, it must not release the gate a second time.
+	// When the reader comes back, it must not release the gate a second time.
 	require.NoError(t, conn.Close())
 	_, err := conn.Read(make([]byte, 1))
 	require.ErrorIs(t, err, net.ErrClosed)
