@@ -40,7 +40,8 @@ spec:
           args:
             - --config-file=/etc/device-plugin/config.yaml
           env:
-            # The shim heeds this only in one of its trusted_namespaces.
+            # The shim grants this request only if it trusts the pod. See the
+            # trusted_namespaces setting.
             - name: NVIDIA_VISIBLE_DEVICES
               value: management.nvidia.com/gpu=all
           readinessProbe:
@@ -51,7 +52,7 @@ spec:
             requests:
               cpu: 10m
               memory: 64Mi
-          # It is root only because root owns kubelet's folders.
+          # The plugin runs as root only because root owns kubelet's folders.
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

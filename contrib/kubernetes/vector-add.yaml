@@ -1,4 +1,5 @@
-# Its log ends with "Test PASSED".
+# A pod that adds two vectors on one GPU. If the GPU works, the pod's log ends with "Test
+# PASSED".
 apiVersion: v1
 kind: Pod
 metadata:

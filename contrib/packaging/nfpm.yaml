@@ -1,4 +1,4 @@
-# pack.sh sets the variables.
+# Describes the .deb and the .rpm for nfpm. pack.sh sets the variables used here.
 name: containerd-shim-nvidia
 arch: ${ARCH}
 version: ${VERSION}

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Usage: NFPM=nfpm pack.sh STAGING OUTPUT VERSION OLDEST_GLIBC
-# Packs what `make install PREFIX=/usr` has put in the folder STAGING.
+# Builds the .deb, the .rpm, the tarball and their checksums in the folder OUTPUT, from
+# the files that `make install PREFIX=/usr` has put in the folder STAGING.
 set -eu
 export STAGING="$1" VERSION="$3"
 output=$2
@@ -16,4 +17,4 @@ done
 tar --create --gzip --owner=0 --group=0 --sort=name --directory "$STAGING/usr" \
 	--file "$output/containerd-shim-nvidia-$VERSION-linux-$ARCH.tar.gz" bin lib share
 (cd "$output" && sha256sum -- * >SHA256SUMS)
-echo "These need glibc $GLIBC or later."
+echo "These packages need glibc $GLIBC or later."

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installing enables nothing. An upgrade restarts those units that run.
+# Installing the package enables no unit. An upgrade restarts the units that are running.
 if [ -d /run/systemd/system ]; then
 	systemctl daemon-reload
 	systemctl try-restart nvshim-cdi.service nvshim-device-plugin.service

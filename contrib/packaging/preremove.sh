@@ -1,12 +1,14 @@
 #!/bin/sh
-# dpkg says "remove", and rpm how many versions will be left. Anything else is an upgrade.
+# When the package is being removed, dpkg passes "remove" and rpm passes 0, the number of
+# versions that will remain installed. Any other argument means an upgrade.
 case $1 in
 remove | 0)
 	if [ -d /run/systemd/system ]; then
 		systemctl disable --now nvshim-cdi.service nvshim-device-plugin.service
 	fi
-	# A handler without its shim would fail every pod that uses it.
-	nvshim uninstall || echo "Take the handler nvidia out of containerd's config by hand." >&2
+	# If the handler stayed in containerd's config without the shim, every pod that uses the
+	# handler would fail to start.
+	nvshim uninstall || echo "Remove the handler named nvidia from containerd's config by hand." >&2
 	;;
 esac
 exit 0

@@ -1,6 +1,6 @@
 #!/bin/sh
-# Prints a version that dpkg and rpm order by age: 1.2.3 at the tag v1.2.3, and
-# 1.2.3+git4.gabcdef0 four commits later.
+# Prints the version of the checkout, in a form that dpkg and rpm sort from older to newer.
+# The version is 1.2.3 at the tag v1.2.3, and 1.2.3+git4.gabcdef0 four commits later.
 set -eu
 commit=$(git rev-parse --short HEAD 2>/dev/null) || { echo 0.0.0+unknown; exit; }
 tag=$(git describe --tags --abbrev=0 --match 'v[0-9]*' 2>/dev/null) || tag=

@@ -1,4 +1,4 @@
-# The name under which `make image` packs it.
+# The plugin's image. The default is the name that `make image` gives it.
 image: localhost/nvshim-device-plugin:local
 imagePullSecrets: []
 
@@ -7,20 +7,23 @@ runtimeClass:
   handler: nvidia
   create: true
 
-# A config file in the format of NVIDIA's device plugin, without its version.
+# The content of the plugin's config file, in the format of NVIDIA's device plugin. Leave
+# out the key "version", which the chart adds.
 config: {}
-# Flags of `nvshim device-plugin`.
+# Additional flags for `nvshim device-plugin`.
 args: []
 
-# Needed on nodes whose accept_env_when_unprivileged setting is false.
+# Gives the plugin CAP_SYS_ADMIN, which it needs on nodes whose accept_env_when_unprivileged
+# setting is false.
 sysAdmin: false
 
 metrics:
-  # Serves /metrics on the pod's address. They name the pods that hold GPUs.
+  # Serves /metrics on the pod's IP address, and not only on localhost. The metrics reveal
+  # the names of the pods that hold GPUs.
   expose: false
 
-# The plugin's pod cannot start on a node without the runtime or a driver, so in
-# a mixed cluster select the GPU nodes here.
+# The plugin's pod cannot start on a node that lacks the runtime or the driver. If only some
+# nodes of the cluster have GPUs, select those nodes here.
 nodeSelector: {}
 tolerations:
   - key: nvidia.com/gpu
@@ -32,5 +35,6 @@ resources:
     cpu: 10m
     memory: 64Mi
 
-# kubelet's --root-dir. Device plugins meet it under /var/lib/kubelet regardless.
+# The value of kubelet's --root-dir, which locates the pod-resources socket. kubelet's
+# socket for device plugins is always under /var/lib/kubelet, whatever that flag says.
 kubeletRoot: /var/lib/kubelet

@@ -41,7 +41,8 @@ spec:
             - {{ quote . }}
             {{- end }}
           env:
-            # The shim heeds this only in one of its trusted_namespaces.
+            # The shim grants this request only if it trusts the pod. See the
+            # trusted_namespaces setting.
             - name: NVIDIA_VISIBLE_DEVICES
               value: management.nvidia.com/gpu=all
           {{- if .Values.metrics.expose }}
@@ -55,7 +56,7 @@ spec:
             timeoutSeconds: 6
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
-          # It is root only because root owns kubelet's folders.
+          # The plugin runs as root only because root owns kubelet's folders.
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
