@@ -1,5 +1,5 @@
-// Command demo runs a GPU container on a private containerd, and shows that it
-// gets one GPU and not another.
+// Command demo runs a GPU container on a private containerd, and shows that it can open the
+// GPU that it requested and no other.
 package main
 
 import (
@@ -83,22 +83,23 @@ func demo(programs node.Programs) error {
 		return err
 	}
 	own, foreign := fmt.Sprintf("%d:%d", simgpu.Major, granted), fmt.Sprintf("%d:%d", simgpu.Major, other)
-	verdicts, err := show(fmt.Sprintf("It may make device nodes, but the kernel opens only its own GPU (%s) for it, and no other (%s):", own, foreign),
-		inContainer("check", "mknod", own, foreign)...)
+	title := fmt.Sprintf("The container can create device nodes, but the kernel lets it open only its own GPU (%s), and not another (%s):", own, foreign)
+	verdicts, err := show(title, inContainer("check", "mknod", own, foreign)...)
 	if err != nil {
 		return err
 	}
 	if verdicts != own+": allowed\n"+foreign+": denied (EPERM)\n" {
-		return errors.New("the container's device access is not what it should be")
+		return errors.New("the container should be able to open its own GPU and no other, but the output above shows otherwise")
 	}
 	fmt.Printf("\nGPU 0 was granted and the other device denied, on %s.\n", kind)
 	return nil
 }
 
-// chooseGPUs says which GPUs the demo runs on, and sets the simulated ones up.
+// chooseGPUs prints whether the demo uses real or simulated GPUs. If the machine has no real
+// ones, it sets up the simulation.
 func chooseGPUs() (kind string, err error) {
 	if cards, _ := filepath.Glob("/proc/driver/nvidia/gpus/*"); len(cards) > 0 {
-		fmt.Print("Using this machine's REAL GPUs. The nvidia-uvm module is loaded if it is not yet.\n")
+		fmt.Print("Using this machine's REAL GPUs. The demo loads the nvidia-uvm module if it is not loaded yet.\n")
 		return "real GPUs", nil
 	}
 	fmt.Print("This machine has no NVIDIA GPU with a loaded driver, so the GPUs below are SIMULATED.\n" +
@@ -109,8 +110,8 @@ func chooseGPUs() (kind string, err error) {
 	return "simulated GPUs", errors.Join(simgpu.Boot(), simgpu.WrapRunc(node.Runc))
 }
 
-// pickMinors returns the minors of GPU 0 and of the next GPU. On a host with one
-// GPU, the second is the number that another would have.
+// pickMinors returns the minor numbers of GPU 0 and of the next GPU. On a host with only one
+// GPU, other is a minor that no GPU has.
 func pickMinors(listing string) (granted, other int, err error) {
 	var minors []int
 	for _, match := range regexp.MustCompile(`(?m)/dev/nvidia(\d+)$`).FindAllStringSubmatch(listing, 2) {

@@ -1,5 +1,6 @@
-// Command gputest checks the runtime on a host's real GPUs. It expects the
-// programs and the image in its own folder, as `make test-gpu` packs them.
+// Command gputest checks the runtime on a host's real GPUs. It expects to find the programs
+// and the image in the folder of its own executable, which is how `make test-gpu` packs
+// them.
 package main
 
 import (
@@ -17,20 +18,21 @@ import (
 	"nvshim/integration/internal/sandbox"
 )
 
-// exitNoGPU is neither success nor failure.
+// exitNoGPU is the exit status on a machine without a GPU, where the checks neither pass nor
+// fail.
 const exitNoGPU = 3
 
 func main() {
 	sandbox.Init()
 	var options gpucheck.Options
-	flag.StringVar(&options.Folder, "folder", "", "the folder with the programs and image.tar, if not this program's")
+	flag.StringVar(&options.Folder, "folder", "", "the folder with the programs and image.tar (default: the folder of this program)")
 	flag.StringVar(&options.Output, "output", "", "the folder for "+gpucheck.ReportFile+" and "+gpucheck.CaptureFile+" (default: a new temporary one)")
-	flag.BoolVar(&options.NoSandbox, "no-sandbox", false, "run containers directly on this machine; for throw-away machines, because it leaves files behind")
-	flag.DurationVar(&options.Limit, "limit", 7*time.Minute, "time limit of all steps together; cleaning up can take 40s more")
-	flag.DurationVar(&options.StepLimit, "step-limit", 40*time.Second, "time limit of one step; copying the driver gets twice as long, and PyTorch four times")
-	pack := flag.Bool("pack", false, "add the image and the helpers to the programs' folder, and check nothing")
-	packImage := flag.String("pack-image", "", "write the image's archive to this file, and check nothing")
-	phase := flag.String(gpucheck.PhaseFlag, "", "for this program's own use")
+	flag.BoolVar(&options.NoSandbox, "no-sandbox", false, "run containers without a sandbox; this leaves files behind, so use it only on a throw-away machine")
+	flag.DurationVar(&options.Limit, "limit", 7*time.Minute, "time limit for all steps together; cleaning up can take 40s more")
+	flag.DurationVar(&options.StepLimit, "step-limit", 40*time.Second, "time limit for one step; copying the driver gets twice this time, and PyTorch four times")
+	pack := flag.Bool("pack", false, "add the image and the helper programs to the programs' folder, instead of running the checks")
+	packImage := flag.String("pack-image", "", "write the image's archive to this file, instead of running the checks")
+	phase := flag.String(gpucheck.PhaseFlag, "", "internal: gputest passes this flag to its child processes")
 	flag.Parse()
 
 	// Catching SIGPIPE lets a phase clean up after its parent was killed.
@@ -78,7 +80,7 @@ func check(ctx context.Context, options gpucheck.Options) error {
 		}
 		options.Output = folder
 	}
-	fmt.Fprintf(os.Stderr, "The results go to %s. %s can be pasted in public; %s has serial numbers and the host's name.\n",
+	fmt.Fprintf(os.Stderr, "The results go to %s. You can share %s publicly, but %s contains serial numbers and the host's name.\n",
 		options.Output, gpucheck.ReportFile, gpucheck.CaptureFile)
 	return gpucheck.Run(ctx, options, os.Stdout)
 }

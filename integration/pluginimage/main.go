@@ -1,5 +1,6 @@
-// Command pluginimage packs the device plugin's OCI image from nvshim and this
-// machine's glibc. The driver is not in it: the shim adds the node's own.
+// Command pluginimage packs the device plugin's OCI image from nvshim and this machine's
+// glibc. The image contains no driver, because the shim adds the node's driver to the
+// plugin's container.
 package main
 
 import (
@@ -14,7 +15,7 @@ import (
 )
 
 func main() {
-	nvshim := flag.String("nvshim", "", "the built program")
+	nvshim := flag.String("nvshim", "", "the path of the nvshim binary to put in the image")
 	name := flag.String("name", "", "the image's name")
 	output := flag.String("output", "", "the archive to write")
 	flag.Parse()

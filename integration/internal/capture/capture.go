@@ -1,5 +1,5 @@
-// Package capture defines the archive in which gputest brings back the facts of a
-// GPU host. The archive is a gzipped tar file with these entries:
+// Package capture defines the archive in which gputest records the facts of a GPU host. The
+// archive is a gzipped tar file with these entries:
 //
 //	host.json               Host
 //	machine/                mounts, cgroups, the kernel's config and log, and the like
@@ -51,7 +51,8 @@ func (m Moment) NodesEntry() string {
 	return "nodes-" + string(m) + ".json"
 }
 
-// Capture is the content of an archive. What the archive lacks is zero.
+// Capture is the content of an archive. A field has its zero value if the archive lacks the
+// entry for it.
 type Capture struct {
 	Host          Host
 	Before, After Snapshot
@@ -74,8 +75,8 @@ type Host struct {
 	Architecture string `json:"architecture"`
 	Path         string `json:"path"`
 	LibraryPath  string `json:"libraryPath"`
-	// Simulated is set if the GPUs' entries in /proc are ordinary files, which no
-	// kernel module serves.
+	// Simulated is set if the GPUs' entries in /proc are ordinary files and do not come from
+	// a kernel module.
 	Simulated bool `json:"simulated"`
 }
 
@@ -130,7 +131,7 @@ type File struct {
 	ReadOnly bool   `json:"readOnly"`
 	// InLinkerCache is set if the host's linker cache lists this path.
 	InLinkerCache bool `json:"inLinkerCache"`
-	// Content is set for a manifest.
+	// Content is the file's text. It is set only for a manifest.
 	Content string `json:"content,omitempty"`
 }
 
@@ -171,7 +172,7 @@ type Call struct {
 // Verdict is the outcome of a Step.
 type Verdict string
 
-// Skip means that the step checked nothing.
+// The verdicts. Skip means that the step checked nothing.
 const (
 	Pass Verdict = "PASS"
 	Fail Verdict = "FAIL"

@@ -13,7 +13,8 @@ import (
 	"strings"
 )
 
-// Read loads the archive at path. An entry that was cut is not decoded.
+// Read loads the archive at path. An entry that was shortened to fit the archive is not
+// decoded.
 func Read(path string) (*Capture, error) {
 	c := &Capture{Entries: map[string][]byte{}}
 	err := c.unpack(path)

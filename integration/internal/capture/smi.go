@@ -11,12 +11,13 @@ import (
 // ParseGPUs reads.
 const GPUQuery = "--query-gpu=index,uuid,name,pci.bus_id,memory.total,compute_cap,persistence_mode,mig.mode.current"
 
-// GPU is a GPU as nvidia-smi describes it. What nvidia-smi does not know is zero.
+// GPU is a GPU as nvidia-smi describes it. A field has its zero value if nvidia-smi does not
+// report it.
 type GPU struct {
 	Index int    `json:"index"`
 	UUID  string `json:"uuid"`
 	Name  string `json:"name"`
-	// BusID is spelled as by nvidia-smi, for example 00000000:3B:00.0.
+	// BusID is in nvidia-smi's format, for example 00000000:3B:00.0.
 	BusID             string `json:"busID"`
 	MemoryMiB         uint64 `json:"memoryMiB"`
 	ComputeCapability string `json:"computeCapability"`
@@ -25,7 +26,7 @@ type GPU struct {
 	MIGEnabled        bool   `json:"migEnabled"`
 }
 
-// ParseGPUs parses the answer to GPUQuery, which starts with a header.
+// ParseGPUs parses nvidia-smi's output for GPUQuery. The first line must be the header.
 func ParseGPUs(text string) ([]GPU, error) {
 	reader := csv.NewReader(strings.NewReader(text))
 	reader.TrimLeadingSpace, reader.FieldsPerRecord = true, strings.Count(GPUQuery, ",")+1
@@ -36,7 +37,7 @@ func ParseGPUs(text string) ([]GPU, error) {
 	var gpus []GPU
 	for _, row := range rows[min(1, len(rows)):] {
 		for i, cell := range row {
-			// In place of a value, nvidia-smi prints a reason such as [N/A].
+			// For a value that is not available, nvidia-smi prints a reason such as [N/A].
 			if strings.HasPrefix(cell, "[") {
 				row[i] = ""
 			}

@@ -16,12 +16,14 @@ import (
 )
 
 const (
-	// MaxSize is a size in bytes that no archive reaches, however badly it compresses.
+	// MaxSize is the limit on an archive's size in bytes. An archive stays below it even if
+	// its content does not compress.
 	MaxSize = 16 << 20
-	// MaxEntrySize is the most that is kept of one entry.
+	// MaxEntrySize is the largest number of bytes that the archive keeps of one entry.
 	MaxEntrySize = 1 << 20
 
-	// The rest of MaxSize is for the list of cuts and for gzip's framing.
+	// budget is the space for the entries, in bytes. The rest of MaxSize is reserved for the
+	// list of cuts and for gzip's framing.
 	budget = MaxSize - 1<<20
 	// entryOverhead covers an entry's tar headers and padding, apart from its name.
 	entryOverhead = 2560
@@ -43,7 +45,8 @@ func (w *Writer) Add(name string, content []byte) {
 	w.entries[name] = content
 }
 
-// Save replaces the file at path atomically, and returns what did not fit.
+// Save replaces the file at path atomically, and returns the entries that it had to shorten
+// or leave out.
 func (w *Writer) Save(path string) ([]Cut, error) {
 	entries, cuts := w.fit()
 	list, err := json.MarshalIndent(cuts, "", "  ")
@@ -73,7 +76,8 @@ func (w *Writer) Save(path string) ([]Cut, error) {
 	return cuts, atomicwriter.WriteFile(path, buffer.Bytes(), 0o644)
 }
 
-// fit takes the smallest entries first, so that long logs cannot crowd out facts.
+// fit returns the entries that fit in the budget, and the cuts that this took. It adds the
+// smallest entries first, so that long logs cannot crowd out the host's facts.
 func (w *Writer) fit() (map[string][]byte, []Cut) {
 	names := slices.SortedFunc(maps.Keys(w.entries), func(a, b string) int {
 		return cmp.Or(cmp.Compare(len(w.entries[a]), len(w.entries[b])), strings.Compare(a, b))
@@ -81,19 +85,23 @@ func (w *Writer) fit() (map[string][]byte, []Cut) {
 	entries, cuts, room := map[string][]byte{}, []Cut{}, budget
 	for _, name := range names {
 		content := shorten(w.entries[name])
-		if cost := entryOverhead + len(name) + len(content); cost <= room {
+		cost := entryOverhead + len(name) + len(content)
+		if cost <= room {
 			room -= cost
 			entries[name] = content
 		}
 		kept, found := entries[name]
-		if size := len(w.entries[name]); (!found || len(kept) < size) && len(cuts) < maxCuts {
+		size := len(w.entries[name])
+		wasCut := !found || len(kept) < size
+		if wasCut && len(cuts) < maxCuts {
 			cuts = append(cuts, Cut{Name: name, Size: size, Kept: len(kept)})
 		}
 	}
 	return entries, cuts
 }
 
-// shorten keeps both ends, because a log tells most at its start and at its end.
+// shorten reduces content to MaxEntrySize by removing its middle, because the start and the
+// end of a log are its most useful parts.
 func shorten(content []byte) []byte {
 	if len(content) <= MaxEntrySize {
 		return content

@@ -12,7 +12,7 @@ import (
 	"nvshim/integration/internal/node"
 )
 
-// checkContainers runs the product, first by itself and then under containerd. The
+// checkContainers checks nvshim on its own, and then runs containers under containerd. The
 // slowest steps come last, in case time runs out.
 func checkContainers(r *runner) {
 	defer keepKernelLog(r.sender)
@@ -47,7 +47,9 @@ func checkContainers(r *runner) {
 	checkVariants(r, g, found, gpus[0])
 
 	other := found.other()
-	if undo, switched := obtainWithin(r, 2*r.job.StepLimit, fmt.Sprintf("%s: nvshim switches to this way", other), other.force); switched {
+	claim := fmt.Sprintf("%s: nvshim switches to this way of mounting the driver", other)
+	undo, switched := obtainWithin(r, 2*r.job.StepLimit, claim, other.force)
+	if switched {
 		checkGPU(r, g, fmt.Sprintf("GPU %d, %s", gpus[0].Index, other), gpus[0], gpus)
 		checkVariants(r, g, other, gpus[0])
 		undo()
@@ -59,7 +61,8 @@ func usable(listing capture.Listing) []capture.ListedGPU {
 	return slices.DeleteFunc(slices.Clone(listing.GPUs), func(gpu capture.ListedGPU) bool { return gpu.Fault != "" })
 }
 
-// deviceOf returns what to request in order to compute on the GPU.
+// deviceOf returns the UUID that a container must request to compute on the GPU. If the GPU
+// has MIG devices, that is the UUID of the first one.
 func deviceOf(gpu capture.ListedGPU) string {
 	if len(gpu.MIG) > 0 {
 		return gpu.MIG[0].UUID
@@ -67,12 +70,14 @@ func deviceOf(gpu capture.ListedGPU) string {
 	return gpu.UUID
 }
 
-// checkGPU checks a container with default settings.
+// checkGPU checks that a container with default settings can use the GPU, and cannot open
+// the other GPUs.
 func checkGPU(r *runner, g *rig, label string, gpu capture.ListedGPU, all []capture.ListedGPU) {
 	c := container{device: deviceOf(gpu)}
 	checkUse(r, g, label, c, gpu)
 	r.check(label+": the kernel allows it and denies the others", func(s *step) error {
-		// With one GPU, a number that no GPU has shows that the kernel checks.
+		// Always try the next minor too. On a host with one GPU, the denial of that unused
+		// minor shows that the kernel enforces the device cgroup.
 		others := []int{(gpu.Minor + 1) % 254}
 		for _, other := range all {
 			if other.Minor != gpu.Minor && !slices.Contains(others, other.Minor) {
@@ -93,7 +98,8 @@ func checkGPU(r *runner, g *rig, label string, gpu capture.ListedGPU, all []capt
 	})
 }
 
-// checkUse checks that the container can manage the GPU and compute on it.
+// checkUse checks that nvidia-smi in the container lists only this GPU, and that CUDA can
+// compute on it.
 func checkUse(r *runner, g *rig, label string, c container, gpu capture.ListedGPU) {
 	r.check(label+": nvidia-smi shows it alone", func(s *step) error {
 		output, err := g.run(s, c, "nvidia-smi", "-L")
@@ -111,7 +117,7 @@ func checkVariants(r *runner, g *rig, w way, gpu capture.ListedGPU) {
 	checkUse(r, g, fmt.Sprintf("%s, non-root", w), container{device: device, flags: []string{"--user", "1000:1000"}}, gpu)
 	checkUse(r, g, fmt.Sprintf("%s, read-only", w), container{device: device, flags: []string{"--read-only"}}, gpu)
 
-	// The file's name must not be that of one which the machine has.
+	// Use a unique name, so as not to overwrite one of the machine's CDI files.
 	cdiFile := "/var/run/cdi/" + g.namespace() + ".yaml"
 	r.check(fmt.Sprintf("%s, CDI: nvshim writes the spec", w), func(s *step) error {
 		s.atEnd(func() { _ = os.Remove(cdiFile) })
@@ -125,7 +131,8 @@ func checkVariants(r *runner, g *rig, w way, gpu capture.ListedGPU) {
 	checkUse(r, g, fmt.Sprintf("%s, CDI", w), container{flags: []string{"--device", "nvidia.com/gpu=" + device}}, gpu)
 
 	r.check(fmt.Sprintf("%s: the libraries are told not to create nodes", w), func(s *step) error {
-		// The rest of the output puts what the container sees into the capture.
+		// Only params is checked. The other output records in the capture what the container
+		// sees.
 		const survey = "ls -lR /dev/nvidia* /proc/driver " + injectedDir + "; cat /proc/self/mountinfo /proc/driver/nvidia/params; true"
 		output, err := g.run(s, container{device: device}, "sh", "-c", survey)
 		if err == nil && !strings.Contains(output, "\nModifyDeviceFiles: 0\n") {
@@ -137,7 +144,8 @@ func checkVariants(r *runner, g *rig, w way, gpu capture.ListedGPU) {
 	r.check(fmt.Sprintf("%s: the start is timed", w), func(s *step) error { return timeStarts(s, g, device) })
 }
 
-// timeStarts alternates between the two kinds, so that a change of load hits both.
+// timeStarts measures how long a container takes to run with a GPU and without one. It
+// alternates between the two, so that a change in the machine's load affects both.
 func timeStarts(s *step, g *rig, device string) error {
 	const rounds = 5
 	times := map[string][]time.Duration{}

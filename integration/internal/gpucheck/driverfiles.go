@@ -23,11 +23,12 @@ const (
 	maxManifestSize     = 64 << 10
 )
 
-// isDriverName tells the driver's files from others in a folder that they share.
+// isDriverName reports whether a file's name marks it as part of the driver. Folders such as
+// /usr/lib hold other files too.
 var isDriverName = regexp.MustCompile(`nvidia|^lib(cuda|cudadebugger|nvcuvid|nvoptix)\.so|^nvoptix\.bin$|^nv-fabricmanager$|^(gsp|ucodes).*\.bin$`).MatchString
 
-// driverSearch finds the driver's files by name. It shares nothing with the
-// product's search, so that it can show what the product misses.
+// driverSearch finds the driver's files by name. It shares no code with the product's
+// search, so that it can show what the product misses.
 type driverSearch struct {
 	files  map[string]capture.File
 	cached map[string]bool
@@ -53,7 +54,7 @@ func captureDriverFiles(s *step) ([]capture.File, error) {
 	for _, folder := range slices.Compact(folders) {
 		entries, _ := os.ReadDir(folder)
 		for _, entry := range entries {
-			// NVIDIA's profilers, which are thousands of files, are installed in /opt/nvidia.
+			// Skip /opt/nvidia, where NVIDIA's profilers install thousands of files.
 			path := filepath.Join(folder, entry.Name())
 			if filepath.IsAbs(path) && isDriverName(entry.Name()) && path != "/opt/nvidia" && entry.Name() != filepath.Base(node.Shim) {
 				search.add(path)
@@ -70,7 +71,8 @@ func captureDriverFiles(s *step) ([]capture.File, error) {
 	return files, keepJSON(s, capture.DriverFilesEntry, files)
 }
 
-// linkerCache returns the paths in the host's cache, or none if it has no ldconfig.
+// linkerCache returns the library paths in the host's linker cache, or none if the host has
+// no ldconfig.
 func linkerCache(s *step) []string {
 	program, err := exec.LookPath("ldconfig")
 	if err != nil {
@@ -86,7 +88,7 @@ func linkerCache(s *step) []string {
 	return paths
 }
 
-// resolveFolder follows the links in all of path but its last element.
+// resolveFolder resolves the symbolic links in every element of path except the last.
 func resolveFolder(path string) string {
 	folder, err := filepath.EvalSymlinks(filepath.Dir(path))
 	if err != nil {
@@ -95,11 +97,13 @@ func resolveFolder(path string) string {
 	return filepath.Join(folder, filepath.Base(path))
 }
 
-// add lists a file, what a link leads to, and all that a folder holds.
+// add records the file at path. It also records the target of a link, and the contents of a
+// folder.
 func (d driverSearch) add(path string) {
 	path = resolveFolder(path)
 	var stat unix.Stat_t
-	if _, seen := d.files[path]; seen || unix.Lstat(path, &stat) != nil {
+	_, seen := d.files[path]
+	if seen || unix.Lstat(path, &stat) != nil {
 		return
 	}
 	file := capture.File{Path: path, Access: accessOf(stat), Size: stat.Size, InLinkerCache: d.cached[path]}
@@ -109,7 +113,9 @@ func (d driverSearch) add(path string) {
 	case unix.S_IFREG:
 		file.Type = capture.Regular
 		file.SONAME, file.ELFClass = readELF(path)
-		if extension := filepath.Ext(path); (extension == ".json" || extension == ".icd") && stat.Size <= maxManifestSize {
+		extension := filepath.Ext(path)
+		isManifest := extension == ".json" || extension == ".icd"
+		if isManifest && stat.Size <= maxManifestSize {
 			content, _ := os.ReadFile(path)
 			file.Content = string(content)
 		}
@@ -120,8 +126,10 @@ func (d driverSearch) add(path string) {
 		if !filepath.IsAbs(target) {
 			target = filepath.Join(filepath.Dir(path), target)
 		}
-		// A link to a folder that is not the driver's could lead to the whole system.
-		if info, err := os.Stat(target); err == nil && (!info.IsDir() || isDriverName(target)) {
+		// Follow a link to a folder only if that folder is the driver's. Otherwise the
+		// search could end up listing the whole system.
+		info, err := os.Stat(target)
+		if err == nil && (!info.IsDir() || isDriverName(target)) {
 			next = []string{target}
 		}
 	case unix.S_IFDIR:

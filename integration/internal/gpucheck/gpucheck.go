@@ -1,6 +1,5 @@
-// Package gpucheck checks that containers work with the host's GPUs. It writes a
-// report for a bug, and a capture of the host's facts. It only reads the GPUs'
-// settings.
+// Package gpucheck checks that containers work with the host's GPUs. It writes a report that
+// can be attached to a bug, and a capture of the host's facts. It changes no GPU setting.
 //
 // A faulty driver can leave a thread stuck in the kernel, and a process with such
 // a thread cannot even exit. So the process that writes the results never touches
@@ -24,11 +23,11 @@ import (
 	"nvshim/integration/internal/sandbox"
 )
 
-// PhaseFlag is the flag of the calling program whose value must be passed to
-// RunPhase.
+// PhaseFlag names the flag with which Run re-executes the program. The program must define
+// this flag, and pass its value to RunPhase.
 const PhaseFlag = "phase"
 
-// ErrNoGPU means that the capture was written, and that nothing could be checked.
+// ErrNoGPU means that the machine has no GPU to check. The capture was still written.
 var ErrNoGPU = errors.New("this machine has no NVIDIA GPU with a loaded driver")
 
 // stopGrace is how long a phase gets to clean up after it was told to stop.
@@ -36,12 +35,13 @@ const stopGrace = 20 * time.Second
 
 // Options say what to run, where, and for how long.
 type Options struct {
-	// Folder is the absolute path of the programs and of what Pack wrote.
+	// Folder is the absolute path of the folder with the programs and the files that Pack
+	// wrote.
 	Folder string
 	// Output is the folder for the report and the capture.
 	Output    string
 	NoSandbox bool
-	// Limit is for the whole run. StepLimit is for one ordinary step.
+	// Limit is the time limit for the whole run, and StepLimit for one ordinary step.
 	Limit, StepLimit time.Duration
 }
 
@@ -60,18 +60,20 @@ type job struct {
 	StepLimit time.Duration
 	Deadline  time.Time
 	Sandboxed bool
-	// Findings are those of the host phase.
+	// Findings are the results of the host phase, for use in the container phase.
 	Findings findings
 }
 
-// Run runs all checks, and prints the report as it grows. It fails if a check does.
+// Run runs all checks, and prints the report as it grows. It returns an error if any check
+// fails.
 func Run(ctx context.Context, options Options, out io.Writer) error {
 	r, err := newResults(options.Output, out)
 	if err != nil {
 		return err
 	}
 	j := job{Phase: hostPhase, Folder: options.Folder, StepLimit: options.StepLimit, Deadline: time.Now().Add(options.Limit)}
-	// A phase keeps to the deadline by itself, unless it is stuck.
+	// A phase stops by itself at j.Deadline. This later deadline is for a phase that is
+	// stuck.
 	ctx, cancel := context.WithDeadline(ctx, j.Deadline.Add(stopGrace))
 	defer cancel()
 
@@ -83,13 +85,13 @@ func Run(ctx context.Context, options Options, out io.Writer) error {
 	case ctx.Err() != nil || time.Now().After(j.Deadline):
 		r.record(capture.Step{Claim: "containers are checked", Verdict: capture.Fail, Detail: "the run was cut short"}, nil)
 	case options.NoSandbox:
-		r.print("\nWithout a sandbox, which is for throw-away machines: files may be left in /dev, /etc, /run and /var/lib.")
+		r.print("\nRunning without a sandbox. This mode is meant for throw-away machines, because files may be left in /dev, /etc, /run and /var/lib.")
 		r.supervise(ctx, "the checks of containers run to their end", j, runChild)
 	default:
 		r.print("\nIn a sandbox:")
 		began := r.supervise(ctx, "the sandbox is built, and the checks in it run to their end", j, j.runInSandbox)
 		if !began {
-			r.print("No container was started. On a throw-away machine, --no-sandbox goes on without the sandbox.")
+			r.print("No container was started. On a throw-away machine, you can pass --no-sandbox to run the containers without the sandbox.")
 		}
 	}
 	if err := r.close(r.summary()); err != nil {
@@ -125,7 +127,7 @@ func RunPhase(ctx context.Context, encodedJob string, out io.Writer) error {
 	return nil
 }
 
-// launcher runs this program again with args, and stops it when ctx ends.
+// launcher re-executes this program with args, and stops the child when ctx ends.
 type launcher func(ctx context.Context, args []string, output io.Writer) error
 
 func runChild(ctx context.Context, args []string, output io.Writer) error {

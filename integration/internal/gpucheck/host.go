@@ -14,8 +14,8 @@ import (
 	"nvshim/integration/internal/sandbox"
 )
 
-// checkHost captures the host's facts, and runs the controls that need nothing of
-// ours. If those fail, the same failure in a container is not the runtime's fault.
+// checkHost captures the host's facts, and checks the GPUs without using the product. If one
+// of those checks fails, the same failure in a container is not the runtime's fault.
 func checkHost(r *runner) {
 	simulated, _ := obtain(r, "the machine's facts are captured", captureMachine)
 	if simulated {
@@ -35,11 +35,13 @@ func checkHost(r *runner) {
 	env := driverEnv(files)
 	smi := findSMI(files)
 	r.check("host: nvidia-smi -q answers", func(s *step) error { return captureQuery(s, env, smi) })
-	if after, passed := obtain(r, "the kernel's view is captured after the first NVML call", snapshot(capture.After)); passed {
+	after, passed := obtain(r, "the kernel's view is captured after the first NVML call", snapshot(capture.After))
+	if passed {
 		nodes = after
 	}
 	gpus, _ := obtain(r, "host: nvidia-smi lists GPUs", func(s *step) ([]capture.GPU, error) { return captureGPUs(s, env, smi) })
-	// nvidia-smi may have loaded the module, so only now is the answer certain.
+	// nvidia-smi may have loaded the module, so only now is it certain whether the machine
+	// has a GPU.
 	f.NoGPU = len(cards()) == 0 && len(gpus) == 0
 	if f.NoGPU {
 		return
@@ -57,7 +59,8 @@ func checkHost(r *runner) {
 		f.Nodes = append(f.Nodes, node.Path)
 	}
 	f.Mounts = sandbox.MountsOf(slices.Concat(f.DriverFiles, f.PyTorch.Paths))
-	// The product reads more of these than the driver's files, and some are links.
+	// Share these folders whole. The product reads other files in them besides the driver's,
+	// and some of the folders are links.
 	for _, root := range []string{containerDriverRoot, "/run/opengl-driver", "/run/current-system", "/nix/store"} {
 		if _, err := os.Stat(root); err == nil {
 			f.Mounts = append(f.Mounts, root)
@@ -67,8 +70,8 @@ func checkHost(r *runner) {
 	f.Mounts = slices.Compact(f.Mounts)
 }
 
-// driverEnv lets a program on the host load a driver that the linker cache does not
-// list. Such hosts set LD_LIBRARY_PATH, but sudo drops it.
+// driverEnv returns variables that let a program on the host load the driver even if the
+// linker cache does not list it. Such hosts set LD_LIBRARY_PATH, but sudo drops it.
 func driverEnv(files []capture.File) []string {
 	folders := filepath.SplitList(os.Getenv("LD_LIBRARY_PATH"))
 	nvml := slices.DeleteFunc(slices.Clone(files), func(f capture.File) bool { return filepath.Base(f.Path) != "libnvidia-ml.so.1" })
@@ -128,7 +131,8 @@ func captureGPUs(s *step, env []string, smi string) ([]capture.GPU, error) {
 	return gpus, keepJSON(s, capture.GPUsEntry, gpus)
 }
 
-// verifySums takes the outcome of vectoradd.
+// verifySums takes the output and the error of vectoradd, and returns an error unless the
+// program confirmed its sums.
 func verifySums(output string, err error) error {
 	if err == nil && !strings.Contains(output, "sums are right") {
 		return fmt.Errorf("vectoradd printed %q", output)

@@ -31,7 +31,7 @@ func glob(patterns ...string) []string {
 	return paths
 }
 
-// keepFiles copies into the capture's folder the files that match the patterns.
+// keepFiles copies the files that match the patterns into the given folder of the capture.
 func (s *step) keepFiles(folder string, patterns ...string) {
 	for _, path := range glob(patterns...) {
 		content, err := os.ReadFile(path)
@@ -54,9 +54,11 @@ func captureMachine(s *step) (simulated bool, err error) {
 	s.keepFiles("machine", "/proc/version", "/proc/cmdline", "/proc/filesystems", "/proc/cgroups", "/proc/config.gz", "/boot/config-"+host.Kernel,
 		"/proc/self/mountinfo", "/proc/self/cgroup", "/proc/self/status", "/sys/fs/cgroup/cgroup.controllers", "/sys/fs/cgroup/cgroup.subtree_control",
 		"/etc/os-release", "/etc/ld.so.conf", "/etc/ld.so.conf.d/*", "/etc/ld.so.preload", "/sys/module/firmware_class/parameters/path")
-	// These show a GPU whose driver is not loaded too.
+	// The PCI uevent files show a GPU even if its driver is not loaded.
 	for _, vendor := range glob(pciDevices + "/*/vendor") {
-		if id, _ := os.ReadFile(vendor); strings.TrimSpace(string(id)) == "0x10de" {
+		const nvidiaVendorID = "0x10de"
+		id, _ := os.ReadFile(vendor)
+		if strings.TrimSpace(string(id)) == nvidiaVendorID {
 			s.keepFiles("machine", filepath.Dir(vendor)+"/uevent")
 		}
 	}
@@ -90,16 +92,17 @@ func describeCgroups() string {
 	return "no cgroups mounted"
 }
 
-// safeToRead lists the driver's files that only print state. It leaves out, among
-// others, exercise_error_forwarding, which acts when it is closed, and numa_status
-// and unbindLock, which wait for a GPU's lock where no signal reaches them.
+// safeToRead reports whether a driver file in /proc is known to do nothing but print state.
+// Some are not safe. For example, exercise_error_forwarding has an effect when it is closed,
+// and reading numa_status or unbindLock waits uninterruptibly for a GPU's lock.
 func safeToRead(path string) bool {
 	name := filepath.Base(path)
 	return slices.Contains([]string{"version", "params", "registry", "information", "power", "permissions"}, name) || strings.HasSuffix(name, "-minors") ||
 		slices.ContainsFunc([]string{"/capabilities/", "/warnings/", "/patches/"}, func(folder string) bool { return strings.Contains(path, folder) })
 }
 
-// snapshot returns a step that copies what the kernel shows of the driver.
+// snapshot returns a step that copies the driver's files in /proc and /sys, and a list of
+// its device nodes, into the capture.
 func snapshot(moment capture.Moment) func(*step) ([]capture.Node, error) {
 	return func(s *step) ([]capture.Node, error) {
 		folder := string(moment)
@@ -128,8 +131,10 @@ func snapshot(moment capture.Moment) func(*step) ([]capture.Node, error) {
 				return nil
 			}))
 		}
-		if version, err := os.ReadFile("/proc/driver/nvidia/version"); err == nil && moment == capture.Before {
-			// What follows the version names the machine that built the module.
+		version, err := os.ReadFile("/proc/driver/nvidia/version")
+		if err == nil && moment == capture.Before {
+			// Report the line only up to the version, because the rest names the machine
+			// that built the module.
 			s.tell(versionLine.FindString(string(version)))
 		}
 		return nodes, errors.Join(errs...)
@@ -153,7 +158,8 @@ func accessOf(stat unix.Stat_t) capture.Access {
 	return capture.Access{Mode: stat.Mode &^ unix.S_IFMT, UID: stat.Uid, GID: stat.Gid}
 }
 
-// keepKernelLog keeps the lines that concern the driver and containers' roots.
+// keepKernelLog copies into the capture the kernel's messages about the driver and about
+// overlayfs, which provides the containers' root filesystems.
 func keepKernelLog(s *sender) {
 	log := make([]byte, capture.MaxEntrySize)
 	length, err := unix.Klogctl(unix.SYSLOG_ACTION_READ_ALL, log)

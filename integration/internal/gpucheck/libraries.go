@@ -13,8 +13,8 @@ import (
 // injectedDir is where a container sees the driver.
 const injectedDir = "/usr/lib/nvidia-host"
 
-// loadLibraries loads each library in a process of its own, by the name that its
-// file on the host declares.
+// loadLibraries loads each driver library in a container, each in a separate process. It
+// loads a library by the SONAME of its file on the host.
 func loadLibraries(s *step, g *rig, device string) error {
 	c := container{device: device}
 	output, err := g.run(s, c, "sh", "-c", `cd `+injectedDir+`/lib && for file in *; do [ -L "$file" ] || echo "$file"; done`)
@@ -40,7 +40,7 @@ func loadLibraries(s *step, g *rig, device string) error {
 	loads := sortLoads(output)
 	s.tell(fmt.Sprintf("%d of %d loaded", loads.loaded, len(names)))
 	if len(loads.unmet) > 0 {
-		s.tell("not tried in full, because the image lacks what they need: " + strings.Join(loads.unmet, ", "))
+		s.tell("not loaded, because they depend on a library that the image lacks: " + strings.Join(loads.unmet, ", "))
 	}
 	if len(loads.failures) > 0 || loads.loaded == 0 {
 		return errors.New("failed to load:\n" + strings.Join(loads.failures, "\n"))
@@ -50,14 +50,16 @@ func loadLibraries(s *step, g *rig, device string) error {
 
 type loadResults struct {
 	loaded int
-	// unmet lists the libraries that need one which is not the driver's to supply.
+	// unmet lists the libraries that failed to load only because a dependency outside the
+	// driver is missing.
 	unmet    []string
 	failures []string
 }
 
 var missingLibrary = regexp.MustCompile(`^(\S+): cannot open shared object file`)
 
-// sortLoads takes a line "name status message" for each library.
+// sortLoads classifies the results of loading the libraries. The output has one line "name
+// status message" for each library.
 func sortLoads(output string) loadResults {
 	var results loadResults
 	for line := range strings.Lines(output) {

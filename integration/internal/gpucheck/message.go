@@ -31,12 +31,14 @@ type findings struct {
 	// DriverFiles are the paths of the driver's regular files and links.
 	DriverFiles []string
 	Nodes       []string
-	// Mounts must be shared for a sandbox to show the driver and PyTorch.
+	// Mounts are the host's mounts that the sandbox must share to see the driver and
+	// PyTorch.
 	Mounts  []string
 	PyTorch pyTorch
 }
 
-// sender is safe for concurrent use, because a step that was given up may go on.
+// sender writes a phase's messages to the parent. It is safe for concurrent use, because a
+// step that was abandoned at its time limit may still be running.
 type sender struct {
 	mu      sync.Mutex
 	encoder *json.Encoder

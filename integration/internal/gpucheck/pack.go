@@ -31,8 +31,8 @@ var (
 	tracerSource string
 )
 
-// Pack adds to a folder with nvshim all that Run needs besides the programs. It
-// needs gcc, which Run does not.
+// Pack adds the image, vectoradd and the NVML tracer to folder, which must already contain
+// nvshim. Pack needs gcc, but Run does not.
 func Pack(folder string) error {
 	return errors.Join(
 		PackImage(filepath.Join(folder, imageFile)),
@@ -57,8 +57,7 @@ func PackImage(archive string) error {
 	return packed.WriteArchive(archive, imageName)
 }
 
-// compileTracer builds a library that defines each NVML function that program
-// leaves to the dynamic linker.
+// compileTracer builds a library that wraps each NVML function that program imports.
 func compileTracer(library, program string) error {
 	file, err := elf.Open(program)
 	if err != nil {

@@ -90,8 +90,8 @@ func newTrace(s *step, g *rig, entry string) (trace, error) {
 	return trace{env: []string{"LD_PRELOAD=" + library, "NVML_TRACE_FILE=" + file}, file: file, entry: entry}, nil
 }
 
-// keep puts the calls into the capture, and names those that did not succeed. Such
-// a call is no failure in itself, since most GPUs lack some feature.
+// keep puts the calls into the capture, and lists in the report those that returned an
+// error. Such a call does not fail the step, because most GPUs lack some feature.
 func (t trace) keep(s *step) error {
 	content, err := os.ReadFile(t.file)
 	if err != nil {
@@ -107,7 +107,8 @@ func (t trace) keep(s *step) error {
 	s.keep(t.entry, content)
 	var refused []string
 	for _, call := range calls {
-		if text := fmt.Sprintf("%s returned %d", call.Symbol, call.Code); call.Code != 0 && !slices.Contains(refused, text) {
+		text := fmt.Sprintf("%s returned %d", call.Symbol, call.Code)
+		if call.Code != 0 && !slices.Contains(refused, text) {
 			refused = append(refused, text)
 		}
 	}

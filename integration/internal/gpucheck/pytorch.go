@@ -23,14 +23,15 @@ var (
 	productSource string
 )
 
-// pyTorch is the host's installation of PyTorch. Its zero value means none.
+// pyTorch is the host's installation of PyTorch. The zero value means that the host has
+// none.
 type pyTorch struct {
 	Python string
 	// Paths are the files and folders that Python needs.
 	Paths []string
-	// Mounts are those that hold Paths, apart from the root filesystem.
+	// Mounts are the mounts that hold Paths, apart from the root filesystem.
 	Mounts []string
-	// LibraryPath is the host's LD_LIBRARY_PATH, split.
+	// LibraryPath is the host's LD_LIBRARY_PATH, split into folders.
 	LibraryPath []string
 }
 
@@ -63,7 +64,8 @@ func checkPyTorch(r *runner, g *rig, device string) {
 		if err != nil {
 			return err
 		}
-		// The container has to find the driver without the host's help.
+		// Remove the host's driver folders from the path, so that the container has to use
+		// the injected driver.
 		libraryPath := slices.DeleteFunc(slices.Clone(torch.LibraryPath), func(folder string) bool {
 			resolved, _ := filepath.EvalSymlinks(folder)
 			return slices.Contains(driverFolders, resolved)
@@ -97,12 +99,13 @@ func verifyProduct(s *step, output string, err error) error {
 	}
 	s.tell(output)
 	if !strings.Contains(output, "the product is right") {
-		return errors.New("the script did not confirm the product")
+		return errors.New("the script did not confirm that the matrix product is right")
 	}
 	return nil
 }
 
-// overlayHost returns a root that shows the host's files and takes all writes in dir.
+// overlayHost mounts an overlay of the host's files, and returns its path for use as a
+// container's root. All writes to the overlay are stored in dir.
 func overlayHost(s *step, dir string) (root string, err error) {
 	root = dir + "/root"
 	lower := "/"
@@ -121,7 +124,8 @@ func overlayHost(s *step, dir string) (root string, err error) {
 		return err
 	}
 	err = overlay(lower, root)
-	if separate, _ := mountinfo.Mounted("/usr"); separate && err == nil {
+	usrIsSeparate, _ := mountinfo.Mounted("/usr")
+	if usrIsSeparate && err == nil {
 		err = overlay("/usr", root+"/usr")
 	}
 	return root, err

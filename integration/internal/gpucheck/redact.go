@@ -6,14 +6,14 @@ import (
 )
 
 var (
-	// A UUID identifies a board as well as its serial number does. Its first group
-	// is enough to tell the GPUs of one report apart.
+	// A full UUID identifies a GPU just as a serial number does. The UUID's first group of
+	// digits is enough to tell the GPUs of one report apart.
 	uuidPattern = regexp.MustCompile(`\b((?:GPU|MIG)-[0-9a-f]{8})(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}`)
 	// serialPattern matches the lines of `nvidia-smi -q` that identify hardware.
 	serialPattern = regexp.MustCompile(`((?:Serial Number|PDI|GUID) *: *)(\w{6,})`)
 )
 
-// redactor takes out of a report what identifies the machine.
+// redactor removes from a report the text that identifies the machine.
 type redactor struct {
 	secrets []*regexp.Regexp
 }
@@ -30,7 +30,8 @@ func (r *redactor) hideHost(name string) {
 	r.hide(short)
 }
 
-// hideSerials takes the output of `nvidia-smi -q`.
+// hideSerials makes redact hide the serial numbers in query, which is the output of
+// `nvidia-smi -q`.
 func (r *redactor) hideSerials(query string) {
 	for _, match := range serialPattern.FindAllStringSubmatch(query, -1) {
 		r.hide(match[2])

@@ -35,7 +35,8 @@ type results struct {
 	archive  capture.Writer
 	steps    []capture.Step
 	findings findings
-	// reportErr is the first failure to write the report, which ends no check.
+	// reportErr is the first error in writing the report. The checks continue after such an
+	// error.
 	reportErr error
 }
 
@@ -51,7 +52,8 @@ func newResults(folder string, out io.Writer) (*results, error) {
 	if name, err := os.Hostname(); err == nil {
 		r.redactor.hideHost(name)
 	}
-	// Saving now finds a bad folder early, and replaces an earlier run's capture.
+	// Saving now detects an unusable output folder early, and replaces an earlier run's
+	// capture.
 	if _, err := r.save(); err != nil {
 		return nil, errors.Join(err, report.Close())
 	}
@@ -75,8 +77,8 @@ func (r *results) save() ([]capture.Cut, error) {
 	return r.archive.Save(filepath.Join(r.folder, CaptureFile))
 }
 
-// supervise runs a phase, and records a failure of the claim if the phase does not
-// end well. It reports whether the phase got as far as sending a message.
+// supervise runs a phase, and records claim as a failed step if the phase ends with an error
+// or is stuck. It reports whether the phase got as far as sending a message.
 func (r *results) supervise(ctx context.Context, claim string, j job, launch launcher) (began bool) {
 	start := time.Now()
 	reader, writer := io.Pipe()
@@ -89,10 +91,11 @@ func (r *results) supervise(ctx context.Context, claim string, j job, launch lau
 	}()
 	defer context.AfterFunc(ctx, func() {
 		time.Sleep(stopGrace)
-		writer.CloseWithError(errors.New("the phase is stuck, and was left behind"))
+		writer.CloseWithError(errors.New("the phase is stuck, so it was abandoned and may still be running"))
 	})()
 
-	// A crash, or a sandbox that cannot be built, prints plain text.
+	// text collects the lines that are not messages. The child prints such lines if it
+	// crashes or cannot build its sandbox.
 	var text []byte
 	for lines := bufio.NewReader(reader); ; {
 		line, err := lines.ReadBytes('\n')

@@ -20,10 +20,10 @@ import (
 	"nvshim/integration/internal/shell"
 )
 
-// rig is a private containerd with the image. It installs nothing, and shares no
-// config, socket or namespace with a containerd that the machine may have.
+// rig is a private containerd into which the test image is imported. It installs nothing,
+// and shares no config, socket or namespace with a containerd that the machine may have.
 type rig struct {
-	// dir holds all of its files, on a tmpfs.
+	// dir is a tmpfs that holds all of the rig's files.
 	dir         string
 	snapshotter string
 	// privileged is set if the host's settings may demand CAP_SYS_ADMIN for a request.
@@ -31,13 +31,15 @@ type rig struct {
 	containers atomic.Int64
 }
 
-// namespace also names the containers' parent cgroup and runc's state folder.
+// namespace returns the rig's containerd namespace, which also names the containers' parent
+// cgroup and runc's state folder.
 func (g *rig) namespace() string {
 	return filepath.Base(g.dir)
 }
 
-// prepareEnvironment puts our programs first, and drops what a containerd that was
-// started at boot would not inherit.
+// prepareEnvironment puts the packed programs first on PATH, and unsets the variables that a
+// containerd started at boot would not have. It then runs the programs to report their
+// versions.
 func prepareEnvironment(s *step) error {
 	err := errors.Join(
 		os.Setenv("PATH", s.job.Folder+":"+os.Getenv("PATH")),
@@ -53,7 +55,8 @@ func prepareEnvironment(s *step) error {
 	return err
 }
 
-// mount mounts on dir until the returned function is called, or the phase ends.
+// mount mounts a filesystem of the given kind on dir. The mount lasts until unmount is
+// called or the phase ends.
 func (r *runner) mount(kind, dir string, flags uintptr, data string) (unmount func(), err error) {
 	if err := sandbox.Mount(kind, dir, kind, flags, data); err != nil {
 		return func() {}, err
@@ -68,8 +71,8 @@ func (r *runner) mount(kind, dir string, flags uintptr, data string) (unmount fu
 	return unmount, nil
 }
 
-// newRig makes the rig's folder. A tmpfs can hold an overlay's upper layer and
-// programs, which the machine's /tmp may not.
+// newRig makes the rig's folder. The folder is a tmpfs, because it must hold executable
+// programs and an overlay's upper layer, and the machine's /tmp may allow neither.
 func newRig(s *step) (*rig, error) {
 	dir, err := os.MkdirTemp("/run", "gputest-")
 	if err != nil {
@@ -81,7 +84,7 @@ func newRig(s *step) (*rig, error) {
 	}
 	g := &rig{dir: dir, privileged: len(glob(settingsDir+"/config.toml", "/etc/nvidia-container-runtime/config.toml")) > 0}
 	if g.privileged {
-		s.tell("The host has settings of its own, so containers get CAP_SYS_ADMIN in case those demand it.")
+		s.tell("The host has a settings file, so containers get CAP_SYS_ADMIN in case its settings require that for a GPU request.")
 	}
 	if !hasCgroups() {
 		s.tell("No cgroups are mounted, so cgroup v2 is mounted for this run.")
@@ -105,7 +108,8 @@ func (g *rig) startContainerd(s *step) error {
 	return nil
 }
 
-// removeContainers ends those whose ctr was killed at a time limit.
+// removeContainers ends the containers that are still running because their ctr was killed
+// at a time limit.
 func (g *rig) removeContainers() {
 	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 	defer cancel()
@@ -125,7 +129,8 @@ func (g *rig) ctrArgs(args ...string) []string {
 	return append([]string{"--address", node.PlacesIn(g.dir).Address, "--namespace", g.namespace()}, args...)
 }
 
-// importImage returns the snapshotter that works here.
+// importImage imports the image with the first snapshotter that works on this machine, and
+// returns that snapshotter's name.
 func (g *rig) importImage(s *step) (snapshotter string, err error) {
 	for _, snapshotter = range []string{"overlayfs", "native"} {
 		_, err = s.run("ctr", g.ctrArgs("images", "import", "--local", "--snapshotter", snapshotter, filepath.Join(s.job.Folder, imageFile))...)
@@ -141,14 +146,15 @@ func (g *rig) importImage(s *step) (snapshotter string, err error) {
 type container struct {
 	// device is the value of NVIDIA_VISIBLE_DEVICES.
 	device string
-	// flags are those of `ctr run`.
+	// flags are additional flags for `ctr run`.
 	flags []string
 	// root is a folder to use in place of the image.
 	root string
 }
 
-// specKeeper stands in for runc. containerd removes a bundle when its container
-// ends or fails to start, so the spec has to be copied on its way to runc.
+// specKeeper is a wrapper around runc that saves the bundle's JSON files. containerd removes
+// a bundle when its container ends or fails to start, so the spec has to be copied on its
+// way to runc.
 const specKeeper = `#!/bin/sh
 for argument; do
 	if [ "$previous" = --bundle ]; then cp "$argument"/*.json "${0%/*}"; fi

@@ -33,7 +33,8 @@ type runner struct {
 	// afterStep, if set, runs before each step's verdict is sent.
 	afterStep func()
 
-	// mu guards undos, to which a step that was given up may still add.
+	// mu guards undos, because a step that was abandoned at its time limit may still add to
+	// the list.
 	mu    sync.Mutex
 	undos []func()
 }
@@ -57,7 +58,8 @@ func (r *runner) checkWithin(limit time.Duration, claim string, body func(*step)
 	return passed
 }
 
-// obtain is check for a step that yields a value. A step that fails may yield one too.
+// obtain is like check, for a step that returns a value. The value is passed on even if the
+// step fails.
 func obtain[T any](r *runner, claim string, body func(*step) (T, error)) (value T, passed bool) {
 	return obtainWithin(r, r.job.StepLimit, claim, body)
 }
@@ -85,7 +87,8 @@ func obtainWithin[T any](r *runner, limit time.Duration, claim string, body func
 	return value, err == nil
 }
 
-// await leaves body behind if it is stuck where no signal reaches it.
+// await runs body and waits for its result. If body has not returned within killGrace after
+// the step's time limit, as in an uninterruptible system call, await abandons it.
 func await[T any](s *step, body func(*step) (T, error)) (T, error) {
 	type outcome struct {
 		value T
@@ -138,15 +141,15 @@ func (s *step) tell(text string) {
 	_, _ = fmt.Fprintln(&s.detail, strings.TrimRight(text, "\n"))
 }
 
-// logError records a failure that does not decide the step.
+// logError records an error that does not make the step fail.
 func (s *step) logError(err error) {
 	if err != nil {
 		_, _ = fmt.Fprintln(&s.log, err)
 	}
 }
 
-// command prepares a command that is logged, and killed with its children at the
-// step's time limit. It gets env on top of this process's environment.
+// command prepares a command that is logged, and killed with its children at the step's time
+// limit. The command gets env in addition to this process's environment.
 func (s *step) command(env []string, name string, args ...string) *exec.Cmd {
 	_, _ = fmt.Fprintln(&s.log, "$", strings.Join(slices.Concat(env, []string{name}, args), " "))
 	cmd := exec.CommandContext(s.ctx, name, args...)
@@ -158,7 +161,8 @@ func (s *step) command(env []string, name string, args ...string) *exec.Cmd {
 	return cmd
 }
 
-// run returns a command's standard output. An error includes all of its output.
+// run returns a command's standard output. If the command fails, the error includes both its
+// standard output and its standard error.
 func (s *step) run(name string, args ...string) (string, error) {
 	return s.runWith(nil, name, args...)
 }

@@ -13,8 +13,8 @@ import (
 	"nvshim/integration/internal/capture"
 )
 
-// checkWatcher checks the device plugin's child that listens for Xids. A GPU that
-// it holds open cannot be reset.
+// checkWatcher checks which GPUs the watcher keeps open. The watcher is the device plugin's
+// child process that listens for Xids, and a GPU that it keeps open cannot be reset.
 func checkWatcher(r *runner, g *rig, version string, gpu capture.ListedGPU) {
 	node := fmt.Sprint("nvidia", gpu.Minor)
 	r.check("the watcher samples its GPU, and holds only that one open", func(s *step) error {
@@ -32,8 +32,9 @@ func checkWatcher(r *runner, g *rig, version string, gpu capture.ListedGPU) {
 		}
 		return errors.Join(err, t.keep(s))
 	})
-	// This shows even on a host with one GPU that the watcher can leave a GPU alone.
-	r.check("a watcher of no GPU holds none open", func(s *step) error {
+	// This check shows that the watcher leaves unwatched GPUs closed, even on a host that
+	// has only one GPU.
+	r.check("a watcher that is given no existing GPU holds none open", func(s *step) error {
 		_, held, err := watch(s, nil, version, "GPU-none=/dev/nvidia250")
 		if err == nil && len(held) > 0 {
 			return fmt.Errorf("the watcher holds %v", held)
@@ -50,8 +51,8 @@ type observation struct {
 
 var gpuNode = regexp.MustCompile(`^nvidia\d+$`)
 
-// watch runs a watcher until it reports a sample or trouble, and returns the names
-// of the GPU nodes that it then has open.
+// watch runs a watcher until it reports a sample or a problem, and returns the names of the
+// GPU nodes that it then has open.
 func watch(s *step, env []string, version, subject string) (last observation, held []string, err error) {
 	files := s.job.Findings.DriverFiles
 	nvml := slices.IndexFunc(files, func(path string) bool {
@@ -90,7 +91,8 @@ func watch(s *step, env []string, version, subject string) (last observation, he
 	for _, descriptor := range descriptors {
 		target, _ := os.Readlink(descriptor)
 		_, _ = fmt.Fprintln(&s.log, descriptor, "->", target)
-		if name := filepath.Base(target); gpuNode.MatchString(name) && !slices.Contains(held, name) {
+		name := filepath.Base(target)
+		if gpuNode.MatchString(name) && !slices.Contains(held, name) {
 			held = append(held, name)
 		}
 	}

@@ -20,7 +20,7 @@ const (
 	viewsDir    = "/var/lib/containerd-shim-nvidia"
 )
 
-// way is how the driver's files get into a container.
+// way is a method of mounting the driver's files into a container.
 type way string
 
 const (
@@ -74,8 +74,8 @@ func (w way) verify(s *step) error {
 	return nil
 }
 
-// useCopyOfDriver copies the driver onto the mount of the views, which consist of
-// hard links.
+// useCopyOfDriver makes a driver view possible on any host. A view consists of hard links,
+// so this function copies the driver onto the same mount as the views.
 func useCopyOfDriver(s *step) (undo func(), err error) {
 	unmount, err := s.mount("tmpfs", viewsDir, 0, "mode=755")
 	if err != nil {
@@ -96,8 +96,8 @@ func useCopyOfDriver(s *step) (undo func(), err error) {
 	}, err
 }
 
-// copyUnder copies a file or a link to the same path under root. A link leads to
-// the copy of its final target.
+// copyUnder copies a file or a link to the same path under root. The copy of a link points
+// to the copy of the link's final target.
 func copyUnder(root, path string) error {
 	target, err := filepath.EvalSymlinks(path)
 	if errors.Is(err, os.ErrNotExist) {

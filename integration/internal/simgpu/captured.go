@@ -20,12 +20,13 @@ import (
 	"nvshim/integration/internal/shell"
 )
 
-// BootCapture turns a host without a driver into the one that gputest has captured. The
-// kernel's files, the nodes, and the names, links, owners, modes and SONAMEs of the driver's
-// files are the captured ones. Our own NVML and nvidia-smi describe the captured GPUs, and
-// the other libraries and programs are stubs.
+// BootCapture turns a host without a driver into the one that gputest has captured. It
+// reproduces the kernel's files and the device nodes. It also reproduces the names, links,
+// owners, modes and SONAMEs of the driver's files. The simulated NVML and nvidia-smi
+// describe the captured GPUs, and the other libraries and programs are stubs.
 func BootCapture(c *capture.Capture) error {
-	// The files are fuller once NVML has initialised the GPUs.
+	// Prefer the later snapshot. The kernel's files hold more information once NVML has
+	// initialised the GPUs.
 	kernel := c.After
 	if len(kernel.Files) == 0 {
 		kernel = c.Before
@@ -54,7 +55,7 @@ func capturedGPUs(c *capture.Capture, kernel capture.Snapshot) ([]GPU, error) {
 		address := strings.TrimPrefix(strings.ToLower(gpu.BusID), "0000")
 		match := regexp.MustCompile(`Device Minor:\s*(\d+)`).FindStringSubmatch(kernel.Files[procDir+"/gpus/"+address+"/information"])
 		if match == nil {
-			return nil, fmt.Errorf("the capture does not tell the minor of %s", address)
+			return nil, fmt.Errorf("the capture does not contain the minor number of %s", address)
 		}
 		minor, _ := strconv.Atoi(match[1])
 		gpus = append(gpus, GPU{UUID: gpu.UUID, Model: gpu.Name, Arch: cmp.Or(gpu.ComputeCapability, "0.0"), Minor: minor, MemoryMiB: int(gpu.MemoryMiB), address: address})
@@ -66,7 +67,8 @@ func capturedSlices(c *capture.Capture, uuid string) []Slice {
 	var found []Slice
 	for _, gpu := range c.Listing.GPUs {
 		for _, mig := range gpu.MIG {
-			if _, variant, _ := strings.Cut(mig.Profile, "gb"); gpu.UUID == uuid {
+			if gpu.UUID == uuid {
+				_, variant, _ := strings.Cut(mig.Profile, "gb")
 				found = append(found, Slice{UUID: mig.UUID, GPUInstance: mig.GPUInstance, Size: mig.GPUSlices, Variant: variant})
 			}
 		}
@@ -133,7 +135,8 @@ func installCaptured(files []capture.File, version string) error {
 	return errors.Join(append(errs, err)...)
 }
 
-// installCapturedFile keeps in stubs one for each ELF class.
+// installCapturedFile creates one of the driver's files. stubs caches one compiled stub
+// library for each ELF class.
 func installCapturedFile(f capture.File, version string, stubs map[int]stub) (err error) {
 	switch name := filepath.Base(f.Path); {
 	case f.Type == capture.Link:

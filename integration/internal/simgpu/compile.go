@@ -14,8 +14,8 @@ import (
 //go:embed csrc
 var sources embed.FS
 
-// compile builds the files of csrc that match pattern, together with the simulated
-// hardware.
+// compile builds the files of csrc that match pattern, together with machine.c, which
+// simulates the hardware.
 func compile(output, pattern string, flags ...string) error {
 	dir, err := os.MkdirTemp("", "simgpu")
 	if err != nil {

@@ -23,9 +23,9 @@ func Boot() error {
 	return errors.Join(InstallDriver(Version, LibraryDir()), LoadModule(Version))
 }
 
-// InstallDriver lays the core of a driver out as NVIDIA's installer does,
-// replacing the links and tools of any other version. Its NVML lacks the symbols
-// named in without.
+// InstallDriver installs the core files of a simulated driver where NVIDIA's installer would
+// put them. It replaces the links and tools of any other version. The symbols listed in
+// without are left out of the driver's NVML.
 func InstallDriver(version, libraryDir string, without ...string) error {
 	return Layout{Libraries: libraryDir, Tools: "/usr/bin", Firmware: "/lib/firmware"}.installCore(version, without)
 }
@@ -35,7 +35,8 @@ func (l Layout) installCore(version string, without []string) error {
 	return errors.Join(
 		compileNVML(l.path(l.Libraries, nvml), version, without...),
 		shell.Link(l.path(l.Libraries, "libnvidia-ml.so.1"), nvml),
-		// It answers CUDA_ERROR_NO_DEVICE: there is nothing to compute on.
+		// This libcuda's cuInit returns CUDA_ERROR_NO_DEVICE, because the simulated GPUs
+		// cannot compute.
 		shell.Compile(l.path(l.Libraries, cuda), "int cuInit(unsigned flags) { return 100; }", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"),
 		shell.Link(l.path(l.Libraries, "libcuda.so.1"), cuda),
 		compileSMI(l.path(l.Tools, "nvidia-smi"), version, l.ToolFlags...),
@@ -80,8 +81,8 @@ func RemoveDriver(version, libraryDir string) error {
 	return err
 }
 
-// removeMachinesDriver takes a real driver's files out of the sandbox's overlay.
-// modprobe goes too: nothing in a test may load a module into the machine's kernel.
+// removeMachinesDriver removes the files of a real driver from the sandbox's overlay. It
+// removes modprobe too, because a test must never load a module into the machine's kernel.
 func removeMachinesDriver() error {
 	patterns := []string{"/usr/local/nvidia", "/usr/share/nvidia", "/usr/lib*/xorg", "/usr/lib/nvidia", "/usr/lib/*/nvidia/xorg", "/usr/lib/*/libnvidia-*.so*", "/usr/share/vulkan", "/etc/vulkan"}
 	for dir := range strings.SplitSeq(os.Getenv("PATH")+":/usr/bin:/usr/lib/nvidia/current", ":") {
@@ -100,7 +101,8 @@ func removeMachinesDriver() error {
 	for _, pattern := range patterns {
 		files, _ := filepath.Glob(pattern)
 		for _, file := range files {
-			// A shared folder on PATH is read-only.
+			// A folder on PATH that the sandbox shares with the machine is read-only, so
+			// ignore EROFS.
 			if removeErr := os.RemoveAll(file); !errors.Is(removeErr, unix.EROFS) {
 				err = errors.Join(err, removeErr)
 			}

@@ -11,33 +11,35 @@ import (
 // Fault is a way in which the simulated hardware or its driver misbehaves.
 type Fault string
 
-// These take a GPU's index, and work under both drivers.
+// The value of each of these faults is a GPU's index. They work under both the simulated
+// driver and NVIDIA's.
 const (
-	// LostGPU has fallen off the bus. It opens, and answers nothing.
+	// LostGPU is a GPU that has fallen off the bus. Its node can be opened, but the GPU
+	// answers no query.
 	LostGPU Fault = "lost"
 	// Uninitialised is a GPU whose initialisation fails, so that its node gives EIO.
 	Uninitialised Fault = "uninitialised"
-	// Drained is a GPU that `nvidia-smi drain` keeps from new clients.
+	// Drained is a GPU that accepts no new clients, as after `nvidia-smi drain`.
 	Drained       Fault = "drained"
 	NotPersistent Fault = "not_persistent"
 	excludedGPU   Fault = "excluded"
 )
 
-// These work under both drivers too.
+// These faults affect the whole host, and also work under both drivers.
 const (
-	InitDelay   Fault = "delay_ms"     // milliseconds
-	Crash       Fault = "crash"        // 1: a segmentation fault as NVML starts
-	FabricState Fault = "fabric_state" // NVML's number, on every GPU
+	InitDelay   Fault = "delay_ms"     // how long NVML takes to start, in milliseconds
+	Crash       Fault = "crash"        // 1 causes a segmentation fault when NVML starts
+	FabricState Fault = "fabric_state" // NVML's code for the fabric state of every GPU
 )
 
-// Only our own NVML has these.
+// These faults work only under the simulated NVML.
 const (
 	NeedsReset     Fault = "needs_reset"     // the index of a GPU whose recovery action is a reset
-	RecoveryAction Fault = "recovery_action" // NVML's number, on every GPU
-	Brand          Fault = "brand"           // NVML's number, in place of Tesla's
+	RecoveryAction Fault = "recovery_action" // NVML's code for the recovery action of every GPU
+	Brand          Fault = "brand"           // NVML's code for the brand, which is otherwise Tesla
 )
 
-// Values of faults.
+// NVML's codes, for use as the values of faults.
 const (
 	GeForce           = 5
 	NotSupported      = 3
@@ -46,7 +48,8 @@ const (
 	RecoverIMEXDomain = 5
 )
 
-// FailingCall is the fault that makes a function of our own NVML return the fault's value.
+// FailingCall returns a fault that makes the named function of the simulated NVML fail. The
+// function returns the fault's value as its status.
 func FailingCall(symbol string) Fault {
 	return Fault(symbol)
 }
@@ -80,7 +83,8 @@ func setState(name string, value int) error {
 	return replaceState(name, strconv.Itoa(value))
 }
 
-// replaceState never lets a running NVML see a file half written.
+// replaceState replaces a state file atomically, so that a running NVML never reads a partly
+// written one.
 func replaceState(name, content string) error {
 	path := stateDir + "/" + name
 	return errors.Join(os.WriteFile(path+".new", []byte(content), 0o644), os.Rename(path+".new", path))
@@ -113,7 +117,8 @@ func MemoryLimits() string {
 	return string(log)
 }
 
-// Unsupported lists, a line each, what the stand-in for the module was asked and does not know.
+// Unsupported returns one line for each request that the simulated kernel module received
+// and does not implement.
 func Unsupported() string {
 	log, _ := os.ReadFile(stateDir + "/unsupported")
 	return string(log)

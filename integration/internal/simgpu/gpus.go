@@ -13,7 +13,7 @@ import (
 	"nvshim/integration/internal/shell"
 )
 
-// maxGPUs is the most that a host can have.
+// maxGPUs is the largest number of GPUs that a simulated host can have.
 const maxGPUs = 16
 
 // GPU is a simulated GPU.
@@ -40,7 +40,8 @@ func (g GPU) Holders() []int {
 	var pids []int
 	links, _ := filepath.Glob("/proc/[0-9]*/fd/*")
 	for _, link := range links {
-		if target, _ := os.Readlink(link); strings.HasSuffix(target, "/simgpu/nodes/"+filepath.Base(g.Node())) {
+		target, _ := os.Readlink(link)
+		if strings.HasSuffix(target, "/simgpu/nodes/"+filepath.Base(g.Node())) {
 			pid, _ := strconv.Atoi(strings.Split(link, "/")[2])
 			pids = append(pids, pid)
 		}
@@ -48,8 +49,8 @@ func (g GPU) Holders() []int {
 	return slices.Compact(pids)
 }
 
-// GPUs returns the host's GPUs in index order: four, unless Plug was called. No
-// index equals its minor.
+// GPUs returns the host's GPUs in index order. There are four unless Plug was called. Each
+// GPU's minor number differs from its index.
 func GPUs() []GPU {
 	table, _ := os.ReadFile(stateDir + "/gpus")
 	var gpus []GPU
@@ -75,7 +76,8 @@ func usualGPUs(count int) []GPU {
 	return gpus
 }
 
-// writeGPUs also makes the files that stand in for open nodes.
+// writeGPUs writes the state file that lists the GPUs. It also creates the files that a
+// process holds open in place of the device nodes. See open_node in csrc/machine.h.
 func writeGPUs(gpus []GPU) error {
 	var table strings.Builder
 	errs := []error{shell.WriteFile(stateDir+"/nodes/nvidiactl", "", 0o444), shell.WriteFile(stateDir+"/nodes/nvidia-cap", "", 0o444)}

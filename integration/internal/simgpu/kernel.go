@@ -1,9 +1,9 @@
 // Package simgpu makes a sandbox look like a host with NVIDIA GPUs.
 //
-// It supplies what the kernel module would publish, and one of two drivers: our own
-// NVML, or NVIDIA's libraries and tools over a stand-in for the module. No GPU is behind
-// the device nodes, but the kernel's device cgroup is real: open fails with ENXIO where
-// it is allowed, and with EPERM where it is not.
+// The package supplies the files that the kernel module would publish, and one of two
+// drivers: a simulated NVML, or NVIDIA's libraries and tools on top of a simulated kernel
+// module. No GPU is behind the device nodes, but the kernel's device cgroup is real. Opening
+// a node fails with ENXIO if the cgroup allows the access, and with EPERM if it does not.
 package simgpu
 
 import (
@@ -21,15 +21,15 @@ import (
 )
 
 const (
-	// Version is one that NVIDIA never released, so that it cannot match the
-	// files of a real driver on the machine.
+	// Version is the simulated driver's version. NVIDIA never released this version, so it
+	// cannot match the files of a real driver on the machine.
 	Version = "550.990.07"
 
 	// Major is the GPUs' major number.
 	Major = 195
-	// UVMMajor is the one that nvidia-uvm gets.
+	// UVMMajor is the major number of nvidia-uvm.
 	UVMMajor = 508
-	// CapsMajor is that of MIG's capabilities.
+	// CapsMajor is the major number of the MIG capability nodes.
 	CapsMajor = 507
 	imexMajor = 506
 	drmMajor  = 505
@@ -43,8 +43,8 @@ const (
 	pciDriverDir = "/sys/bus/pci/drivers/nvidia"
 )
 
-// HideDriver makes the sandbox a host with no NVIDIA driver, whatever the
-// machine has. It must precede the other functions.
+// HideDriver makes the sandbox a host with no NVIDIA driver, whatever the machine has. Call
+// it before any other function of this package.
 func HideDriver() error {
 	if !sandbox.Inside() {
 		return errors.New("refusing to simulate GPUs outside the sandbox")
@@ -65,7 +65,8 @@ func HideDriver() error {
 	)
 }
 
-// writeDevices writes in place, since the file is mounted.
+// writeDevices writes the simulated /proc/devices. The file is bind-mounted, so it must be
+// written in place and not replaced.
 func writeDevices(nvidiaLines string) error {
 	return os.WriteFile(devicesFile, []byte("Character devices:\n  1 mem\n"+nvidiaLines+"\nBlock devices:\n259 blkext\n"), 0o644)
 }
@@ -108,7 +109,7 @@ func LoadModule(version string, params ...string) error {
 	return errors.Join(errs...)
 }
 
-// ModuleVersion returns that of the loaded module, or "".
+// ModuleVersion returns the version of the loaded module, or "" if the module is not loaded.
 func ModuleVersion() string {
 	version, _ := os.ReadFile(moduleDir + "/version")
 	return strings.TrimSpace(string(version))
@@ -119,8 +120,8 @@ func LoadUVM(major int) error {
 	return writeDevices(fmt.Sprintf("%s%d nvidia-uvm\n", moduleLines, major))
 }
 
-// LoadDRM loads nvidia-drm, and does what udev then does. The GPU of index N gets
-// card(N+1) and renderD(128+N), of the given group.
+// LoadDRM loads nvidia-drm, and creates the device nodes as udev would. The GPU with index N
+// gets card(N+1) and renderD(128+N), which belong to the given group.
 func LoadDRM(group int) error {
 	var errs []error
 	for i, gpu := range GPUs() {

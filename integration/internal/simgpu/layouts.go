@@ -12,7 +12,8 @@ import (
 	"nvshim/integration/internal/shell"
 )
 
-// Layout says where a packaging puts the driver. Its folders are under Root.
+// Layout says where one kind of installation puts the driver's files. Its folders are under
+// Root.
 type Layout struct {
 	Root                   string
 	Libraries, Libraries32 string
@@ -21,9 +22,11 @@ type Layout struct {
 	Tools, Firmware          string
 	// Shared holds vulkan/ and nvidia/.
 	Shared, Xorg string
-	// VulkanLibrary is what the manifests name, in place of libGLX_nvidia.so.0.
+	// VulkanLibrary is the library that the Vulkan manifests name. The default is
+	// libGLX_nvidia.so.0.
 	VulkanLibrary string
-	// VulkanManifest is the name of one that is not nvidia_icd.json.
+	// VulkanManifest is the file name of the Vulkan manifest. The default is
+	// nvidia_icd.json.
 	VulkanManifest string
 	// ToolFlags are added when nvidia-smi is linked.
 	ToolFlags []string
@@ -51,8 +54,8 @@ const (
 		libGLX_nvidia:0 libEGL_nvidia:0 libGLESv2_nvidia:2 libGLESv1_CM_nvidia:1 libnvidia-glvkspirv:V libnvidia-present:V`
 )
 
-// Install lays out a driver of the usual size, over 50 files. All but its core are
-// stubs, which load and do nothing.
+// Install installs a driver of the usual size, with over 50 files. Except for the core files
+// that InstallDriver also writes, they are stubs, which load and do nothing.
 func (l Layout) Install(version string) error {
 	graphics := cmp.Or(l.GraphicsLibraries, l.Libraries)
 	native, err := newStub()
@@ -126,7 +129,7 @@ func newStub(flags ...string) (stub, error) {
 	return stub(content), cmp.Or(err, readErr)
 }
 
-// write puts the stub at path. An empty soname gives it none.
+// write puts the stub at path. If soname is empty, the library has no SONAME.
 func (s stub) write(path, soname string) error {
 	if soname == "" {
 		return shell.Compile(path, "int stub;", "-shared", "-fPIC", "-nostdlib")
@@ -135,7 +138,8 @@ func (s stub) write(path, soname string) error {
 	return shell.WriteFile(path, strings.Replace(string(s), sonamePlaceholder, padded, 1), 0o755)
 }
 
-// install is write, with the link that the SONAME calls for.
+// install writes the stub into folder. If soname differs from name, it also creates the
+// SONAME link.
 func (s stub) install(folder, name, soname string) error {
 	err := s.write(filepath.Join(folder, name), soname)
 	if soname == "" || soname == name {

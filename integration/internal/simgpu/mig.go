@@ -9,7 +9,7 @@ import (
 	"nvshim/integration/internal/shell"
 )
 
-// The minors of the two capabilities that are not an instance's.
+// The minor numbers of the config and monitor capabilities, which belong to no MIG instance.
 const (
 	ConfigMinor  = 1
 	MonitorMinor = 2
@@ -24,18 +24,20 @@ type Slice struct {
 	GPUInstance int
 	// Size is the N of the profile Ng.
 	Size int
-	// Variant ends the profile's name, as "+me" does. Under NVIDIA's NVML, only a slice
-	// of the size 1 can have one, and only "+me".
+	// Variant is the suffix of the profile's name, such as "+me". Under NVIDIA's NVML, the
+	// only possible variant is "+me", and only for a slice of size 1.
 	Variant string
 }
 
-// Minors returns those of the GPU instance's capability and of the compute instance's.
+// Minors returns the minor numbers of the slice's two capabilities: first the GPU
+// instance's, then the compute instance's.
 func (s Slice) Minors(gpu GPU) (int, int) {
 	minor := 3 + (gpu.Minor*gpuInstances+s.GPUInstance)*(1+computeInstances)
 	return minor, minor + 1
 }
 
-// Partition turns MIG on for the GPU of the given index, and replaces its devices.
+// Partition turns MIG on for the GPU of the given index, and replaces the GPU's MIG devices
+// with slices.
 func Partition(index int, slices ...Slice) error {
 	gpu := GPUs()[index]
 	tree := fmt.Sprintf("%s/capabilities/gpu%d", procDir, gpu.Minor)

@@ -16,7 +16,7 @@ func debianLibraryDir() string {
 	return LibraryDir() + "/nvidia/current"
 }
 
-// Version returns the driver's.
+// Version returns the version of the unpacked driver.
 func (p Packages) Version() (string, error) {
 	const prefix = "libnvidia-ml.so."
 	files, _ := filepath.Glob(string(p) + debianLibraryDir() + "/" + prefix + "*.*")
@@ -26,8 +26,8 @@ func (p Packages) Version() (string, error) {
 	return strings.TrimPrefix(filepath.Base(files[0]), prefix), nil
 }
 
-// Boot turns a host without a driver into a GPU host that has just booted, and runs
-// NVIDIA's libraries and tools over the stand-in for the kernel module.
+// Boot turns a host without a driver into a GPU host that has just booted, and runs NVIDIA's
+// libraries and tools on top of the simulated kernel module.
 func (p Packages) Boot() error {
 	version, err := p.Version()
 	if err != nil {
@@ -43,7 +43,8 @@ func (p Packages) Boot() error {
 // Install does what dpkg and the packages' scripts would: it puts new files in place of
 // any that are there, and links them into the usual folders through alternatives.
 func (p Packages) Install() error {
-	// The folder's own /usr is copied, and not its /lib, which on the host is a link.
+	// Copy only the packages' /usr. Their /lib is left out, because /lib on the host is a
+	// link.
 	_, err := shell.Run("cp", "--archive", "--remove-destination", string(p)+"/usr", "/")
 	libraries, _ := filepath.Glob(debianLibraryDir() + "/*.so.[0-9]")
 	links := map[string]string{"/usr/bin/nvidia-smi": "/usr/lib/nvidia/current/nvidia-smi", "/usr/bin/nvidia-debugdump": "/usr/lib/nvidia/current/nvidia-debugdump"}

@@ -18,7 +18,8 @@ __attribute__((constructor)) static void open_trace(void)
 		trace = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0644);
 }
 
-// A call of a function that the driver lacks is fatal without this library too.
+// find returns the real NVML function. If the driver lacks the function, find exits, as the
+// program would without this library.
 static void *find(const char *symbol)
 {
 	void *function = dlsym(RTLD_NEXT, symbol);

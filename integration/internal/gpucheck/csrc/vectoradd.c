@@ -1,12 +1,12 @@
-// vectoradd adds two vectors on the first GPU and checks every sum. It uses the
-// CUDA driver API through dlopen, so building it takes no CUDA toolkit.
+// vectoradd adds two vectors on the first GPU and checks every sum. It uses the CUDA driver
+// API through dlopen, so it can be built without the CUDA toolkit.
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 enum { COUNT = 1 << 16, BLOCK = 256 };
 
-// The driver compiles this for whichever GPU it has.
+// The driver compiles this PTX code for whichever GPU the host has.
 static const char ptx[] =
 	".version 6.0\n"
 	".target sm_50\n"
@@ -82,7 +82,7 @@ int main(void)
 	void *arguments[] = {&on_gpu[0], &on_gpu[1], &on_gpu[2]};
 	CALL(cuLaunchKernel, (void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **),
 	     kernel, COUNT / BLOCK, 1, 1, BLOCK, 1, 1, 0, NULL, arguments, NULL);
-	// The copy waits for the kernel.
+	// This copy waits until the CUDA kernel has finished.
 	CALL(cuMemcpyDtoH_v2, (void *, address, size_t), vectors[2], on_gpu[2], sizeof vectors[2]);
 
 	for (unsigned i = 0; i < COUNT; i++) {

@@ -168,7 +168,8 @@ void begin_init(void)
 		usleep(10000);
 }
 
-// Each holder of a node has a read lock on the file that stands in for it.
+// A process that has a device node open holds a read lock on the regular file that replaces
+// the node, so is_held looks for such a lock.
 bool is_held(const struct gpu *gpu)
 {
 	char path[64];
@@ -207,7 +208,8 @@ int open_node(const char *path, int flags, int mode, int *minor)
 {
 	if (minor)
 		*minor = -1;
-	// ENXIO comes from behind the kernel's checks: it means that no driver has the number.
+	// ENXIO means that the kernel's access checks passed, and that no driver serves the
+	// device number.
 	int fd = syscall(SYS_openat, AT_FDCWD, path, flags, mode);
 	if (fd >= 0 || errno != ENXIO)
 		return fd;

@@ -1,11 +1,11 @@
-// The simulated hardware, as our own NVML and the stand-in for the kernel module
-// both see it. Its state is a folder of small files that the tests change while
-// programs run. The folder is under /proc/driver, so containers see it too.
+// The simulated hardware, which both the simulated NVML and the simulated kernel module
+// read. Its state is a folder of small files that the tests change while programs run. The
+// folder is under /proc/driver, so containers see it too.
 #pragma once
 #include <stdbool.h>
 #include <stdio.h>
 
-// None of this is part of a library's interface.
+// The libraries that include this file must not export its symbols.
 #pragma GCC visibility push(hidden)
 
 #define STATE "/proc/driver/simgpu"
@@ -14,8 +14,8 @@ enum { GPU_MAJOR = 195, CONTROL_MINOR = 255 };
 enum { MAX_GPUS = 32, MAX_SLICES = 7, NVLINKS = 2, NO_INSTANCE = -1 };
 
 struct gpu {
-	// index is the GPU's place among all that are plugged in. NVML's index is the
-	// same only while NVML lists them all.
+	// index is the GPU's position among all GPUs of the host. NVML's index for the GPU is
+	// the same only while NVML lists every GPU.
 	int index;
 	char uuid[48], name[64];
 	unsigned minor, domain, bus, slot, memory_mib, arch_major, arch_minor;
@@ -52,8 +52,8 @@ __attribute__((format(printf, 2, 3))) void record(const char *name, const char *
 // read_slices returns how many slices a GPU has, or -1 if its MIG mode is off.
 int read_slices(const struct gpu *gpu, struct slice slices[MAX_SLICES]);
 
-// A reader's place in the list of Xids is a byte offset. It starts at xids_end, and
-// next_xid moves it.
+// Each reader keeps its position in the list of Xids as a byte offset. The offset starts at
+// xids_end(), and next_xid advances it.
 long xids_end(void);
 bool next_xid(long *offset, struct xid *xid);
 
@@ -62,22 +62,22 @@ const char *module_version(void);
 
 bool in_gpu_container(void);
 
-// begin_init counts a start of NVML on the host, and delays or crashes it if a test has
-// asked for that.
+// begin_init counts a start of NVML on the host, and delays or crashes that start if a test
+// has asked for that.
 void begin_init(void);
 
 // is_held reports whether any process has the GPU's node open.
 bool is_held(const struct gpu *gpu);
 
-// rebind is the end of a reset: the kernel binds the GPU to the module anew, and the
-// GPU's faults are gone.
+// rebind simulates the last step of a reset: the kernel binds the GPU to the module again,
+// and the GPU's faults are cleared.
 void rebind(const struct gpu *gpu);
 
-// open_node is open(2) with a driver behind the NVIDIA nodes. The node is really
-// opened first, so its mode and the device cgroup decide as they do on a real host.
-// The descriptor then leads to a file of the node's name, which lets the tests see in
-// /proc/PID/fd who holds a GPU. If minor is not NULL, it is set to the minor of a
-// GPU's node or the control node, and to -1 for any other file.
+// open_node is like open(2), but behaves as if a driver served the NVIDIA device nodes. It
+// first opens the real node, so the node's mode and the device cgroup decide about access as
+// they do on a real host. It then returns a descriptor of a regular file that has the node's
+// name, which lets the tests see in /proc/PID/fd who holds a GPU. If minor is not NULL, it
+// is set to the minor of a GPU's node or the control node, and to -1 for any other file.
 int open_node(const char *path, int flags, int mode, int *minor);
 
 #pragma GCC visibility pop

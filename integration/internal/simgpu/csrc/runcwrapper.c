@@ -1,9 +1,11 @@
 // On a real host, every container's /proc and /sys show what the driver publishes. The
 // simulated files are mounts, which a container's fresh /proc and /sys lack. This wrapper
-// around runc, which the test bed names in RUNC, binds them into each container.
+// around runc bind-mounts them into each container. The macro RUNC is the path of the real
+// runc.
 //
-// Only a prestart hook runs between those mounts and the product's own hook. So the wrapper
-// adds itself to the bundle as the first one, and then puts the original config.json back.
+// The files must be mounted after runc's mounts and before the product's hook runs, and only
+// another prestart hook can run at that point. So the wrapper adds itself to the bundle as
+// the first prestart hook, and later puts the original config.json back.
 #define _GNU_SOURCE
 #include <err.h>
 #include <fcntl.h>
@@ -64,7 +66,8 @@ static void add_hook(void)
 		err(1, "write config.json");
 }
 
-// bind_over leaves a container alone that has no such filesystem of its own.
+// bind_over mounts the host's path at the same path in the container. It does nothing if the
+// container has no filesystem of the given type there.
 static void bind_over(const char *root, const char *path, long filesystem)
 {
 	char target[2 * PATH_MAX];
@@ -74,7 +77,8 @@ static void bind_over(const char *root, const char *path, long filesystem)
 		err(1, "bind %s", path);
 }
 
-// NVIDIA's own libraries need the stand-in for the module in every process.
+// NVIDIA's own libraries need the simulated kernel module to be preloaded into every
+// process.
 static void preload_module(const char *root)
 {
 	char path[2 * PATH_MAX];

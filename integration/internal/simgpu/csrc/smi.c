@@ -1,6 +1,6 @@
-// A stand-in for nvidia-smi. Like the real one it loads NVML by name. It resets a GPU for
-// "-r -i INDEX", answers gputest's --query-gpu, and for anything else prints what the real
-// one does for -L.
+// A simulated nvidia-smi. Like the real one, it loads NVML by name. With "-r -i INDEX" it
+// resets a GPU, and with --query-gpu it prints the table that gputest reads. With any other
+// arguments it prints what the real nvidia-smi prints for -L.
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,7 +20,8 @@ static int reset(const struct gpu *gpu)
 	return 0;
 }
 
-// It prints the same columns whichever are asked for.
+// query answers --query-gpu. It always prints the same columns, whichever ones were
+// requested.
 static int query(void)
 {
 	puts("index, uuid, name, pci.bus_id, memory.total [MiB], compute_cap, persistence_mode, mig.mode.current");

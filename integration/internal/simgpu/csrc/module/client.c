@@ -14,8 +14,8 @@ static const struct gpu *gpu_with_id(uint32_t id)
 	return id & 0xff ? NULL : gpu_at((id >> 8) - 1);
 }
 
-// A GPU counts as attached, and as in use, while any process holds it. nvidia-smi resets no
-// GPU that is in use.
+// A GPU counts as attached, and as in use, while any process has it open. nvidia-smi refuses
+// to reset a GPU that is in use.
 static bool is_attached(const struct gpu *gpu)
 {
 	return gpu && is_held(gpu);
@@ -218,7 +218,7 @@ static enum status get_fabric_status(const struct object *client, void *paramete
 const struct control client_controls[] = {
 	{0x0101, sizeof(struct build_version), get_build_version},
 	{0x0127, sizeof(struct peer_caps), get_peer_caps},
-	{0x012b, sizeof(struct peer_caps), get_peer_caps}, // The same, as 550 asks it.
+	{0x012b, sizeof(struct peer_caps), get_peer_caps}, // The same control, as driver 550 numbers it.
 	{0x0136, sizeof(uint32_t), get_fabric_status},
 	{0x0201, sizeof(struct id_list), get_attached_ids},
 	{0x0202, sizeof(struct id_info), get_id_info},

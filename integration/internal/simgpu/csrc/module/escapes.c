@@ -41,7 +41,8 @@ static enum status describe_object(struct object *object, const struct alloc_req
 	case CLASS_DEVICE:
 		if (!(object->gpu = gpu_at(device->device_instance)))
 			return INVALID_ARGUMENT;
-		// This is what makes the device cgroup bind a process that has the control node.
+		// The process must have the GPU's own node open. Because of this check, the device
+		// cgroup also restricts a process that can open the control node.
 		return holds(object->gpu) ? OK : INSUFFICIENT_PERMISSIONS;
 	case CLASS_SUBDEVICE:
 		return object->gpu ? OK : INVALID_ARGUMENT;
@@ -129,7 +130,8 @@ static int list_cards(struct card_info *cards, size_t size)
 	return 0;
 }
 
-// A library of another version than the module's is told the module's, and refused.
+// If a library's version differs from the module's, check_version refuses the library and
+// tells it the module's version.
 static int check_version(struct version_check *check)
 {
 	enum { QUERY = '2' };
@@ -140,7 +142,7 @@ static int check_version(struct version_check *check)
 	return matches || check->command == QUERY ? 0 : EINVAL;
 }
 
-// A client asks for this after an open has failed with EIO.
+// A client asks for a GPU's status code after an open has failed with EIO.
 static int tell_status(struct status_code *code)
 {
 	const struct gpu *gpu = gpu_at_address(code->domain, code->bus, code->slot);

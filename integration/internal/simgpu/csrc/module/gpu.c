@@ -1,12 +1,12 @@
-// The controls on a GPU. Its device object takes those of ctrl0080/, and its subdevice
-// object those of ctrl2080/.
+// The controls on a GPU. The GPU's device object accepts the controls in the headers of
+// ctrl0080/, and its subdevice object accepts those of ctrl2080/.
 #include <string.h>
 #include <time.h>
 
 #include "module.h"
 
-// The controls that return one word, of which zero is the true answer: the GPU is not
-// virtualised, and is not a Quadro, NVS or Titan.
+// get_zero serves the controls that return one 32-bit word and for which zero is the right
+// answer: the GPU is not virtualised, and is not a Quadro, NVS or Titan.
 static enum status get_zero(const struct object *object, void *parameters)
 {
 	*(uint32_t *)parameters = 0;
@@ -115,7 +115,8 @@ struct clock_samples {
 	struct { uint64_t cpu, gpu; } samples[16];
 };
 
-// NVML gives no handle for a GPU whose clock it cannot read. This one keeps the CPU's time.
+// NVML gives no handle for a GPU whose clock it cannot read. The simulated GPU's clock
+// reports the CPU's time.
 static enum status sample_clocks(const struct object *object, void *parameters)
 {
 	struct clock_samples *p = parameters;
@@ -138,7 +139,8 @@ static enum status get_pci_ids(const struct object *object, void *parameters)
 	return OK;
 }
 
-// The event's object has all that matters, so turning the notifier on has nothing to add.
+// Allocating the event's object has already subscribed the client, so turning the notifier
+// on needs no further work.
 static enum status set_notification(const struct object *object, void *parameters)
 {
 	uint32_t notifier = *(uint32_t *)parameters;

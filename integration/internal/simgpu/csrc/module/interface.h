@@ -1,7 +1,7 @@
-// The part of the kernel module's interface that the stand-in serves. The numbers and
-// layouts are those that NVIDIA/open-gpu-kernel-modules publishes for 535 and 550. Each
-// group names the header that it follows. Where 550 has added fields at the end of a
-// structure, they are left out.
+// The part of the kernel module's interface that the simulated module implements. The
+// numbers and layouts are those that NVIDIA/open-gpu-kernel-modules publishes for 535 and
+// 550. Each group names the header that it follows. Where 550 has added fields at the end of
+// a structure, they are left out.
 #pragma once
 #include <stdint.h>
 
@@ -78,7 +78,7 @@ struct open_result {
 struct alloc_request {
 	uint32_t client, parent, handle, class;
 	void *parameters;
-	// The status follows at one of two places, which the request's size tells apart.
+	// The status follows at one of two offsets. The request's size shows which one applies.
 	union {
 		struct { uint32_t parameters_size, status; } plain;
 		struct { void *rights; uint32_t parameters_size, flags, status; } with_rights;
@@ -127,7 +127,7 @@ struct event_parameters {
 	uint64_t fd;
 };
 
-// A GPU instance and a compute instance are both allocated with this.
+// A GPU instance and a compute instance are both allocated with these parameters.
 struct instance_parameters {
 	uint64_t capability_fd;
 	uint32_t id;
@@ -139,7 +139,8 @@ enum { UUID_BINARY = 2 };
 
 enum { INVALID_ID = 0xffffffff, ALL_IDS = 0xffff, MAX_IDS = 32 };
 
-// Many controls take a list of questions, each a number beside room for its answer.
+// Many controls take a list of queries. The client sets each item's index, and the module
+// fills in its value.
 struct info_list {
 	uint32_t count;
 	struct { uint32_t index, value; } items[];

@@ -1,5 +1,5 @@
-// The system calls that would reach the module, caught where the driver's libraries call
-// the C library.
+// This file intercepts the C library's functions through which the driver's libraries would
+// make system calls to the kernel module.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -67,8 +67,8 @@ static ssize_t bind_gpu(void *unused, const char *address, size_t size)
 	return size;
 }
 
-// To reset a GPU, NVML opens its node as a stream, and then has sysfs unbind, reset and
-// bind it. The first two of those files need nothing behind them.
+// To reset a GPU, NVML opens its node as a stream, and then writes to the sysfs files
+// unbind, reset and bind. Only the write to bind needs a simulated effect.
 EXPORT FILE *fopen(const char *path, const char *mode)
 {
 	if (!strcmp(path, "/sys/bus/pci/drivers/nvidia/bind"))
@@ -77,7 +77,8 @@ EXPORT FILE *fopen(const char *path, const char *mode)
 	int fd = file || errno != ENXIO ? -1 : open_node(path, O_RDONLY, 0, NULL);
 	if (fd < 0)
 		return file;
-	// No client is behind that stream, so it does not put the GPU in use.
+	// The stream belongs to no client of the module, so drop the lock that marks the GPU as
+	// in use.
 	fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
 	return fdopen(fd, "r");
 }
@@ -108,8 +109,8 @@ EXPORT int ioctl(int fd, unsigned long request, ...)
 	return error ? -1 : 0;
 }
 
-// NVML waits for events on nodes alone, so a call that mixes them with other files is
-// left to the kernel.
+// When NVML waits for events, it polls only device nodes. So a call that includes any other
+// file is left to the kernel.
 EXPORT int poll(struct pollfd *fds, nfds_t count, int timeout_ms)
 {
 	bool only_nodes = count > 0;

@@ -19,8 +19,8 @@ bool find_slice(const struct gpu *gpu, int gpu_instance, struct slice *slice)
 
 enum { MULTIPROCESSORS_PER_SLICE = 14, VEIDS_PER_SLICE = 9, MEDIA_FLAG = 1 << 30 };
 
-// The profiles are an A100's. The two codes are the module's for a share of the compute
-// units and a share of the memory.
+// The profiles are an A100's. compute_code and memory_code are the module's codes for the
+// profile's share of the compute units and of the memory.
 static const struct profile {
 	unsigned size;
 	const char *variant;
@@ -91,7 +91,7 @@ struct capacity {
 	uint32_t span_count;
 };
 
-// The stand-in creates no instances, so it reports no free place.
+// The simulated module cannot create instances, so it reports no free capacity.
 static enum status get_capacity(const struct object *object, void *parameters)
 {
 	struct capacity *c = parameters;
@@ -129,8 +129,9 @@ struct gpu_instance_info {
 	uint64_t valid_compute_spans;
 };
 
-// The parameters are eight of those entries, a count, and whether all instances are wanted.
-// An entry of 550 has one more word, so the module's version decides where each one is.
+// The parameters are eight gpu_instance_info entries, a count, and a flag that asks for all
+// instances. In driver 550, each entry has one more 64-bit word, so the offsets depend on
+// the module's version.
 static enum status describe_gpu_instances(const struct object *object, void *parameters)
 {
 	size_t stride = sizeof(struct gpu_instance_info) + (atoi(module_version()) >= 550 ? sizeof(uint64_t) : 0);
@@ -151,7 +152,7 @@ static enum status describe_gpu_instances(const struct object *object, void *par
 	return OK;
 }
 
-// The module's codes for a compute instance's size are those of a GPU instance's.
+// The module uses the same size codes for compute instances as for GPU instances.
 struct compute_profile_list {
 	uint32_t count;
 	struct compute_profile {
@@ -169,7 +170,8 @@ static enum status list_compute_profiles(const struct object *object, void *para
 	return OK;
 }
 
-// The GPU instance is full, and the stand-in knows only the compute instance that fills it.
+// The GPU instance is full, and the simulated module knows only the compute instance that
+// fills it.
 static enum status get_compute_capacity(const struct object *object, void *parameters)
 {
 	struct capacity *c = parameters;

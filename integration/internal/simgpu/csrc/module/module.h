@@ -1,11 +1,11 @@
-// A stand-in for NVIDIA's kernel module, under NVIDIA's own NVML and nvidia-smi. It is
-// preloaded into each process, and answers the ioctls on the NVIDIA nodes from the
-// simulated hardware. It computes nothing.
+// A simulation of NVIDIA's kernel module, on which NVIDIA's own NVML and nvidia-smi run. It
+// is a library that is preloaded into each process, and answers the ioctls on the NVIDIA
+// nodes from the simulated hardware. It computes nothing.
 //
-// What it does not know, it refuses as "not supported" and adds to the state file
-// "unsupported", so that the next thing to add is plain.
+// The simulated module answers "not supported" to a request that it does not know. It also
+// records the request in the state file "unsupported", which shows what to implement next.
 //
-// One lock, taken in libc.c, guards all of its variables.
+// One lock, taken in libc.c, guards all of the simulated module's variables.
 #pragma once
 #include <stddef.h>
 
@@ -24,7 +24,7 @@ struct object {
 // A control is a command that a client sends to an object.
 struct control {
 	uint32_t command;
-	// size is the least that the parameters must have.
+	// size is the minimum size of the parameters, in bytes.
 	size_t size;
 	enum status (*run)(const struct object *object, void *parameters);
 };

@@ -1,4 +1,5 @@
-// Xid events. There is one event set, which yields the Xids raised since it was made.
+// Xid events. There is one event set, which returns the Xids that were raised after the set
+// was created.
 #include <unistd.h>
 
 #include "nvml.h"

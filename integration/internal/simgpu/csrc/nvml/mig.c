@@ -1,4 +1,5 @@
-// MIG. A slice's handle also serves as that of its GPU instance and its compute instance.
+// The calls about MIG. A slice's handle is also the handle of its GPU instance and of its
+// compute instance.
 #include <string.h>
 #include <unistd.h>
 
@@ -6,7 +7,7 @@
 
 static struct device slice_devices[MAX_GPUS][MAX_SLICES];
 
-// NVML's number for each profile of a GPU instance is its place here.
+// The profiles of GPU instances. A profile's index in this array is NVML's number for it.
 static const struct {
 	unsigned size;
 	const char *variant;
@@ -15,8 +16,8 @@ static const struct {
 	{1, "+gfx"}, {2, "+gfx"}, {4, "+gfx"}, {1, "-me"}, {2, "-me"}, {1, "+me.all"}, {2, "+me.all"},
 };
 
-// A compute instance has only the plain profiles. An instance's profile id is not the
-// profile's number.
+// A compute instance can have only the profiles without a variant. The profile id that an
+// instance reports differs from the profile's number.
 enum { PROFILES = sizeof profiles / sizeof *profiles, COMPUTE_PROFILES = 7, FIRST_PROFILE_ID = 100 };
 
 static unsigned profile_id(unsigned size, const char *variant)
@@ -160,7 +161,7 @@ int nvmlComputeInstanceGetInfo_v2(const struct device *instance, struct compute_
 	return SUCCESS;
 }
 
-// Of a profile's description, the next two fill in only the id, which comes first.
+// The next two functions fill in only the first field of a profile's description, the id.
 int nvmlDeviceGetGpuInstanceProfileInfo(const struct device *device, unsigned profile, unsigned *id)
 {
 	*id = FIRST_PROFILE_ID + profile;

@@ -1,4 +1,4 @@
-// The library's start, and the calls about whole GPUs.
+// The library's initialisation, and the calls about whole GPUs.
 #include "nvml.h"
 
 #include <errno.h>
@@ -11,7 +11,7 @@
 enum { BRAND_TESLA = 2, RECOVERY_FIELD = 230, RECOVERY_RESET = 1 };
 
 static struct device devices[MAX_GPUS];
-// listed holds the GPUs that opened, in the order of NVML's indices.
+// listed holds the GPUs that could be opened, in the order of NVML's indices.
 static struct device *listed[MAX_GPUS];
 static unsigned listed_count;
 static int descriptors[MAX_GPUS], control_descriptor, initialised;
@@ -22,14 +22,14 @@ struct device *device_of(const struct gpu *gpu)
 	return &devices[gpu->index];
 }
 
-// The first attempt goes through the C library's open, as that of NVIDIA's NVML does.
+// The first attempt goes through the C library's open, as in NVIDIA's NVML.
 int open_device(const char *path)
 {
 	int fd = open(path, O_RDONLY | O_CLOEXEC);
 	return fd >= 0 || errno != ENXIO ? fd : open_node(path, O_RDONLY | O_CLOEXEC, 0, NULL);
 }
 
-// On the host, NVIDIA's NVML makes a node that is missing.
+// On the host, NVIDIA's NVML creates a missing device node, so this function does too.
 static int open_minor(unsigned minor)
 {
 	char node[32];
@@ -39,8 +39,8 @@ static int open_minor(unsigned minor)
 	return open_device(node);
 }
 
-// Every GPU is opened here and stays open. One that does not open, or that is being
-// drained, is left out, and those after it move up.
+// Every GPU is opened here and stays open. A GPU that cannot be opened or is being drained
+// is left out, and the index of each later GPU drops by one.
 int nvmlInit_v2(void)
 {
 	begin_init();
@@ -143,7 +143,7 @@ int nvmlDeviceGetUUID(const struct device *device, char *uuid, unsigned size)
 	return SUCCESS;
 }
 
-// This is for NVIDIA's toolkit, in the benchmark.
+// NVIDIA's toolkit calls this function in the benchmark.
 int nvmlDeviceGetIndex(const struct device *device, unsigned *index)
 {
 	for (*index = 0; *index < listed_count; ++*index)
@@ -244,7 +244,8 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(const struct device *device, unsigned li
 	return SUCCESS;
 }
 
-// Neighbours share a PCIe switch, and each four a NUMA node.
+// Each pair of neighbouring GPUs shares a PCIe switch, and each group of four shares a NUMA
+// node.
 int nvmlDeviceGetTopologyCommonAncestor(const struct device *a, const struct device *b, int *level)
 {
 	CHECK(a);
@@ -272,7 +273,7 @@ struct memory_limits {
 	unsigned long long soft, hard;
 };
 
-// It limits nothing, and records what it was asked.
+// This function only records the requested limits, and does not enforce them.
 int nvmlDeviceSetMemoryLimits_v1(const struct device *device, const struct memory_limits *limits)
 {
 	CHECK(device);

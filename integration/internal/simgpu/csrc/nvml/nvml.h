@@ -1,8 +1,9 @@
-// Our own stand-in for libnvidia-ml. It describes the simulated GPUs and computes nothing.
-// It serves where NVIDIA's is not at hand, and for calls that are newer than the drivers
-// that the tests download. The test bed defines VERSION and CUDA_VERSION.
+// The simulated libnvidia-ml. It describes the simulated GPUs and computes nothing. The
+// tests use it where NVIDIA's NVML is not available, and for calls that are newer than the
+// drivers that the tests download. The test bed defines VERSION and CUDA_VERSION.
 //
-// The scenarios that run on both keep it from being kinder than NVIDIA's.
+// The driver scenarios run on both this library and NVIDIA's, which keeps this one from
+// being more lenient.
 #pragma once
 #include "../machine.h"
 
@@ -31,8 +32,8 @@ struct device *device_of(const struct gpu *gpu);
 // open_device is open(2) for a node of the driver.
 int open_device(const char *path);
 
-// Every call about a device begins with this. A state file of the call's own name holds
-// the status to return.
+// Every call about a device begins with this macro. If a state file is named after the
+// calling function, the call returns the status in that file.
 #define CHECK(device)                                 \
 	do {                                          \
 		if (suffers((device)->gpu, "lost"))   \
