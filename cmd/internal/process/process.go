@@ -1,81 +1,95 @@
-// Package process reads /proc. What cannot be read is empty.
+// Package process describes the host's processes. A process can end at any time, so a
+// value that cannot be read is returned empty and not as an error.
 package process
 
 import (
+	"fmt"
+	"maps"
 	"os"
-	"path/filepath"
-	"strconv"
+	"slices"
 	"strings"
 	"time"
 
+	"github.com/containerd/cgroups/v3"
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
-// Process is a pid.
+// Process is a process id.
 type Process int
 
-// OfHost returns root's processes in our own mount namespace. Any other could be
-// posing as containerd or a shim.
+// OfHost returns the processes that belong to root and share our mount namespace. Any
+// other process could be posing as containerd or a shim.
 func OfHost() []Process {
-	own, _ := os.Readlink("/proc/self/ns/mnt")
-	entries, _ := os.ReadDir("/proc")
-	var all []Process
-	for _, entry := range entries {
-		pid, err := strconv.Atoi(entry.Name())
-		if p := Process(pid); err == nil && p.link("ns/mnt") == own && strings.Contains(p.read("status"), "\nUid:\t0\t") {
-			all = append(all, p)
+	own := Process(os.Getpid()).mountNamespace()
+	procs, _ := procfs.AllProcs()
+	var found []Process
+	for _, proc := range procs {
+		if Process(proc.PID).mountNamespace() != own {
+			continue
+		}
+		status, err := proc.NewStatus()
+		if err == nil && status.UIDs[0] == 0 {
+			found = append(found, Process(proc.PID))
 		}
 	}
-	return all
+	return found
 }
 
-func (p Process) path(name string) string {
-	return filepath.Join("/proc", strconv.Itoa(int(p)), name)
+// mountNamespace reads one link. procfs would read the links of all namespaces, and fail
+// if any of them is unreadable.
+func (p Process) mountNamespace() string {
+	namespace, _ := os.Readlink(fmt.Sprintf("/proc/%d/ns/mnt", p))
+	return namespace
 }
 
-func (p Process) read(name string) string {
-	content, _ := os.ReadFile(p.path(name))
-	return string(content)
+// read calls one of procfs's readers, and returns the zero value if that fails.
+func read[T string | []string | procfs.ProcStat](p Process, reader func(procfs.Proc) (T, error)) (value T) {
+	proc, err := procfs.NewProc(int(p))
+	if err == nil {
+		value, _ = reader(proc)
+	}
+	return value
 }
 
-func (p Process) link(name string) string {
-	target, _ := os.Readlink(p.path(name))
-	return strings.TrimSuffix(target, " (deleted)")
-}
+// deletedSuffix is what the kernel appends to the path of a file that has been removed.
+const deletedSuffix = " (deleted)"
 
 // Args returns the command line.
 func (p Process) Args() []string {
-	return strings.FieldsFunc(p.read("cmdline"), func(r rune) bool { return r == 0 })
+	return read(p, procfs.Proc.CmdLine)
 }
 
-// Executable returns the program's path, where an upgrade may have put another.
+// Executable returns the path that the process was started from. An upgrade may have
+// replaced the file since.
 func (p Process) Executable() string {
-	return p.link("exe")
+	return strings.TrimSuffix(read(p, procfs.Proc.Executable), deletedSuffix)
 }
 
 // Dir returns the working directory.
 func (p Process) Dir() string {
-	return p.link("cwd")
+	return strings.TrimSuffix(read(p, procfs.Proc.Cwd), deletedSuffix)
 }
 
-// InCgroupOf reports whether the process is in a cgroup named after a container.
+// InCgroupOf reports whether the process is in a cgroup named after the given container,
+// by either the cgroupfs or the systemd driver.
 func (p Process) InCgroupOf(id string) bool {
-	cgroups := p.read("cgroup")
-	return strings.Contains(cgroups, "/"+id+"\n") || strings.Contains(cgroups, "-"+id+".scope")
+	v1, v2, _ := cgroups.ParseCgroupFileUnified(fmt.Sprintf("/proc/%d/cgroup", p))
+	return slices.ContainsFunc(append(slices.Collect(maps.Values(v1)), v2), func(path string) bool {
+		return strings.HasSuffix(path, "/"+id) || strings.Contains(path, "-"+id+".scope")
+	})
 }
 
-// Started is zero if the process has ended.
+// Started returns when the process started, or the zero time if it has ended.
 func (p Process) Started() time.Time {
-	stat := p.read("stat")
-	// The name comes before the other fields, and can hold anything.
-	fields := strings.Fields(stat[strings.LastIndexByte(stat, ')')+1:])
-	const state, threads, startTime, tick = 0, 17, 19, 10 * time.Millisecond
-	// A process whose first thread has ended looks like a zombie.
-	if len(fields) <= startTime || (fields[state] == "Z" && fields[threads] == "1") {
+	stat := read(p, procfs.Proc.Stat)
+	// A live process also shows as a zombie once its first thread has ended.
+	if stat.State == "" || (stat.State == "Z" && stat.NumThreads == 1) {
 		return time.Time{}
 	}
-	ticks, _ := strconv.ParseInt(fields[startTime], 10, 64)
+	// procfs's StartTime can be a second early, because /proc/stat rounds the boot time.
+	const tick = 10 * time.Millisecond
 	var sinceBoot unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &sinceBoot)
-	return time.Now().Add(time.Duration(ticks)*tick - time.Duration(sinceBoot.Nano()))
+	return time.Now().Add(time.Duration(stat.Starttime)*tick - time.Duration(sinceBoot.Nano()))
 }
