@@ -42,15 +42,17 @@ func TestDockerGetsGPUsThroughTheWrapper(t *testing.T) {
 			return shell.Run("docker", append(args, "cuda", "sh", "-c", script)...)
 		}
 
-		for flag, nodes := range map[string]string{
-			"--gpus=all":                     "nvidia0 nvidia1 nvidia2 nvidia3",
-			"--gpus=2":                       "nvidia2 nvidia3",
-			`--gpus="device=2,3"`:            "nvidia0 nvidia1",
-			"--env=NVIDIA_VISIBLE_DEVICES=1": "nvidia3",
+		for _, c := range []struct{ name, flag, nodes string }{
+			{"all gives every GPU", "--gpus=all", "nvidia0 nvidia1 nvidia2 nvidia3"},
+			{"a count gives the first GPUs", "--gpus=2", "nvidia2 nvidia3"},
+			{"a list gives those GPUs", `--gpus="device=2,3"`, "nvidia0 nvidia1"},
+			{"the variable overrides the image's", "--env=NVIDIA_VISIBLE_DEVICES=1", "nvidia3"},
 		} {
-			output, err := docker(listGPUNodes+";"+loadDriver, "--runtime=nvidia", flag)
-			h.NoError(err)
-			h.Equal(nodes+"\n"+driverLoaded, output, flag)
+			h.runCase(c.name, func() {
+				output, err := docker(listGPUNodes+";"+loadDriver, "--runtime=nvidia", c.flag)
+				h.NoError(err)
+				h.Equal(c.nodes+"\n"+driverLoaded, output)
+			})
 		}
 		output, _ := docker("true", "--runtime=nvidia", "--gpus=device=9")
 		h.Contains(output, `unknown GPU "9" in NVIDIA_VISIBLE_DEVICES`)
@@ -59,7 +61,7 @@ func TestDockerGetsGPUsThroughTheWrapper(t *testing.T) {
 		output, _ = docker(listGPUNodes)
 		h.Equal("nvidia[0-9]*\n", output)
 
-		// Docker's hook must go even where nothing takes its place.
+		// The wrapper must remove Docker's hook even when it gives the container no GPU.
 		h.configure("accept_env_when_unprivileged = false")
 		output, _ = docker(listGPUNodes, "--runtime=nvidia", "--gpus=all")
 		h.Equal("nvidia[0-9]*\n", output)

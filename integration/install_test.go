@@ -19,10 +19,10 @@ import (
 )
 
 const (
-	mainConfig    = "/etc/containerd/config.toml"
-	installRecord = "/var/lib/containerd-shim-nvidia/install.json"
+	mainConfig   = "/etc/containerd/config.toml"
+	installState = "/var/lib/containerd-shim-nvidia/install.json"
 
-	// The two lack a final newline.
+	// version2Config and version3Config lack a final newline on purpose.
 	version2Config = `# Managed by hand.
 version = 2
 
@@ -66,7 +66,7 @@ func (h *host) nvshimFails(status int, args ...string) string {
 	return output
 }
 
-// snapshot lists what is under the folder, with content and modes.
+// snapshot lists the files under the folder, each with its mode, owner and content.
 func (h *host) snapshot(folder string) string {
 	h.Helper()
 	return h.must("sh", "-c", `for file in $(find $0 ! -type d | sort); do stat -c '%N %a %u' $file; cat $file; done`, folder)
@@ -79,8 +79,8 @@ func (h *host) dump(config string) string {
 	return strings.ReplaceAll(string(output), "'", `"`)
 }
 
-// dumpWithCRI stands in for a missing file and enables CRI, since containerd 1.x
-// dumps neither the one nor a disabled plugin.
+// dumpWithCRI dumps a copy of the main config with CRI enabled, because containerd 1.x
+// can dump neither a missing file nor a disabled plugin.
 func (h *host) dumpWithCRI() string {
 	h.Helper()
 	const copied = "/etc/containerd/copy"
@@ -90,7 +90,8 @@ func (h *host) dumpWithCRI() string {
 	return h.dump(copied)
 }
 
-// settingsBesidesOurs returns each line of a dump that sets something, after its table.
+// settingsBesidesOurs returns each line of a dump that sets something outside our handler,
+// with the header of its table in front.
 func settingsBesidesOurs(dump string) (settings []string) {
 	var table string
 	unset := regexp.MustCompile(`^$|^imports|^default_runtime_name| = (""|0|false|\[\])$`)
@@ -108,46 +109,54 @@ func TestInstallAddsOnlyTheHandlerAndUninstallRestoresTheBytes(t *testing.T) {
 	onPlainHost(t, func(h *host) {
 		const imports = "imports = [\"conf.d/*.toml\"]\n"
 		const cniDropIn = "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\".cni]\nconf_dir = \"/opt/custom-cni\"\n"
-		configs := map[string]map[string]string{
-			"none":             {},
-			"version 2":        {"config.toml": version2Config},
-			"CRLF":             {"config.toml": strings.ReplaceAll(version2Config, "\n", "\r\n")},
-			"Docker's":         {"config.toml": "disabled_plugins = [\"cri\"]\n"},
-			"default":          {"config.toml": h.must("containerd", "config", "default")},
-			"unused imports":   {"config.toml": imports + version2Config},
-			"no runc handler":  {"config.toml": cniDropIn},
-			"CRI in an import": {"config.toml": imports + "version = 2\n", "conf.d/10-cni.toml": cniDropIn},
+		type files = map[string]string
+		type configCase struct {
+			name  string
+			files files
+		}
+		cases := []configCase{
+			{"no config", files{}},
+			{"version 2", files{"config.toml": version2Config}},
+			{"CRLF", files{"config.toml": strings.ReplaceAll(version2Config, "\n", "\r\n")}},
+			{"Docker's config", files{"config.toml": "disabled_plugins = [\"cri\"]\n"}},
+			{"the default config", files{"config.toml": h.must("containerd", "config", "default")}},
+			{"unused imports", files{"config.toml": imports + version2Config}},
+			{"no runc handler", files{"config.toml": cniDropIn}},
+			{"CRI in an import", files{"config.toml": imports + "version = 2\n", "conf.d/10-cni.toml": cniDropIn}},
 		}
 		if h.containerdAtLeast(2, 0) {
-			configs["version 3"] = map[string]string{"config.toml": version3Config}
-			configs["drop-ins"] = map[string]string{"config.toml": imports + "version = 3\n", "conf.d/10-cni.toml": version3Config}
+			cases = append(cases,
+				configCase{"version 3", files{"config.toml": version3Config}},
+				configCase{"drop-ins", files{"config.toml": imports + "version = 3\n", "conf.d/10-cni.toml": version3Config}})
 		}
-		for name, files := range configs {
+		for _, c := range cases {
 			for _, flags := range [][]string{{"install"}, {"install", "--default"}} {
-				h.NoError(errors.Join(os.RemoveAll("/etc/containerd"), os.Mkdir("/etc/containerd", 0o755)))
-				for file, content := range files {
-					h.NoError(shell.WriteFile("/etc/containerd/"+file, content, 0o640))
-				}
-				original, dumpBefore := h.snapshot("/etc/containerd"), h.dumpWithCRI()
-				h.Contains(h.must("nvshim", append(flags, "--dry-run")...), `+  runtime_type = "io.containerd.nvidia.v2"`, name)
-				h.Equal(original, h.snapshot("/etc/containerd"), name)
-				h.NoFileExists(installRecord)
+				h.runCase(strings.Join(flags, " ")+" with "+c.name, func() {
+					h.NoError(errors.Join(os.RemoveAll("/etc/containerd"), os.Mkdir("/etc/containerd", 0o755)))
+					for file, content := range c.files {
+						h.NoError(shell.WriteFile("/etc/containerd/"+file, content, 0o640))
+					}
+					original, dumpBefore := h.snapshot("/etc/containerd"), h.dumpWithCRI()
+					h.Contains(h.must("nvshim", append(flags, "--dry-run")...), `+  runtime_type = "io.containerd.nvidia.v2"`)
+					h.Equal(original, h.snapshot("/etc/containerd"))
+					h.NoFileExists(installState)
 
-				h.Contains(h.must("nvshim", flags...), "run: systemctl restart containerd", name)
-				dump := h.dumpWithCRI()
-				h.Contains(dump, `runtime_type = "io.containerd.nvidia.v2"`, name)
-				h.Contains(dump, `runtime_type = "io.containerd.runc.v2"`, name)
-				h.Equal(settingsBesidesOurs(dumpBefore), settingsBesidesOurs(dump), name)
-				h.Equal(len(flags) > 1, strings.Contains(dump, `default_runtime_name = "nvidia"`), name)
-				if strings.Contains(files["config.toml"], imports) && h.containerdAtLeast(2, 0) {
-					h.Equal(files["config.toml"], h.read(mainConfig), "a drop-in leaves the main file alone")
-				}
+					h.Contains(h.must("nvshim", flags...), "run: systemctl restart containerd")
+					dump := h.dumpWithCRI()
+					h.Contains(dump, `runtime_type = "io.containerd.nvidia.v2"`)
+					h.Contains(dump, `runtime_type = "io.containerd.runc.v2"`)
+					h.Equal(settingsBesidesOurs(dumpBefore), settingsBesidesOurs(dump))
+					h.Equal(len(flags) > 1, strings.Contains(dump, `default_runtime_name = "nvidia"`))
+					if strings.Contains(c.files["config.toml"], imports) && h.containerdAtLeast(2, 0) {
+						h.Equal(c.files["config.toml"], h.read(mainConfig), "a drop-in leaves the main file alone")
+					}
 
-				installed := h.snapshot("/etc/containerd")
-				h.Contains(h.must("nvshim", flags...)+h.must("nvshim", "install"), "Nothing to change.\n", name)
-				h.Equal(installed, h.snapshot("/etc/containerd"), name)
-				h.must("nvshim", "uninstall")
-				h.Equal(original, h.snapshot("/etc/containerd"), name)
+					installed := h.snapshot("/etc/containerd")
+					h.Contains(h.must("nvshim", flags...)+h.must("nvshim", "install"), "Nothing to change.\n")
+					h.Equal(installed, h.snapshot("/etc/containerd"))
+					h.must("nvshim", "uninstall")
+					h.Equal(original, h.snapshot("/etc/containerd"))
+				})
 			}
 		}
 	})
@@ -176,10 +185,10 @@ func TestInstallReplacesAnotherHandlerOnlyWhenTold(t *testing.T) {
 		h.Contains(h.dump(mainConfig), `default_runtime_name = "nvidia"`)
 		h.Contains(h.read("/etc/managed.toml"), "io.containerd.nvidia.v2", "the link is written through")
 
-		// With the file edited and the record lost, the marks have to do.
+		// The file is edited and install.json is lost, so uninstall has only the marks to go by.
 		const later = "\n[debug]\nlevel = \"debug\"\n"
 		h.write("/etc/managed.toml", "# New.\n"+h.read(mainConfig)+later)
-		h.NoError(os.Remove(installRecord))
+		h.NoError(os.Remove(installState))
 		h.must("nvshim", "uninstall")
 		h.Equal("# New.\n"+original+later, h.read(mainConfig))
 
@@ -217,15 +226,16 @@ func TestInstallAndUninstallChangeNothingWhereTheyWouldDoHarm(t *testing.T) {
 		refuses("the default runtime would be the missing nvidia", "uninstall")
 		h.write(mainConfig, regexp.MustCompile(`(?m)^#.*`).ReplaceAllString(h.read(mainConfig), ""))
 		h.Contains(h.must("nvshim", "uninstall"), "install.json holds the file as it was before")
-		h.Contains(h.read(installRecord), "Managed by hand")
+		h.Contains(h.read(installState), "Managed by hand")
 
 		other := h.TempDir() + "/other.toml"
 		h.write(other, strings.Replace(version2Config, "SystemdCgroup = true", `BinaryName = "/opt/crun"`, 1))
 		h.Contains(h.nvshimFails(1, "install", "--restart", "--config", other), "systemd is not running")
 		h.Contains(h.read(other), `options.BinaryName = "/opt/crun"`)
-		h.must("nvshim", "uninstall", "--config", other)
+		h.Chdir("/usr/local")
+		h.must("nvshim", "uninstall", "--config", other, "--containerd", "bin/containerd")
 		h.NotContains(h.read(other), "nvidia")
-		h.FileExists(installRecord)
+		h.FileExists(installState)
 		h.Contains(h.nvshimFails(2, "install", "--frobnicate"), "unknown flag")
 	})
 }
@@ -238,7 +248,7 @@ func TestInstallEditsTheTemplateOfK3s(t *testing.T) {
 		if h.containerdAtLeast(2, 0) {
 			generated, name = version3Config+"\n", "/config-v3.toml.tmpl"
 		}
-		// This does with the template what k3s does at each start.
+		// render fills in the template, as k3s does at each start.
 		render := func(found map[string]runtime) string {
 			var output strings.Builder
 			parsed, err := template.New("").Parse(`{{ define "base" }}` + generated + "{{ end }}" + h.read(dir+name))
@@ -248,7 +258,8 @@ func TestInstallEditsTheTemplateOfK3s(t *testing.T) {
 		}
 		h.write(dir+"/config.toml", generated)
 		h.NoError(shell.Link("/var/lib/rancher/k3s/data/current/bin/containerd", "/usr/local/bin/containerd"))
-		// k3s's containerd shows no arguments. The test bed's plays Docker's beside it.
+		// k3s's containerd shows no arguments. The test bed's own containerd stands for one that
+		// serves Docker on the same host.
 		h.NoError(shell.Copy("/var/lib/rancher/k3s/data/current/bin/k3s", "/bin/cat"))
 		running := &exec.Cmd{Path: "/var/lib/rancher/k3s/data/current/bin/k3s", Args: []string{"containerd "}}
 		stdin, err := running.StdinPipe()

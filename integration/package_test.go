@@ -28,7 +28,7 @@ func TestThePackageInstallsUpgradesUnderAContainerAndLeaves(t *testing.T) {
 			loaders, _ := filepath.Glob(*sysroot + "/lib64/ld-linux*")
 			h.Contains(h.must(loaders[0], "--library-path", *sysroot+"/lib64", "/tmp/unpacked/bin/nvshim", "--version"), "nvshim version")
 		}
-		// From here on, nothing of the checkout's build is within reach.
+		// Hide the programs that were built in the checkout, so that only the package's can run.
 		h.NoError(errors.Join(os.Remove(node.Shim), os.Remove(node.Nvshim), os.Remove(node.Wrapper), sandbox.Mount("tmpfs", programs.Product, "tmpfs", unix.MS_RDONLY, "")))
 		h.Chdir("/")
 

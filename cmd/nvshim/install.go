@@ -29,7 +29,7 @@ func (f *containerdFlags) define(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&f.config, "config", "", "its config file (default: the one that it runs with, or "+containerd.DefaultConfig+")")
 }
 
-func (f *containerdFlags) find() (containerd.Host, error) {
+func (f *containerdFlags) find() (containerd.Daemon, error) {
 	return containerd.Find(f.program, f.config)
 }
 
@@ -63,9 +63,9 @@ A second run changes nothing.`,
 				return err
 			}
 			// Podman and CRI-O have use for the rest.
-			switch host, err := flags.find(); {
+			switch daemon, err := flags.find(); {
 			case err == nil:
-				options.Host = &host
+				options.Daemon = &daemon
 			case !errors.Is(err, containerd.ErrNotFound) || (!withCDI && !options.OldNames):
 				return err
 			}
@@ -121,7 +121,7 @@ part if it has been edited since. The programs stay, and running containers too.
 			if err != nil || flags.config == "" {
 				only = ""
 			}
-			plan, err := install.Uninstall(cmd.Context(), only, func(config string) (containerd.Host, error) { return containerd.Find(flags.program, config) })
+			plan, err := install.Uninstall(cmd.Context(), only, func(config string) (containerd.Daemon, error) { return containerd.Find(flags.program, config) })
 			if err != nil {
 				return err
 			}

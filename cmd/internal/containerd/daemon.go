@@ -4,7 +4,6 @@ package containerd
 import (
 	"cmp"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -12,131 +11,147 @@ import (
 
 	"nvshim/cmd/internal/process"
 	"nvshim/internal/problem"
+	"nvshim/internal/program"
 )
 
 // DefaultConfig is the file that containerd reads unless it is told otherwise.
 const DefaultConfig = "/etc/containerd/config.toml"
 
-// ErrNotFound means that the host seems to have no containerd.
-var ErrNotFound = error(problem.Causef("containerd was not found").Remedyf("install it, or name it with --containerd"))
+// generatedConfig is where k3s and RKE2 write containerd's config, within their data folder.
+const generatedConfig = "/agent/etc/containerd/config.toml"
 
-// Host is one containerd.
-type Host struct {
+// ErrNotFound means that the host seems to have no containerd.
+var ErrNotFound error = problem.Causef("containerd was not found").Remedyf("install it, or name it with --containerd")
+
+// Daemon is one installation of containerd, which may or may not be running.
+type Daemon struct {
+	// Program and Config are the paths of the executable and of the main config file.
 	Program, Config string
-	// Distribution is "k3s" or "rke2" if that writes Config anew at each start.
+	// Distribution is "k3s" or "rke2" if one of them generates Config at each start.
 	Distribution string
-	// Started is zero unless it is running with Config.
+	// Started is the zero time unless the daemon is running with Config.
 	Started time.Time
 }
 
-// Find fills in what the arguments leave empty. It prefers a containerd that is
-// running, then that of k3s or RKE2, then the one on PATH.
-func Find(program, config string) (Host, error) {
-	var err error
+// Find returns the daemon with the given executable and config file. Either may be empty.
+// It prefers a running daemon, then that of k3s or RKE2, then the one on PATH.
+func Find(executable, config string) (Daemon, error) {
 	if config != "" {
-		if config, err = filepath.Abs(config); err != nil {
-			return Host{}, problem.Causef("cannot resolve --config (%w)", err).Remedyf("give an absolute path")
+		absolute, err := filepath.Abs(config)
+		if err != nil {
+			return Daemon{}, problem.Causef("cannot resolve --config (%w)", err).Remedyf("give an absolute path")
 		}
+		config = absolute
 	}
-	candidates := slices.Concat(running(), distributions(), []Host{{Config: cmp.Or(config, DefaultConfig)}})
-	host := candidates[slices.IndexFunc(candidates, func(h Host) bool { return config == "" || h.Config == config })]
+	candidates := slices.Concat(running(), distributions(), []Daemon{{Config: cmp.Or(config, DefaultConfig)}})
+	daemon := candidates[slices.IndexFunc(candidates, func(d Daemon) bool { return config == "" || d.Config == config })]
 	for _, name := range []string{"k3s", "rke2"} {
-		if strings.HasSuffix(host.Config, "/"+name+generatedConfig) {
-			host.Distribution = name
+		if strings.HasSuffix(daemon.Config, "/"+name+generatedConfig) {
+			daemon.Distribution = name
 		}
 	}
-	if host.Program, err = exec.LookPath(cmp.Or(program, host.Program, "containerd")); err != nil {
-		if program != "" {
-			return Host{}, problem.Causef("cannot run --containerd (%w)", err).Remedyf("name the containerd program")
-		}
-		return Host{}, ErrNotFound
+
+	name := cmp.Or(executable, daemon.Program, "containerd")
+	if strings.Contains(name, "/") {
+		name, _ = filepath.Abs(name)
 	}
-	return host, nil
+	daemon.Program = program.Find(name)
+	switch {
+	case daemon.Program != "":
+		return daemon, nil
+	case executable != "":
+		return Daemon{}, problem.Causef("cannot run --containerd, because %s is missing or not executable", executable).Remedyf("name the containerd program")
+	default:
+		return Daemon{}, ErrNotFound
+	}
 }
 
-const generatedConfig = "/agent/etc/containerd/config.toml"
-
-func distributions() []Host {
-	var hosts []Host
-	for _, h := range []Host{
+// distributions returns the daemons of k3s and RKE2 that have run on this host.
+func distributions() []Daemon {
+	return slices.DeleteFunc([]Daemon{
 		{Config: "/var/lib/rancher/k3s" + generatedConfig, Program: "/var/lib/rancher/k3s/data/current/bin/containerd"},
 		{Config: "/var/lib/rancher/rke2" + generatedConfig, Program: "/var/lib/rancher/rke2/bin/containerd"},
-	} {
-		if _, err := os.Stat(h.Config); err == nil {
-			hosts = append(hosts, h)
-		}
-	}
-	return hosts
+	}, func(d Daemon) bool {
+		_, err := os.Stat(d.Config)
+		return err != nil
+	})
 }
 
-// running puts the containerd of k3s or RKE2 before one that only serves Docker.
-func running() []Host {
-	var hosts []Host
+// running returns the running daemons. That of k3s or RKE2 comes first, because another
+// on the same host only serves Docker.
+func running() []Daemon {
+	var daemons []Daemon
 	for _, p := range process.OfHost() {
 		args := p.Args()
 		if len(args) == 0 || filepath.Base(strings.TrimSpace(args[0])) != "containerd" {
 			continue
 		}
-		host := Host{Program: p.Executable(), Config: DefaultConfig, Started: p.Started()}
-		for i, arg := range args {
-			if name, value, joined := strings.Cut(strings.TrimLeft(arg, "-"), "="); arg != name && (name == "c" || name == "config") {
-				if !joined && i+1 < len(args) {
-					value = args[i+1]
-				}
-				if host.Config = value; !filepath.IsAbs(value) {
-					host.Config = filepath.Join(p.Dir(), value)
-				}
-			}
+		daemon := Daemon{Program: p.Executable(), Config: configArgument(args), Started: p.Started()}
+		if !filepath.IsAbs(daemon.Config) {
+			daemon.Config = filepath.Join(p.Dir(), daemon.Config)
 		}
-		// k3s hides its containerd's arguments, and keeps the program in its data folder.
-		if dataDir, _, found := strings.Cut(host.Program, "/k3s/data/"); found && host.Config == DefaultConfig {
-			host.Config = dataDir + "/k3s" + generatedConfig
+		// k3s hides its containerd's arguments, but the program's path shows the data folder.
+		dataDir, _, isK3s := strings.Cut(daemon.Program, "/k3s/data/")
+		if isK3s && daemon.Config == DefaultConfig {
+			daemon.Config = dataDir + "/k3s" + generatedConfig
 		}
-		// k3s is many programs in one, and goes by the name of the link.
-		if filepath.Base(host.Program) != "containerd" {
-			host.Program = filepath.Join(filepath.Dir(host.Program), "containerd")
-		}
+		// The k3s executable acts as containerd only when it is run through a link of that name.
+		daemon.Program = filepath.Join(filepath.Dir(daemon.Program), "containerd")
 		switch {
-		case strings.HasSuffix(host.Config, generatedConfig):
-			hosts = slices.Insert(hosts, 0, host)
-		case !strings.Contains(host.Config, "/docker/containerd/"): // dockerd's own, and rewritten by it
-			hosts = append(hosts, host)
+		case strings.Contains(daemon.Config, "/docker/containerd/"):
+			// dockerd started this daemon itself, and would overwrite any edit of its config.
+		case strings.HasSuffix(daemon.Config, generatedConfig):
+			daemons = slices.Insert(daemons, 0, daemon)
+		default:
+			daemons = append(daemons, daemon)
 		}
 	}
-	return hosts
+	return daemons
 }
 
-// RestartCommand makes containerd read its config again. Containers keep running.
-func (h Host) RestartCommand() []string {
-	units := map[string][]string{"": {"containerd"}, "k3s": {"k3s", "k3s-agent"}, "rke2": {"rke2-server", "rke2-agent"}}[h.Distribution]
+// configArgument returns the config file that containerd's command line selects.
+func configArgument(args []string) string {
+	config := DefaultConfig
+	for i, arg := range args {
+		name, value, hasValue := strings.Cut(strings.TrimLeft(arg, "-"), "=")
+		if !strings.HasPrefix(arg, "-") || (name != "c" && name != "config") {
+			continue
+		}
+		config = value
+		if !hasValue && i+1 < len(args) {
+			config = args[i+1]
+		}
+	}
+	return config
+}
+
+// RestartCommand returns the command that makes containerd read its config again.
+// Containers keep running through it.
+func (d Daemon) RestartCommand() []string {
+	units := map[string][]string{"": {"containerd"}, "k3s": {"k3s", "k3s-agent"}, "rke2": {"rke2-server", "rke2-agent"}}[d.Distribution]
 	for _, unit := range units[1:] {
-		if enabled, _ := filepath.Glob("/etc/systemd/system/*.wants/" + unit + ".service"); len(enabled) > 0 {
+		enabled, _ := filepath.Glob("/etc/systemd/system/*.wants/" + unit + ".service")
+		if len(enabled) > 0 {
 			return []string{"systemctl", "restart", unit}
 		}
 	}
 	return []string{"systemctl", "restart", units[0]}
 }
 
-// Imported returns the files that the main file imports.
-func (h Host) Imported() []string {
-	content, _ := os.ReadFile(h.Config)
-	return h.importedFiles(string(content), nil)
+// Imported returns the files that the main config file imports.
+func (d Daemon) Imported() []string {
+	content, _ := os.ReadFile(d.Config)
+	return d.importedFiles(string(content), nil)
 }
 
-// NeedsRestart reports whether the main file, an import or a template has changed
-// since a running containerd started.
-func (h Host) NeedsRestart() bool {
-	// The start time is only as exact as the kernel's ticks.
-	return !h.Started.IsZero() && h.changed().After(h.Started.Add(100*time.Millisecond))
-}
-
-func (h Host) changed() time.Time {
-	files, _ := filepath.Glob(filepath.Dir(h.Config) + "/*.tmpl")
-	var latest time.Time
-	for _, file := range slices.Concat(files, []string{h.Config}, h.Imported()) {
-		if info, err := os.Stat(file); err == nil && info.ModTime().After(latest) {
-			latest = info.ModTime()
-		}
-	}
-	return latest
+// NeedsRestart reports whether the daemon is running, and its main config file, an import
+// or a template has changed since it started.
+func (d Daemon) NeedsRestart() bool {
+	// The kernel gives the start time only in clock ticks.
+	started := d.Started.Add(100 * time.Millisecond)
+	templates, _ := filepath.Glob(filepath.Dir(d.Config) + "/*.tmpl")
+	return !d.Started.IsZero() && slices.ContainsFunc(slices.Concat(templates, []string{d.Config}, d.Imported()), func(file string) bool {
+		info, err := os.Stat(file)
+		return err == nil && info.ModTime().After(started)
+	})
 }

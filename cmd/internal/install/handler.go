@@ -45,7 +45,7 @@ func newHandler(current containerd.Effective, shim string) containerd.Handler {
 	if !slices.Contains([]string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}, filepath.Dir(shim)) {
 		handler["runtime_path"] = strconv.Quote(shim)
 	}
-	usual := current.Handlers()[current.DefaultRuntime()]
+	usual := current.Handlers()[current.DefaultHandler()]
 	if usual.Text("runtime_type") != "io.containerd.runc.v2" {
 		return handler
 	}

@@ -18,8 +18,8 @@ const CDIFile = "/var/run/cdi/nvshim.yaml"
 
 // Options say what to install. None of them takes back what an earlier run did.
 type Options struct {
-	// Host is nil on a machine without containerd.
-	Host *containerd.Host
+	// Daemon is nil on a machine without containerd.
+	Daemon *containerd.Daemon
 	// Shim is the absolute path of the shim.
 	Shim string
 	// Default makes the handler that of pods which name none.
@@ -38,7 +38,7 @@ func Install(ctx context.Context, options Options) (*Plan, error) {
 		return nil, err
 	}
 	p := &Plan{record: r, Changes: []Change{}}
-	if options.Host != nil {
+	if options.Daemon != nil {
 		if err := p.addHandler(ctx, options); err != nil {
 			return nil, err
 		}
@@ -58,7 +58,7 @@ func Install(ctx context.Context, options Options) (*Plan, error) {
 }
 
 func (p *Plan) addHandler(ctx context.Context, options Options) error {
-	t, err := newTarget(ctx, *options.Host)
+	t, err := newTarget(ctx, *options.Daemon)
 	if err != nil {
 		return err
 	}
@@ -69,21 +69,21 @@ func (p *Plan) addHandler(ctx context.Context, options Options) error {
 	}
 	now, err := t.effective(ctx, current)
 	if err != nil {
-		return fmt.Errorf("containerd cannot use %s as it is (%w): repair that first", t.host.Config, err)
+		return fmt.Errorf("containerd cannot use %s as it is (%w): repair that first", t.daemon.Config, err)
 	}
 	if now.CRIDisabled() {
-		p.note("%s disables the CRI plugin, so kubelet cannot use this containerd. ctr needs no handler.", t.host.Config)
+		p.note("%s disables the CRI plugin, so kubelet cannot use this containerd. ctr needs no handler.", t.daemon.Config)
 	}
 
 	switch present := now.Handlers()[handlerName]; {
-	case present.IsOurs() && (!options.Default || now.DefaultRuntime() == handlerName):
-		if t.host.NeedsRestart() {
-			p.Restart = t.host.RestartCommand()
+	case present.IsOurs() && (!options.Default || now.DefaultHandler() == handlerName):
+		if t.daemon.NeedsRestart() {
+			p.Restart = t.daemon.RestartCommand()
 		}
 		return nil
-	case present != nil && !present.IsOurs() && t.host.Distribution != "":
+	case present != nil && !present.IsOurs() && t.daemon.Distribution != "":
 		return fmt.Errorf("%s has a handler named %s already, which %s adds when it finds nvidia-container-runtime: remove that program or the template's entry, restart %[3]s, and run this again",
-			t.host.Config, handlerName, t.host.Distribution)
+			t.daemon.Config, handlerName, t.daemon.Distribution)
 	case present != nil && !present.IsOurs() && !options.Replace:
 		return fmt.Errorf("containerd has a handler named %s already (%s %s): pass --replace to replace it",
 			handlerName, present.Text("runtime_type"), present.Text("options BinaryName"))
@@ -111,22 +111,22 @@ func (p *Plan) addHandler(ctx context.Context, options Options) error {
 			}
 			for _, other := range places {
 				if p.change(other, current[other], files[other]) && files[other] != nil {
-					p.record.add(fileRecord{Path: other, Config: t.host.Config, Original: originals[other], Installed: *files[other]})
+					p.record.add(fileRecord{Path: other, Config: t.daemon.Config, Original: originals[other], Installed: *files[other]})
 				}
 			}
 			if a.handlers[handlerName].HasOptions() {
 				p.note("The handler takes over runtime options from the default one. containerd 1.6 ignores those, and later ones start no user-namespace pods on it.")
 			}
-			p.Restart = t.host.RestartCommand()
+			p.Restart = t.daemon.RestartCommand()
 			return nil
 		}
 	}
-	return fmt.Errorf("found no safe way to add the handler to %s (%w), and changed nothing: %s", t.host.Config, firstObjection, remedyFor(t, options))
+	return fmt.Errorf("found no safe way to add the handler to %s (%w), and changed nothing: %s", t.daemon.Config, firstObjection, remedyFor(t, options))
 }
 
 func remedyFor(t target, options Options) string {
 	switch {
-	case t.host.Distribution != "" && options.Default:
+	case t.daemon.Distribution != "" && options.Default:
 		return "leave out --default, and select the runtime by RuntimeClass"
 	default:
 		return `add a runtime named nvidia with runtime_type = "` + containerd.RuntimeType + `" by hand`
@@ -139,7 +139,7 @@ func attempts(t target, now containerd.Effective, options Options) []addition {
 		handler = newHandler(now, options.Shim)
 	}
 	// A replaced handler stays the default, by the line that says so already.
-	makeDefault := options.Default && now.DefaultRuntime() != handlerName
+	makeDefault := options.Default && now.DefaultHandler() != handlerName
 	var all []addition
 	for _, plugin := range criPlugins(t.header().Version) {
 		all = append(all,
@@ -159,12 +159,12 @@ func (a addition) check(before, after containerd.Effective) error {
 			return fmt.Errorf("containerd would not take the handler's %s", strings.ReplaceAll(setting, " ", "."))
 		}
 	}
-	expected := before.DefaultRuntime()
+	expected := before.DefaultHandler()
 	if a.makeDefault {
 		expected = handlerName
 	}
-	if after.DefaultRuntime() != expected {
-		return errors.New("the default runtime would be " + after.DefaultRuntime())
+	if after.DefaultHandler() != expected {
+		return errors.New("the default runtime would be " + after.DefaultHandler())
 	}
 	return onlyOursDiffers(before, after)
 }
@@ -172,7 +172,7 @@ func (a addition) check(before, after containerd.Effective) error {
 func (p *Plan) addOldNames(options Options) {
 	names := []string{"nvidia-container-cli", "nvidia-container-runtime-hook", "nvidia-container-runtime"}
 	// Finding the last, k3s and RKE2 would add a handler in place of ours.
-	if options.Host != nil && options.Host.Distribution != "" {
+	if options.Daemon != nil && options.Daemon.Distribution != "" {
 		names = names[:2]
 	}
 	dir := filepath.Dir(options.Shim)

@@ -17,29 +17,29 @@ const (
 
 // target is a containerd and its main file as it is now.
 type target struct {
-	host containerd.Host
-	main *string
+	daemon containerd.Daemon
+	main   *string
 	// version1 is set for containerd 1.x, where an import replaces a plugin's whole table.
 	version1 bool
 }
 
-func newTarget(ctx context.Context, host containerd.Host) (t target, err error) {
-	t.host = host
-	if t.main, err = readFile(host.Config); err != nil {
+func newTarget(ctx context.Context, daemon containerd.Daemon) (t target, err error) {
+	t.daemon = daemon
+	if t.main, err = readFile(daemon.Config); err != nil {
 		return t, err
 	}
-	if t.main == nil && host.Distribution != "" {
-		return t, fmt.Errorf("%s has not written %s yet: start it once", host.Distribution, host.Config)
+	if t.main == nil && daemon.Distribution != "" {
+		return t, fmt.Errorf("%s has not written %s yet: start it once", daemon.Distribution, daemon.Config)
 	}
-	if t.main == nil && host.Config != containerd.DefaultConfig {
-		return t, fmt.Errorf("%s does not exist: correct --config, or create the file", host.Config)
+	if t.main == nil && daemon.Config != containerd.DefaultConfig {
+		return t, fmt.Errorf("%s does not exist: correct --config, or create the file", daemon.Config)
 	}
-	t.version1, err = host.IsVersion1(ctx)
+	t.version1, err = daemon.IsVersion1(ctx)
 	return t, err
 }
 
 func (t target) header() containerd.Header {
-	header := t.host.HeaderOf(orEmpty(t.main))
+	header := t.daemon.HeaderOf(orEmpty(t.main))
 	if t.main == nil {
 		if header.Version = 3; t.version1 {
 			header.Version = 2
@@ -57,10 +57,10 @@ func (t target) places() []string {
 			places = []string{dropIn}
 		}
 	}
-	if t.host.Distribution == "" {
-		places = append(places, t.host.Config)
+	if t.daemon.Distribution == "" {
+		places = append(places, t.daemon.Config)
 		// Under containerd 1.x, the last file that has CRI's table has all of it.
-		for _, file := range slices.Backward(t.host.Imported()) {
+		for _, file := range slices.Backward(t.daemon.Imported()) {
 			if !slices.Contains(places, file) {
 				places = append(places, file)
 			}
@@ -68,9 +68,9 @@ func (t target) places() []string {
 		return places
 	}
 	if t.header().Version >= 3 {
-		return append(places, filepath.Join(filepath.Dir(t.host.Config), "config-v3.toml.tmpl"))
+		return append(places, filepath.Join(filepath.Dir(t.daemon.Config), "config-v3.toml.tmpl"))
 	}
-	return append(places, t.host.Config+".tmpl")
+	return append(places, t.daemon.Config+".tmpl")
 }
 
 func isTemplate(path string) bool {
@@ -99,7 +99,7 @@ func (t target) effective(ctx context.Context, files map[string]*string) (contai
 	main, dropIns := orEmpty(t.main), map[string]string{}
 	for path, content := range files {
 		switch {
-		case path == t.host.Config:
+		case path == t.daemon.Config:
 			main = orEmpty(content)
 		case isTemplate(path):
 			main = unmark(main) + "\n" + ourPart(orEmpty(content))
@@ -107,7 +107,7 @@ func (t target) effective(ctx context.Context, files map[string]*string) (contai
 			dropIns[path] = orEmpty(content)
 		}
 	}
-	return t.host.With(ctx, main, dropIns)
+	return t.daemon.With(ctx, main, dropIns)
 }
 
 // ourPart returns the TOML in a template's marked block.

@@ -12,7 +12,7 @@ import (
 // Uninstall returns what it takes to undo every Install, or only the edits for the
 // main file at the absolute path only. It changes nothing. find returns the containerd
 // that reads a main file, or the usual one for "".
-func Uninstall(ctx context.Context, only string, find func(config string) (containerd.Host, error)) (*Plan, error) {
+func Uninstall(ctx context.Context, only string, find func(config string) (containerd.Daemon, error)) (*Plan, error) {
 	r, err := loadRecord()
 	if err != nil {
 		return nil, err
@@ -28,11 +28,11 @@ func Uninstall(ctx context.Context, only string, find func(config string) (conta
 	}
 	slices.Sort(configs)
 	for _, config := range slices.Compact(configs) {
-		host, err := find(config)
+		daemon, err := find(config)
 		if errors.Is(err, containerd.ErrNotFound) {
 			err = p.removeUnchecked(config)
 		} else if err == nil {
-			err = p.removeHandler(ctx, host)
+			err = p.removeHandler(ctx, daemon)
 		}
 		if err != nil {
 			return nil, err
@@ -78,14 +78,14 @@ func (p *Plan) removeUnchecked(config string) error {
 	return nil
 }
 
-func (p *Plan) removeHandler(ctx context.Context, host containerd.Host) error {
-	t, err := newTarget(ctx, host)
+func (p *Plan) removeHandler(ctx context.Context, daemon containerd.Daemon) error {
+	t, err := newTarget(ctx, daemon)
 	if err != nil {
 		return err
 	}
 	paths := t.places()
 	for _, file := range p.record.Files {
-		if file.Config == host.Config && !slices.Contains(paths, file.Path) {
+		if file.Config == daemon.Config && !slices.Contains(paths, file.Path) {
 			paths = append(paths, file.Path)
 		}
 	}
@@ -102,21 +102,21 @@ func (p *Plan) removeHandler(ctx context.Context, host containerd.Host) error {
 			err = checkRemoval(now, after)
 		}
 		if err != nil {
-			return fmt.Errorf("cannot take our part out of %s (%w), and changed nothing: remove what you have added for the handler %s, and run this again", host.Config, err, handlerName)
+			return fmt.Errorf("cannot take our part out of %s (%w), and changed nothing: remove what you have added for the handler %s, and run this again", daemon.Config, err, handlerName)
 		}
 		stays = after.Handlers()[handlerName].IsOurs()
 	}
 	if stays {
-		p.note("The handler %s stays, because it has no marks of `nvshim install`. Remove it from %s by hand.", handlerName, host.Config)
+		p.note("The handler %s stays, because it has no marks of `nvshim install`. Remove it from %s by hand.", handlerName, daemon.Config)
 		if len(p.record.Files) > 0 {
 			p.note("%s holds the file as it was before.", recordPath)
 		}
 	} else {
-		p.record.forget(host.Config)
+		p.record.forget(daemon.Config)
 	}
 	for _, path := range paths {
 		if p.change(path, current[path], restored[path]) {
-			p.Restart = host.RestartCommand()
+			p.Restart = daemon.RestartCommand()
 		}
 	}
 	return nil
@@ -128,8 +128,8 @@ func checkRemoval(before, after containerd.Effective) error {
 	if left := handlers[handlerName]; left != nil && left.Text("runtime_type") == "" {
 		return errors.New("the handler's other settings would stay")
 	}
-	if handlers[after.DefaultRuntime()] == nil {
-		return errors.New("the default runtime would be the missing " + after.DefaultRuntime())
+	if handlers[after.DefaultHandler()] == nil {
+		return errors.New("the default runtime would be the missing " + after.DefaultHandler())
 	}
 	return onlyOursDiffers(before, after)
 }

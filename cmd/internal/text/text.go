@@ -1,4 +1,5 @@
-// Package text keeps what images and pods have written from steering a terminal.
+// Package text escapes text that images and pods can choose, so that printing it cannot
+// send control sequences to a terminal.
 package text
 
 import (
@@ -9,7 +10,7 @@ import (
 	"unicode/utf16"
 )
 
-// Printable spells control characters, and those that reorder text, as escapes.
+// Printable replaces control characters, and characters that reorder text, with escapes.
 func Printable(text string) string {
 	var safe strings.Builder
 	for _, r := range text {
@@ -22,8 +23,8 @@ func Printable(text string) string {
 	return safe.String()
 }
 
-// PrintableJSON does the same for an encoded document, in which encoding/json has
-// escaped only the ASCII ones. Its meaning stays.
+// PrintableJSON is Printable for encoded JSON, in which encoding/json has escaped only the
+// ASCII control characters. The result decodes to the same values.
 func PrintableJSON(document []byte) []byte {
 	var safe []byte
 	for _, r := range string(document) {

@@ -1,0 +1,119 @@
+package doctor
+
+import (
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"nvshim/cmd/internal/bundles"
+	"nvshim/cmd/internal/config"
+	"nvshim/cmd/internal/containerd"
+	"nvshim/gpu"
+	"nvshim/gpu/diagnose"
+	"nvshim/internal/problem"
+	"nvshim/internal/program"
+)
+
+const policyCheck diagnose.Check = "pod policy"
+
+// checkPolicy checks that ordinary pods get only their allocation, and that the device
+// plugin's pod, which has no allocation, can still get the GPUs.
+func checkPolicy(settings gpu.Settings, effective containerd.Effective) diagnose.Finding {
+	if !diagnose.HasKubelet(settings) {
+		if settings.KubeletDir != gpu.DefaultKubeletDir {
+			return policyCheck.Warn("kubelet_dir is "+settings.KubeletDir+", which does not exist, so this node seems to have no kubelet", "correct it in "+config.Path)
+		}
+		return policyCheck.Skip("this node has no kubelet")
+	}
+	if err := diagnose.Checkpoint(settings); err != nil {
+		return policyCheck.FailWith(err)
+	}
+	warnings := slices.Concat(excessiveTrust(settings), nvidiaHandlers(effective), untrustedPlugins(settings))
+	if len(warnings) > 0 {
+		return warnOfAll(policyCheck, warnings)
+	}
+	trusted := slices.Concat(settings.Request.TrustedNamespaces, settings.Request.TrustedPods)
+	if len(trusted) == 0 {
+		return policyCheck.OK("pods get only their allocation, unless they are privileged")
+	}
+	return policyCheck.OK(fmt.Sprintf("pods get only their allocation, unless they are privileged or trusted (%s); "+
+		"whoever creates a trusted namespace that does not exist yet gets every GPU", strings.Join(trusted, ", ")))
+}
+
+// excessiveTrust finds the settings that trust a pod in any namespace.
+func excessiveTrust(settings gpu.Settings) []problem.Problem {
+	if settings.Request.TrustPodEnv {
+		return []problem.Problem{problem.Causef("any pod can take any GPU, because trust_pod_env is set").Remedyf("remove it from %s", config.Path)}
+	}
+	var warnings []problem.Problem
+	for _, pattern := range settings.Request.TrustedPods {
+		name, inAnyNamespace := strings.CutPrefix(pattern, "*/")
+		if inAnyNamespace {
+			warnings = append(warnings, problem.Causef("anybody who can create a pod named %s can take any GPU", name).
+				Remedyf("give %q a namespace in trusted_pods", pattern))
+		}
+	}
+	return warnings
+}
+
+// nvidiaHandlers finds the handlers that run NVIDIA's runtime, which has no pod policy.
+func nvidiaHandlers(effective containerd.Effective) []problem.Problem {
+	var warnings []problem.Problem
+	handlers := effective.Handlers()
+	for _, name := range slices.Sorted(maps.Keys(handlers)) {
+		binary := handlers[name].Text("options BinaryName")
+		// `nvshim install --old-names` makes that name a link to our shim.
+		target, _ := filepath.EvalSymlinks(program.Find(binary))
+		if strings.Contains(binary, "nvidia-container-runtime") && filepath.Base(target) != containerd.ShimName {
+			warnings = append(warnings, problem.Causef("a pod can take any GPU through the handler %s, which is NVIDIA's runtime", name).
+				Remedyf("remove that handler from containerd's config"))
+		}
+	}
+	return warnings
+}
+
+func untrustedPlugins(settings gpu.Settings) []problem.Problem {
+	var warnings []problem.Problem
+	privileged := pluginPods()
+	for _, pod := range slices.Sorted(maps.Keys(privileged)) {
+		namespace, name, _ := strings.Cut(pod, "/")
+		if privileged[pod] || settings.Request.Trusts(namespace, name) {
+			continue
+		}
+		// A DaemonSet ends the name of each pod with a random suffix.
+		pattern := pod[:strings.LastIndex(pod, "-")+1] + "*"
+		warnings = append(warnings, problem.Causef("the device plugin's pod %s is not trusted, so it gets no GPUs when it next starts, unless it is privileged", pod).
+			Remedyf("if that pod is yours, add %q to trusted_pods in %s", pattern, config.Path))
+	}
+	return warnings
+}
+
+// pluginPods finds the pods on this node that are named like our device plugin or NVIDIA's.
+// It maps each "namespace/name" to whether the pod is known to be privileged.
+func pluginPods() map[string]bool {
+	pods := map[string]bool{}
+	add := func(namespace, name, container string, privileged bool) {
+		// The pod of our Helm chart is named after the release, but its container is always "plugin".
+		isForGPUs := strings.Contains(name, "nvshim") || strings.Contains(name, "nvidia") || container == "plugin"
+		if isForGPUs && strings.Contains(name, "device-plugin") {
+			pod := namespace + "/" + name
+			pods[pod] = pods[pod] || privileged
+		}
+	}
+	// kubelet keeps <namespace>_<pod>_<uid>/<container> even while the container cannot start.
+	logFolders, _ := filepath.Glob("/var/log/pods/*_*_*/*")
+	for _, folder := range logFolders {
+		parts := strings.Split(filepath.Base(filepath.Dir(folder)), "_")
+		add(parts[0], parts[1], filepath.Base(folder), false)
+	}
+	// The bundles show privilege, and the pods of a kubelet that keeps its logs elsewhere.
+	for _, bundle := range bundles.All() {
+		holding, _ := gpu.HoldingOf(bundle.Dir, func() *gpu.Inventory { return nil })
+		if holding.Pod != nil {
+			add(holding.Pod.Namespace, holding.Pod.Name, holding.Pod.Container, holding.Privileged)
+		}
+	}
+	return pods
+}
