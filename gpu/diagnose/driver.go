@@ -21,8 +21,8 @@ import (
 	"nvshim/internal/problem"
 )
 
-// Driver probes, and checks what the probe needs and finds. The inventory is nil if
-// it failed.
+// Driver runs a probe, and checks both what the probe needs and what it finds. The inventory is
+// nil if the probe failed.
 func Driver(ctx context.Context, settings gpu.Settings) (*gpu.Inventory, []Finding) {
 	inv, err := gpu.Probe(ctx, settings)
 	module := checkModules(err)
@@ -30,7 +30,13 @@ func Driver(ctx context.Context, settings gpu.Settings) (*gpu.Inventory, []Findi
 	for _, c := range []struct {
 		check Check
 		run   func(Check, *gpu.Inventory) Finding
-	}{{"probe", checkProbe}, {"GPUs", checkGPUs}, {"fabric", checkFabric}, {"device nodes", checkNodes}, {"persistence mode", checkPersistence}} {
+	}{
+		{"probe", checkProbe},
+		{"GPUs", checkGPUs},
+		{"fabric", checkFabric},
+		{"device nodes", checkNodes},
+		{"persistence mode", checkPersistence},
+	} {
 		if err != nil {
 			findings = append(findings, c.check.Skip("the probe failed"))
 		} else {
@@ -52,11 +58,12 @@ func checkKernel() Finding {
 	return check.OK("Linux " + kernel.Host.Release())
 }
 
-// checkModules follows the probe, which has tried to load them.
+// checkModules must run after the probe, which tries to load the modules.
 func checkModules(probeErr error) Finding {
 	const check Check = "kernel modules"
 	version, err := kernel.Host.ModuleVersion()
-	if majors, _ := kernel.Host.Majors(); err != nil || majors.UVM == 0 {
+	majors, _ := kernel.Host.Majors()
+	if err != nil || majors.UVM == 0 {
 		unloaded := problem.Causef("nvidia-uvm was unloaded just now").Remedyf("try again")
 		return check.FailWith(cmp.Or(probeErr, err, error(unloaded)))
 	}
@@ -75,8 +82,10 @@ func checkLibraries(inv *gpu.Inventory, probeErr error, module Finding) Finding 
 	if !d.HasCUDA() {
 		return check.Fail("libcuda.so."+d.Version+" was not found", "install the driver's CUDA library (libcuda1, libnvidia-compute or nvidia-driver-cuda-libs)")
 	}
-	if folder, other := driver.Best(inv.Facts.Locations.Searches(d.Version, kernel.Host), d.Version).OtherVersion(d.Version); other != "" {
-		return check.Warn(fmt.Sprintf("the module is %s, but %s has libraries of %s", d.Version, folder, other), "reboot to finish the upgrade, or remove the other version's files")
+	search := driver.Best(inv.Facts.Locations.Searches(d.Version, kernel.Host), d.Version)
+	if folder, other := search.OtherVersion(d.Version); other != "" {
+		return check.Warn(fmt.Sprintf("the module is %s, but %s has libraries of %s", d.Version, folder, other),
+			"reboot to finish the upgrade, or remove the other version's files")
 	}
 	if !d.HasTool("nvidia-smi") {
 		return check.Warn("nvidia-smi was not found, so containers will lack it", "install it, or add its folder to the search_paths setting")
@@ -100,36 +109,40 @@ func checkProbe(check Check, inv *gpu.Inventory) Finding {
 }
 
 func checkGPUs(check Check, inv *gpu.Inventory) Finding {
-	var problems, advice []string
+	var unusable, advice []string
 	for _, g := range inv.GPUs {
-		switch problem := cmp.Or(g.Fault, g.Trouble); {
+		reason := cmp.Or(g.Fault, g.Trouble)
+		switch {
 		case g.Unlisted:
-			problems = append(problems, problem)
-		case problem != "":
-			problems = append(problems, fmt.Sprintf("GPU %d is not usable (%s) at %s", g.Index, problem, cmp.Or(g.BusID, "an unknown address")))
+			unusable = append(unusable, reason)
+		case reason != "":
+			address := cmp.Or(g.BusID, "an unknown address")
+			unusable = append(unusable, fmt.Sprintf("GPU %d is not usable (%s) at %s", g.Index, reason, address))
 		case g.Advice != "":
 			advice = append(advice, fmt.Sprintf("for GPU %d, %s", g.Index, g.Advice))
 		}
 	}
 	found := fmt.Sprintf("%d, all answering", len(inv.GPUs))
-	if unused := len(inv.Facts.Kernel.Cards) - len(inv.GPUs); unused > 0 {
-		found += fmt.Sprintf(", and %d excluded by NVreg_ExcludedGpus or a device cgroup", unused)
+	excluded := len(inv.Facts.Kernel.Cards) - len(inv.GPUs)
+	if excluded > 0 {
+		found += fmt.Sprintf(", and %d excluded by NVreg_ExcludedGpus or a device cgroup", excluded)
 	}
 	switch {
-	case len(problems) > 0:
-		return check.Fail(strings.Join(problems, "; "), "look for its address in the kernel log's NVRM messages, then reset it or reboot")
+	case len(unusable) > 0:
+		return check.Fail(strings.Join(unusable, "; "), "look for the GPU's address in the kernel log's NVRM messages, then reset the GPU or reboot")
 	case len(inv.GPUs) == 0:
-		return check.Fail(fmt.Sprintf("NVML lists 0 GPUs, and the kernel %d", len(inv.Facts.Kernel.Cards)), "check that nvidia-smi lists them, and look for NVRM messages in the kernel log")
+		return check.Fail(fmt.Sprintf("NVML lists no GPU, and the kernel lists %d", len(inv.Facts.Kernel.Cards)),
+			"check that nvidia-smi lists them, and look for NVRM messages in the kernel log")
 	case len(advice) > 0:
 		return check.Warn(strings.Join(advice, "; "), "restart nvidia-imex on the nodes of that domain")
 	}
 	return check.OK(found)
 }
 
-// checkFabric matters because on a host with NVSwitches, CUDA fails with error 802 until the
-// fabric manager has set them up, although nvidia-smi works.
+// checkFabric checks that the fabric manager has set up the host's NVSwitches. Until it has, CUDA
+// fails with error 802, although nvidia-smi works.
 func checkFabric(check Check, inv *gpu.Inventory) Finding {
-	const fix = "run systemctl enable --now nvidia-fabricmanager, of the driver's own version, and read its log"
+	const fix = "install the fabric manager of the driver's version, run systemctl enable --now nvidia-fabricmanager, and read its log"
 	joined := false
 	for _, g := range inv.GPUs {
 		if g.Fabric != "" && g.Fabric != device.FabricReady {
@@ -158,7 +171,7 @@ func fabricManagerRuns() bool {
 	})
 }
 
-// checkNodes follows the probe, which has made those that it could.
+// checkNodes must run after the probe, which tries to create the nodes.
 func checkNodes(check Check, inv *gpu.Inventory) Finding {
 	host, err := nodes.ReadHost(kernel.Host, inv.Driver.Root)
 	if err != nil {
@@ -172,10 +185,12 @@ func checkNodes(check Check, inv *gpu.Inventory) Finding {
 	}
 	for _, node := range all {
 		if !node.IsAt(node.Path) {
-			return check.Fail(fmt.Sprintf("%s is not the device %d:%d, and cannot be made so", node.Path, node.Major, node.Minor), "remove it, and run nvshim probe")
+			return check.Fail(fmt.Sprintf("%s is not the device %d:%d, and cannot be made so", node.Path, node.Major, node.Minor),
+				"remove it, and run nvshim probe")
 		}
 		if link := node.CharLink(); !node.IsAt(link) {
-			return check.Fail(fmt.Sprintf("%s does not lead to %s, so a systemd reload may cut containers off", link, node.Path), "remove it, and run nvshim probe")
+			return check.Fail(fmt.Sprintf("%s does not lead to %s, so a systemd reload may cut containers off", link, node.Path),
+				"remove it, and run nvshim probe")
 		}
 	}
 	if i := slices.IndexFunc(all, func(n nodes.Node) bool { return n.Mode&0o006 != 0o006 && (n.GID == 0 || n.Mode&0o060 != 0o060) }); i >= 0 {
@@ -185,26 +200,28 @@ func checkNodes(check Check, inv *gpu.Inventory) Finding {
 }
 
 func checkPersistence(check Check, inv *gpu.Inventory) Finding {
-	var cold []string
+	var notPersistent []string
 	for _, g := range inv.GPUs {
 		if g.Persistent != nil && !*g.Persistent {
-			cold = append(cold, device.Device{GPU: &g}.Index())
+			notPersistent = append(notPersistent, device.Device{GPU: &g}.Index())
 		}
 	}
-	if len(cold) > 0 {
-		return check.Warn("it is off for GPU "+strings.Join(cold, ", ")+", so each first use takes seconds", "run systemctl enable --now nvidia-persistenced")
+	if len(notPersistent) > 0 {
+		return check.Warn("it is off for GPU "+strings.Join(notPersistent, ", ")+", so each first use takes seconds",
+			"run systemctl enable --now nvidia-persistenced")
 	}
 	return check.OK("it is on wherever it is supported")
 }
 
-// Cgroups checks that the kernel can keep a container from a device.
+// Cgroups checks that the kernel can deny a container access to a device.
 func Cgroups() Finding {
 	const check Check = "cgroups"
 	if kernel.Host.HasCgroupV2() {
 		return check.OK("v2")
 	}
 	if _, err := os.Stat("/sys/fs/cgroup/devices/devices.allow"); err != nil {
-		return check.Fail("neither cgroup v2 nor the devices controller of v1 is mounted, so GPUs cannot be isolated", "mount cgroup2 on /sys/fs/cgroup")
+		return check.Fail("neither cgroup v2 nor the devices controller of v1 is mounted, so GPUs cannot be isolated",
+			"mount cgroup2 on /sys/fs/cgroup")
 	}
 	return check.OK("v1, which has no GPU memory limits")
 }

@@ -14,18 +14,19 @@ import (
 	"nvshim/gpu/internal/host/kubelet"
 )
 
-// HasKubelet reports whether the pod policy applies on this node.
+// HasKubelet reports whether this node has a kubelet, in which case the pod policy applies.
 func HasKubelet(settings gpu.Settings) bool {
 	return kubelet.At(settings.KubeletDir).Present()
 }
 
-// Checkpoint fails if the shim could not look up a pod's allocation.
+// Checkpoint returns an error if the shim would be unable to read pods' allocations from
+// kubelet's checkpoint file.
 func Checkpoint(settings gpu.Settings) error {
 	_, err := kubelet.At(settings.KubeletDir).Allocations("", "")
 	return err
 }
 
-// Plugin checks that a device plugin, ours or another, offers kubelet GPUs.
+// Plugin checks that a device plugin, ours or another, offers GPUs to kubelet.
 func Plugin(ctx context.Context, settings gpu.Settings) Finding {
 	const check Check = "device plugin"
 	dir := kubelet.At(settings.KubeletDir)
@@ -36,8 +37,9 @@ func Plugin(ctx context.Context, settings gpu.Settings) Finding {
 		conn, err := (&net.Dialer{Timeout: 2 * time.Second}).DialContext(ctx, "unix", socket)
 		return err == nil && conn.Close() == nil
 	}
-	if socket := filepath.Join(string(dir), "kubelet.sock"); !answers(socket) {
-		return check.Fail("kubelet does not answer on "+socket, "start kubelet")
+	kubeletSocket := filepath.Join(string(dir), "kubelet.sock")
+	if !answers(kubeletSocket) {
+		return check.Fail("kubelet does not answer on "+kubeletSocket, "start kubelet")
 	}
 	sockets, _ := filepath.Glob(filepath.Join(string(dir), "*nv*.sock"))
 	if !slices.ContainsFunc(sockets, answers) {

@@ -8,7 +8,8 @@ import (
 	"nvshim/gpu/internal/inventory"
 )
 
-// deniedMinors returns those of the cards that this process's device cgroup keeps it from.
+// deniedMinors returns the minors of the cards that this process's device cgroup does not let it
+// open.
 func deniedMinors(cards []kernel.Card) []int {
 	var minors []int
 	for _, card := range cards {
@@ -19,24 +20,26 @@ func deniedMinors(cards []kernel.Card) []int {
 	return minors
 }
 
-// matchCards accounts for every card that NVML should have listed. NVML silently drops a
-// GPU that fails to initialise or is being drained, and moves the later ones up. Such a
-// GPU is added at the end, as a faulty one. lost holds the bus ids of the GPUs that NVML
-// lists but that do not answer.
+// matchCards matches NVML's GPUs with the kernel's cards, and gives each GPU its card's bus id.
+//
+// NVML silently leaves out a GPU that fails to initialise or is being drained, and lowers the
+// indices of the later ones. matchCards appends such a GPU as an unlisted one with a Fault. lost
+// holds the bus ids of the GPUs that NVML lists but cannot identify.
 func matchCards(gpus []device.GPU, facts inventory.KernelFacts, lost []string) []device.GPU {
 	for _, card := range facts.Cards {
-		answering := slices.IndexFunc(gpus, func(gpu device.GPU) bool {
-			// Some GPUs do not tell NVML their address, and the kernel may not tell a minor.
+		identified := slices.IndexFunc(gpus, func(gpu device.GPU) bool {
+			// NVML has no address for some GPUs, so match by minor if the kernel reports one.
 			return gpu.Fault == "" && (gpu.Minor == card.Minor || (card.Minor < 0 && gpu.BusID == card.BusID))
 		})
 		// NVML and the kernel both order GPUs by their address.
-		faulty := slices.IndexFunc(gpus, func(gpu device.GPU) bool { return gpu.Fault != "" && gpu.BusID == "" })
+		unidentified := slices.IndexFunc(gpus, func(gpu device.GPU) bool { return gpu.Fault != "" && gpu.BusID == "" })
 		switch {
-		case answering >= 0:
-			gpus[answering].BusID = card.BusID
+		case identified >= 0:
+			gpus[identified].BusID = card.BusID
 		case card.Excluded || slices.Contains(facts.DeniedMinors, card.Minor):
-		case faulty >= 0 && slices.Contains(lost, card.BusID):
-			gpus[faulty].BusID = card.BusID
+			// The operator has hidden this GPU, so NVML is right to leave it out.
+		case unidentified >= 0 && slices.Contains(lost, card.BusID):
+			gpus[unidentified].BusID = card.BusID
 		default:
 			gpus = append(gpus, device.GPU{
 				Index: len(gpus), BusID: card.BusID, Unlisted: true,
@@ -47,7 +50,8 @@ func matchCards(gpus []device.GPU, facts inventory.KernelFacts, lost []string) [
 	return gpus
 }
 
-func addKernelsKnowledge(gpu *device.GPU) {
+// addKernelDetails fills in the fields that come from the kernel and not from NVML.
+func addKernelDetails(gpu *device.GPU) {
 	if gpu.BusID != "" {
 		gpu.NUMANode = kernel.Host.NUMANode(gpu.BusID)
 	}

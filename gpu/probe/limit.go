@@ -15,11 +15,11 @@ import (
 	"nvshim/internal/problem"
 )
 
-// LimitVerb is the command of nvshim that must lead to MemoryLimits.Apply. Its
-// flags are --nvml, --soft and --hard, and its arguments the UUIDs.
+// LimitVerb is the command of nvshim that must call MemoryLimits.Apply. Its flags are --nvml,
+// --soft and --hard, and its arguments are the GPUs' UUIDs.
 const LimitVerb = hookargs.LimitVerb
 
-// MemoryLimits is the job of the hook that limits a container's GPU memory.
+// MemoryLimits holds the arguments of the hook that limits a container's GPU memory.
 type MemoryLimits struct {
 	// NVML is the library's path.
 	NVML       string
@@ -27,8 +27,8 @@ type MemoryLimits struct {
 	Soft, Hard uint64 // bytes
 }
 
-// Apply takes the container's state, as runc sends it. The limits end with the
-// container's cgroup.
+// Apply sets the limits on the container's cgroup. stdin must hold the container's state, as runc
+// sends it to a hook. The limits disappear when the cgroup is removed.
 func (l MemoryLimits) Apply(stdin io.Reader) error {
 	var state specs.State
 	if err := json.NewDecoder(stdin).Decode(&state); err != nil {

@@ -12,12 +12,13 @@ import (
 	"nvshim/internal/program"
 )
 
+// loader loads kernel modules, if the load_modules setting allows it.
 type loader struct {
 	allowed bool
 }
 
-// loadModules makes the host ready. Nothing loads nvidia-uvm at boot, so until
-// somebody does, nvidia-smi works and CUDA fails.
+// loadModules loads the two modules that CUDA needs. Nothing loads nvidia-uvm at boot, and until
+// it is loaded, nvidia-smi works but CUDA fails.
 func (l loader) loadModules(root kernel.Root) error {
 	err := l.load("nvidia", nil, func() bool {
 		_, err := root.ModuleVersion()
@@ -38,13 +39,13 @@ func (l loader) loadModules(root kernel.Root) error {
 	return nil
 }
 
-// loadModeset is for Vulkan and displays. CUDA works without it.
+// loadModeset loads the module that Vulkan and displays need. CUDA works without it.
 func (l loader) loadModeset(root kernel.Root) error {
 	return l.load("nvidia-modeset", []string{"--modeset"}, root.ModesetLoaded)
 }
 
-// load tries the driver's own helper first, because it knows the names
-// that distributions give the modules.
+// load loads a module unless it is loaded already. It tries nvidia-modprobe before modprobe,
+// because nvidia-modprobe knows the names that distributions give the modules.
 func (l loader) load(module string, helperArgs []string, loaded func() bool) error {
 	if loaded() {
 		return nil
@@ -68,8 +69,8 @@ func (l loader) load(module string, helperArgs []string, loaded func() bool) err
 	return failure
 }
 
-// createNodes makes the nodes that NVML opens. It would make them itself, but not
-// if the module was loaded with ModifyDeviceFiles=0.
+// createNodes creates the nodes that NVML opens. NVML usually creates them itself, but not if the
+// module was loaded with ModifyDeviceFiles=0.
 func createNodes(cards []kernel.Card, driverRoot string) error {
 	host, err := nodes.ReadHost(kernel.Host, driverRoot)
 	if err != nil {

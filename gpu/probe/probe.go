@@ -1,6 +1,5 @@
-// Package probe holds the child processes that load NVML, above all the one that
-// takes the host's inventory. It needs cgo, so the shim runs it as part of nvshim
-// and never imports it.
+// Package probe has the code of the child processes that load NVML. The main one takes the host's
+// inventory. The package needs cgo, so the shim does not import it, and runs nvshim instead.
 package probe
 
 import (
@@ -16,7 +15,7 @@ import (
 	"nvshim/internal/problem"
 )
 
-// WorkerFlag is the flag of `nvshim probe` that must lead to Serve.
+// WorkerFlag is the flag of `nvshim probe` for which that command must call Serve.
 const WorkerFlag = inventory.WorkerFlag
 
 const viewDir = "/var/lib/containerd-shim-nvidia"
@@ -24,12 +23,12 @@ const viewDir = "/var/lib/containerd-shim-nvidia"
 // Serve runs one probe for the parent process, which holds the host's probe
 // lock and stores the result.
 func Serve(stdin io.Reader) error {
-	// Containers of any user read the view, whatever umask containerd has.
+	// Containers read the view as any user, so containerd's umask must not apply to it.
 	unix.Umask(0o022)
-	return inventory.ServeWorker(stdin, take)
+	return inventory.ServeWorker(stdin, takeInventory)
 }
 
-func take(job inventory.Job) (*inventory.Inventory, error) {
+func takeInventory(job inventory.Job) (*inventory.Inventory, error) {
 	begun := inventory.Now()
 	if err := kernel.Host.CheckSupported(); err != nil {
 		return nil, err
@@ -38,8 +37,8 @@ func take(job inventory.Job) (*inventory.Inventory, error) {
 	if err := modules.loadModules(kernel.Host); err != nil {
 		return nil, err
 	}
-	// Each fact is read before what depends on it. A change during the probe
-	// then makes the result stale, not wrong.
+	// Read each fact before anything that depends on it. If the host changes during the probe,
+	// the next reader then sees that the result is out of date, and does not trust a wrong one.
 	kernelFacts, err := inventory.ReadKernelFacts(kernel.Host)
 	if err != nil {
 		return nil, err
@@ -69,7 +68,8 @@ func take(job inventory.Job) (*inventory.Inventory, error) {
 	if err := kernel.Host.CopyConstantFiles(); err != nil {
 		inventory.Warn(problem.Causef("cannot copy the module's parameters (%w)", err).Remedyf("make %s writable", kernel.StateDir))
 	}
-	// If this fails, NVML may still manage, or else says what it lacks.
+	// This is only a warning, because NVML may create the nodes itself. If it cannot, it reports
+	// that.
 	if err := createNodes(kernelFacts.Cards, files.Root); err != nil {
 		inventory.Warn(problem.Causef("cannot create the GPUs' device nodes (%w)", err).Remedyf("remove what is in their place, or make /dev writable"))
 	}
@@ -83,7 +83,7 @@ func take(job inventory.Job) (*inventory.Inventory, error) {
 	}
 	gpus := matchCards(report.GPUs, kernelFacts, report.Lost)
 	for i := range gpus {
-		addKernelsKnowledge(&gpus[i])
+		addKernelDetails(&gpus[i])
 	}
 	return &inventory.Inventory{
 		Begun:        begun,

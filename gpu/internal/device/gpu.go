@@ -1,46 +1,55 @@
 package device
 
 // GPU is one physical GPU.
+//
+// Two fields report that a GPU is not working, and at most one of them is set. Fault means that
+// the GPU is unidentified: NVML cannot describe it, so no container can get it. Trouble means
+// that the GPU is identified but unhealthy.
 type GPU struct {
-	// Index is NVML's, the one that nvidia-smi shows. Unlisted GPUs follow NVML's last.
+	// Index is NVML's index, which nvidia-smi shows. Unlisted GPUs are numbered after NVML's last
+	// GPU.
 	Index int    `json:"index"`
 	UUID  string `json:"uuid"`
 	// Minor is the N of /dev/nvidiaN. It need not equal Index.
 	Minor int `json:"minor"`
-	// The fields from BusID to NUMANode are zero where the driver does not tell.
+	// Each field from BusID to NUMANode is zero if the driver does not report it.
 	BusID       string `json:"busID,omitempty"`
 	Model       string `json:"model,omitempty"`
 	MemoryBytes uint64 `json:"memoryBytes,omitempty"`
 	// Brand is spelled as in NVIDIA_REQUIRE_* variables.
 	Brand string `json:"brand,omitempty"`
-	// Arch is the compute capability, as "9.0".
+	// Arch is the compute capability, such as "9.0".
 	Arch       string `json:"arch,omitempty"`
 	Persistent *bool  `json:"persistent,omitempty"`
 	NUMANode   *int   `json:"numaNode,omitempty"`
-	// MIGCapable GPUs can be split. MIGEnabled ones are, if only into nothing.
+	// MIGCapable means that the GPU supports MIG, whether or not MIG mode is on.
 	MIGCapable bool `json:"migCapable,omitempty"`
+	// MIGEnabled means that MIG mode is on, even if no instance exists.
 	MIGEnabled bool `json:"migEnabled,omitempty"`
-	// MIG devices are in index order.
+	// MIG lists the GPU's MIG devices in index order.
 	MIG []MIGDevice `json:"mig,omitempty"`
-	// Links lead to the other GPUs.
+	// Links describes the connection to each other GPU.
 	Links []Link `json:"links,omitempty"`
-	// Fabric is FabricReady, or says why the GPU has not joined its NVSwitch fabric. It is
-	// empty if there is none, and on GPUs before Hopper, which do not tell.
+	// Fabric is FabricReady, or says why the GPU has not joined its NVSwitch fabric. It is empty
+	// if the host has no fabric, and on GPUs before Hopper, which do not report it.
 	Fabric string `json:"fabric,omitempty"`
-	// Trouble says why a GPU that does answer should take no new work.
+	// Trouble says why an identified GPU is unhealthy and should take no new work, for example
+	// because it needs a reset. The other fields are still valid.
 	Trouble string `json:"trouble,omitempty"`
-	// AsksForReset is set if the Trouble is one that only a reset or a reboot ends.
+	// AsksForReset is set if only a reset or a reboot can end the Trouble.
 	AsksForReset bool `json:"asksForReset,omitempty"`
 	// NeedsNoRecovery is set if the driver has answered that the GPU needs no recovery action.
 	// It is not set if the query failed, as it does on drivers before 565.
 	NeedsNoRecovery bool `json:"needsNoRecovery,omitempty"`
-	// Advice is a request of the driver's that does not keep the GPU from working.
+	// Advice is an action that the driver recommends, although the GPU still works.
 	Advice string `json:"advice,omitempty"`
-	// Fault says why NVML could not identify the GPU. If it is set, only Index, BusID,
-	// NUMANode and Unlisted are meaningful.
+	// Fault says why NVML could not identify the GPU, for example because it has fallen off the
+	// bus. Such a GPU has no UUID and no minor: only Index, BusID, NUMANode and Unlisted are
+	// valid.
 	Fault string `json:"fault,omitempty"`
-	// Unlisted is set for a faulty GPU that the kernel has and NVML has dropped. Until it
-	// returns, each GPU with a higher bus id has an index that is one lower than usual.
+	// Unlisted is set, together with Fault, for a GPU that the kernel has but NVML leaves out of
+	// its list. Until that GPU returns, each GPU with a higher bus id has an index that is one
+	// lower than usual.
 	Unlisted bool `json:"unlisted,omitempty"`
 }
 
@@ -49,15 +58,16 @@ const FabricReady = "ready"
 
 // MIGDevice is a compute instance within a GPU instance.
 type MIGDevice struct {
-	// Index is its place among the GPU's, the N of "0:N".
+	// Index is the device's position on its GPU, the N of "0:N".
 	Index           int    `json:"index"`
 	UUID            string `json:"uuid"`
 	GPUInstance     int    `json:"gpuInstance"`
 	ComputeInstance int    `json:"computeInstance"`
-	// CapabilityMinors are those of the two nodes that give access to it.
+	// CapabilityMinors are the minors of the two nodes in /dev/nvidia-caps that give access to
+	// the device.
 	CapabilityMinors []uint32 `json:"capabilityMinors,omitempty"`
-	// Profile is a name like "1g.5gb", "1c.2g.10gb" or "1g.5gb+me". It and the
-	// figures are zero where the driver does not tell.
+	// Profile is a name like "1g.5gb", "1c.2g.10gb" or "1g.5gb+me". Each field from Profile to
+	// Engines is zero if the driver does not report it.
 	Profile         string `json:"profile,omitempty"`
 	MemoryBytes     uint64 `json:"memoryBytes,omitempty"`
 	Multiprocessors int    `json:"multiprocessors,omitempty"`
@@ -67,16 +77,17 @@ type MIGDevice struct {
 	Engines map[string]int `json:"engines,omitempty"`
 }
 
-// Link describes the way to another GPU.
+// Link describes how a GPU is connected to another GPU.
 type Link struct {
 	// To is the other GPU's index.
 	To      int `json:"to"`
 	NVLinks int `json:"nvlinks,omitempty"`
-	// PCIe is empty where the driver does not tell.
+	// PCIe is empty if the driver does not report it.
 	PCIe PCIePath `json:"pcie,omitempty"`
 }
 
-// PCIePath is what two GPUs share, named as by `nvidia-smi topo`.
+// PCIePath is the nearest part of the PCIe tree that two GPUs share. Its values are the names
+// that `nvidia-smi topo` uses.
 type PCIePath string
 
 // The paths, from the nearest to the farthest.

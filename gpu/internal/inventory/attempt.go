@@ -10,17 +10,17 @@ import (
 )
 
 const (
-	// attemptFile is apart from inventoryFile because a shim of an earlier release, which
-	// may still be running, takes whatever is in that file for complete.
+	// attemptFile is separate from inventoryFile because a shim of an earlier release may still
+	// be running, and assumes that any inventory in inventoryFile is complete.
 	attemptFile = "last-probe.json"
 
-	// PartialLife is how long an incomplete inventory is used. No cheap fact shows that a
-	// faulty GPU has recovered, so this bounds the time that it takes to notice.
+	// PartialLife is how long a partial inventory is used. None of the Facts changes when a GPU
+	// recovers from a fault, so this limits how long a recovery goes unnoticed.
 	PartialLife = 5 * time.Second
 )
 
-// attempt records a probe that failed, or whose inventory is incomplete. Without it, every
-// start that waited for that probe would run one of its own, each after the last.
+// attempt records a probe that failed or found only a partial inventory. Without this record, the
+// container starts that waited for that probe would each run their own, one after another.
 type attempt struct {
 	Job Job `json:"job"`
 	// Begun and Ended are on the clock of Now.
@@ -30,9 +30,10 @@ type attempt struct {
 	failure
 }
 
-// serves reports whether the attempt answers a caller who asked at the given time. Those
-// who were waiting when it ended share it, whatever it came to. A failure serves nobody
-// else, so that the start after a repair succeeds.
+// serves reports whether the attempt is a valid answer for a caller that asked at the given time.
+// Callers that were waiting when the probe ended share its result, even a failure. Later callers
+// get a partial inventory for PartialLife. They never get a failure, so that the first start
+// after a repair succeeds.
 func (a attempt) serves(job Job, asked int64) bool {
 	now := Now()
 	sameJob := a.Job.Format == job.Format && a.Job.Locations.Equal(job.Locations) && a.Job.LoadModules == job.LoadModules
@@ -41,16 +42,19 @@ func (a attempt) serves(job Job, asked int64) bool {
 	return sameJob && a.Ended <= now && (waited || recent)
 }
 
-// RenumberedSince reports whether a later probe than inv's has found that NVML drops a GPU.
+// RenumberedSince reports whether a probe that began after inv's probe has found a GPU missing
+// from NVML's list.
 func (s Store) RenumberedSince(inv *Inventory) bool {
 	last, found := readCache[attempt](s.Dir, attemptFile)
 	return found && last.Inventory != nil && last.Inventory.Begun > inv.Begun && last.Inventory.Renumbered()
 }
 
-// readCache reports false for a missing or damaged file, which in a cache is no error.
+// readCache reports a missing or damaged file as not found. That is not an error, because a probe
+// can replace the file.
 func readCache[T Inventory | attempt](dir, name string) (value T, found bool) {
 	content, _ := os.ReadFile(filepath.Join(dir, name))
-	return value, json.Unmarshal(content, &value) == nil
+	err := json.Unmarshal(content, &value)
+	return value, err == nil
 }
 
 func writeCache[T Inventory | attempt](dir, name string, value *T) error {

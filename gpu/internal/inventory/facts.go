@@ -10,15 +10,16 @@ import (
 	"nvshim/gpu/internal/host/kernel"
 )
 
-// Facts are what a probe's result depends on.
+// Facts are the properties of the host that a probe's result depends on.
 type Facts struct {
 	Kernel    KernelFacts      `json:"kernel"`
 	Locations driver.Locations `json:"locations"`
-	// Folders are those searched for the driver, and those of its view.
+	// Folders has a stamp for each folder that was searched for the driver, and for each folder
+	// of the driver's view.
 	Folders []FolderStamp `json:"folders"`
 }
 
-// KernelFacts change when the GPUs, or their numbering, may have.
+// KernelFacts change whenever the set of GPUs or their numbering may have changed.
 type KernelFacts struct {
 	BootID           string           `json:"bootID"`
 	ModuleLoad       uint64           `json:"moduleLoad"`
@@ -28,24 +29,26 @@ type KernelFacts struct {
 	Bindings         []kernel.Binding `json:"bindings"`
 	MIGInstances     []string         `json:"migInstances,omitempty"`
 
-	// Reading the next two takes the driver's locks, so only the probe does. They cannot
-	// change unless ModuleLoad or Bindings does.
+	// Reading ModuleVersion and Cards takes the driver's locks, so only the probe reads them.
+	// They cannot change unless ModuleLoad or Bindings changes too.
 	ModuleVersion string        `json:"moduleVersion"`
 	Cards         []kernel.Card `json:"cards"`
 
-	// DeniedMinors are those of the GPUs that the probe's device cgroup kept it from.
-	// They are missing from the inventory, which therefore serves only processes that
-	// are kept from them too.
+	// DeniedMinors are the minors of the GPUs that the probe's device cgroup did not let it open.
+	// Those GPUs are missing from the inventory, so the inventory is valid only for processes
+	// that cannot open them either.
 	DeniedMinors []int `json:"deniedMinors,omitempty"`
 }
 
-// ReadKernelFacts returns the facts as they are now, without DeniedMinors. It is for the probe.
+// ReadKernelFacts returns the current facts, without DeniedMinors. It takes the driver's locks,
+// so only the probe may call it.
 func ReadKernelFacts(root kernel.Root) (KernelFacts, error) {
 	facts, err := readLockFreeFacts(root)
 	if err != nil {
 		return KernelFacts{}, err
 	}
-	if facts.ModuleVersion, err = root.ModuleVersion(); err != nil {
+	facts.ModuleVersion, err = root.ModuleVersion()
+	if err != nil {
 		return KernelFacts{}, err
 	}
 	facts.Cards, err = root.Cards()
@@ -64,33 +67,39 @@ func readLockFreeFacts(root kernel.Root) (KernelFacts, error) {
 		return KernelFacts{}, err
 	}
 	facts.UVMLoaded = majors.UVM != 0
-	if facts.BootID, err = root.BootID(); err != nil {
+	facts.BootID, err = root.BootID()
+	if err != nil {
 		return KernelFacts{}, err
 	}
 	facts.Bindings, err = root.Bindings()
 	return facts, err
 }
 
+// hold reports whether the facts are still true.
 func (f KernelFacts) hold(root kernel.Root) bool {
 	now, err := readLockFreeFacts(root)
-	// Without sysfs, only its version tells one load of the module from another.
-	if err == nil && now.ModuleLoad == 0 {
-		if version, _ := root.ModuleVersion(); version != f.ModuleVersion {
+	if err != nil {
+		return false
+	}
+	// Without sysfs, a reload of the module can be detected only if its version differs.
+	if now.ModuleLoad == 0 {
+		version, _ := root.ModuleVersion()
+		if version != f.ModuleVersion {
 			return false
 		}
 	}
-	return err == nil &&
-		f.BootID == now.BootID &&
+	allowedHere := func(minor int) bool { return !root.DeniesNode(device.NodePath(minor)) }
+	return f.BootID == now.BootID &&
 		f.ModuleLoad == now.ModuleLoad &&
 		f.UVMLoaded == now.UVMLoaded &&
 		f.ModesetLoaded == now.ModesetLoaded &&
 		f.SELinuxEnforcing == now.SELinuxEnforcing &&
 		slices.Equal(f.Bindings, now.Bindings) &&
 		slices.Equal(f.MIGInstances, now.MIGInstances) &&
-		!slices.ContainsFunc(f.DeniedMinors, func(minor int) bool { return !root.DeniesNode(device.NodePath(minor)) })
+		!slices.ContainsFunc(f.DeniedMinors, allowedHere)
 }
 
-// Now reads the clock of Inventory.Begun.
+// Now returns the nanoseconds since boot, the clock that Inventory.Begun uses.
 func Now() int64 {
 	var now unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // every kernel has this clock
@@ -105,7 +114,7 @@ type FolderStamp struct {
 	Modified int64  `json:"modified,omitempty"` // in nanoseconds
 }
 
-// StampFolders returns the stamps as they are now.
+// StampFolders returns the current stamp of each folder.
 func StampFolders(paths []string) []FolderStamp {
 	stamps := make([]FolderStamp, len(paths))
 	for i, path := range paths {
@@ -126,5 +135,5 @@ func stamp(path string) FolderStamp {
 func (f Facts) hold(root kernel.Root, locations driver.Locations) bool {
 	return f.Kernel.hold(root) &&
 		f.Locations.Equal(locations) &&
-		!slices.ContainsFunc(f.Folders, func(then FolderStamp) bool { return stamp(then.Path) != then })
+		!slices.ContainsFunc(f.Folders, func(stored FolderStamp) bool { return stamp(stored.Path) != stored })
 }

@@ -1,10 +1,10 @@
-// Package inventory keeps what the last probe learnt about the host's GPUs and
-// driver, and knows when that has stopped being true.
+// Package inventory stores what the last probe found out about the host's GPUs and driver, and
+// detects when that is out of date.
 //
-// Initialising NVML can take seconds, or hang in the kernel, so it happens in
-// a child process and its result is stored. Beside the result lie the cheap
-// facts that it depends on. Every reader compares those with the host, and
-// probes again if one differs, so nobody ever has to refresh anything.
+// Initialising NVML can take seconds, or hang in the kernel. So a child process, the probe, does
+// it, and the result is stored. The result includes the facts about the host that it depends on,
+// which are cheap to read. Every reader compares those facts with the host and probes again if
+// one differs, so the operator never has to refresh anything.
 package inventory
 
 import (
@@ -14,8 +14,8 @@ import (
 	"nvshim/gpu/internal/host/driver"
 )
 
-// Format is the version of the stored inventory and of the messages exchanged
-// with the probe. A stored inventory of another format is probed anew.
+// Format is the version of the stored inventory and of the messages exchanged with the probe. A
+// stored inventory of another format is ignored, and a new probe runs.
 const Format = 1
 
 // Inventory is the result of a probe.
@@ -25,7 +25,7 @@ type Inventory struct {
 	Begun  int64         `json:"begun"`
 	Facts  Facts         `json:"facts"`
 	Driver driver.Driver `json:"driver"`
-	// CUDAVersion is the newest CUDA that the driver runs, or "" if unknown.
+	// CUDAVersion is the newest CUDA version that the driver supports, or "" if that is unknown.
 	CUDAVersion string `json:"cudaVersion,omitempty"`
 	// LimitsMemory is set if the driver has the call that limits a cgroup's GPU memory.
 	LimitsMemory bool `json:"limitsMemory,omitempty"`
@@ -42,8 +42,9 @@ func (inv *Inventory) Renumbered() bool {
 	return slices.ContainsFunc(inv.GPUs, func(gpu device.GPU) bool { return gpu.Unlisted })
 }
 
-// complete reports whether every GPU that the kernel has, and that nobody has excluded,
-// answered. Only such an inventory is kept for as long as its facts hold.
+// complete reports whether NVML identified every GPU that the kernel has, except those that the
+// operator has excluded. A complete inventory is used for as long as its facts hold, and a
+// partial one only for PartialLife.
 func (inv *Inventory) complete() bool {
 	return len(inv.GPUs) > 0 && !slices.ContainsFunc(inv.GPUs, func(gpu device.GPU) bool { return gpu.Fault != "" })
 }

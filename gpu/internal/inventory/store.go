@@ -27,26 +27,26 @@ var errTimeout = errors.New("probe timeout")
 
 // Store is the host's inventory, shared by all shims and commands.
 type Store struct {
-	// Dir should not outlive a reboot.
+	// Dir holds the stored files. It should be emptied by a reboot.
 	Dir    string
 	Kernel kernel.Root
-	// FindProbe returns the path of nvshim. It is only called if a probe is due.
+	// FindProbe returns the path of nvshim. It is called only if a probe has to run.
 	FindProbe func() (string, error)
 	Locations driver.Locations
 	// LoadModules lets the probe load the driver's kernel modules.
 	LoadModules bool
-	// Timeout bounds the check, the wait for another's probe and our own, together.
+	// Timeout limits the total time spent checking the facts, waiting for another process's probe
+	// and running our own.
 	Timeout time.Duration
 }
 
-// Current returns an inventory that is true now, and probes only if the stored
-// one is not.
+// Current returns an up-to-date inventory. It probes only if the stored one is out of date.
 func (s Store) Current(ctx context.Context) (*Inventory, error) {
 	return s.since(ctx, 0)
 }
 
-// Refresh returns the result of a probe that began after the call. Callers that
-// wait together share one.
+// Refresh returns the result of a probe that began after the call. Callers that wait at the same
+// time share one probe.
 func (s Store) Refresh(ctx context.Context) (*Inventory, error) {
 	return s.since(ctx, Now())
 }
@@ -59,27 +59,9 @@ func (s Store) Recent(ctx context.Context) (*Inventory, error) {
 // since returns the result of a probe that began at the given time or later.
 func (s Store) since(ctx context.Context, begun int64) (*Inventory, error) {
 	asked := Now()
-	return s.bounded(ctx, func(ctx context.Context) (*Inventory, error) {
-		if inv, err := s.stored(ctx, begun, asked); inv != nil || err != nil {
-			return inv, err
-		}
-		lock, err := s.lock(ctx)
-		if err != nil {
-			return nil, err
-		}
-		defer lock.Close()
-		// Whoever held the lock has probably done the work.
-		if inv, err := s.stored(ctx, begun, asked); inv != nil || err != nil {
-			return inv, err
-		}
-		return s.probe(ctx, lock)
-	})
-}
-
-func (s Store) bounded(ctx context.Context, work func(context.Context) (*Inventory, error)) (*Inventory, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, s.Timeout, errTimeout)
 	defer cancel()
-	inv, err := work(ctx)
+	inv, err := s.storedOrProbed(ctx, begun, asked)
 	if errors.Is(err, errTimeout) {
 		return nil, problem.Causef("the GPU probe did not finish within %s", s.Timeout).
 			Remedyf("check that nvidia-smi answers, and if it is only slow, start nvidia-persistenced or raise the probe_timeout setting")
@@ -87,13 +69,34 @@ func (s Store) bounded(ctx context.Context, work func(context.Context) (*Invento
 	return inv, err
 }
 
-// stored returns the result of an earlier probe, or nil and nil if none serves a caller
-// who asked at the given time.
+func (s Store) storedOrProbed(ctx context.Context, begun, asked int64) (*Inventory, error) {
+	inv, err := s.stored(ctx, begun, asked)
+	if inv != nil || err != nil {
+		return inv, err
+	}
+	lock, err := s.lock(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer lock.Close()
+	// If another process held the lock, it has probably just stored the result of its probe.
+	inv, err = s.stored(ctx, begun, asked)
+	if inv != nil || err != nil {
+		return inv, err
+	}
+	return s.probe(ctx, lock)
+}
+
+// stored returns the result of an earlier probe that began no earlier than begun, and that is
+// valid for a caller that asked at the time asked. If there is none, both results are nil.
 func (s Store) stored(ctx context.Context, begun, asked int64) (*Inventory, error) {
-	if inv, found := readCache[Inventory](s.Dir, inventoryFile); found && inv.Format == Format && inv.Begun >= begun {
-		if holds, err := s.holds(ctx, &inv); err != nil {
+	inv, found := readCache[Inventory](s.Dir, inventoryFile)
+	if found && inv.Format == Format && inv.Begun >= begun {
+		holds, err := s.holds(ctx, &inv)
+		if err != nil {
 			return nil, err
-		} else if holds {
+		}
+		if holds {
 			return &inv, nil
 		}
 	}
@@ -104,13 +107,14 @@ func (s Store) stored(ctx context.Context, begun, asked int64) (*Inventory, erro
 	if last.Inventory == nil {
 		return nil, last.problem()
 	}
-	if holds, err := s.holds(ctx, last.Inventory); !holds {
+	holds, err := s.holds(ctx, last.Inventory)
+	if !holds {
 		return nil, err
 	}
 	return last.Inventory, nil
 }
 
-// Holds reports whether the cheap facts behind an inventory are still true.
+// Holds reports whether an inventory's facts are still true. It never probes.
 func (s Store) Holds(ctx context.Context, inv *Inventory) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
 	defer cancel()
@@ -118,7 +122,8 @@ func (s Store) Holds(ctx context.Context, inv *Inventory) (bool, error) {
 }
 
 func (s Store) holds(ctx context.Context, inv *Inventory) (bool, error) {
-	// A driver on a network filesystem can block even the check of its folders.
+	// If the driver is on a network filesystem, even a stat of its folders can block. The check
+	// runs in a goroutine so that the caller can time out.
 	holds := make(chan bool, 1)
 	go func() { holds <- inv.Facts.hold(s.Kernel, s.Locations) }()
 	select {
@@ -129,12 +134,12 @@ func (s Store) holds(ctx context.Context, inv *Inventory) (bool, error) {
 	}
 }
 
-// lock polls, because a blocking flock could not be given up.
+// lock takes the probe lock. It polls, because a blocking flock cannot be cancelled.
 func (s Store) lock(ctx context.Context) (*os.File, error) {
 	var lock *os.File
 	err := os.MkdirAll(s.Dir, 0o755)
 	if err == nil {
-		// Anyone who can open the file can hold the lock, hence the mode.
+		// Anyone who can open the file can hold the lock, so only its owner may open it.
 		lock, err = os.OpenFile(filepath.Join(s.Dir, lockFile), os.O_RDWR|os.O_CREATE, 0o600)
 	}
 	if errors.Is(err, fs.ErrPermission) {
@@ -174,7 +179,7 @@ func (s Store) probe(ctx context.Context, lock *os.File) (*Inventory, error) {
 	result := attempt{Job: s.job(), Begun: Now()}
 	result.Inventory, err = runWorker(ctx, program, lock, result.Job)
 	if err != nil {
-		// A probe that this caller gave up on says nothing to those who have more time.
+		// Do not store this caller's timeout or cancellation. Other callers may have more time.
 		if ctx.Err() != nil {
 			return nil, err
 		}
@@ -187,8 +192,8 @@ func (s Store) probe(ctx context.Context, lock *os.File) (*Inventory, error) {
 	return result.Inventory, err
 }
 
-// save leaves a stored inventory in place if the probe failed: while its facts hold,
-// containers can still start.
+// save stores the result of a probe. If the probe failed, the stored inventory stays in place, so
+// that containers can still start while its facts hold.
 func (s Store) save(result *attempt) error {
 	switch inv := result.Inventory; {
 	case inv == nil:

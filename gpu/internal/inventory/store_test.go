@@ -23,8 +23,8 @@ import (
 	"nvshim/internal/problem"
 )
 
-// The test binary doubles as nvshim. Its job's driver root is the fake
-// host, whose "behaviour" file says what the probe does.
+// The test binary also acts as nvshim. The driver root in its job is the fake host, where a file
+// named "behaviour" says what the probe does.
 func TestMain(m *testing.M) {
 	if len(os.Args) > 1 && os.Args[1] == "probe" {
 		if err := ServeWorker(os.Stdin, fakeProbe); err != nil {
@@ -152,7 +152,7 @@ func TestAPartialProbeIsKeptOnlyBriefly(t *testing.T) {
 	fixture.File(t, h.root+"/behaviour", "partial")
 	_, err := h.store.Refresh(t.Context())
 	require.NoError(t, err)
-	require.NoFileExists(t, h.store.Dir+"/"+inventoryFile, "an earlier release would keep it for good")
+	require.NoFileExists(t, h.store.Dir+"/"+inventoryFile, "an earlier release would treat that file as complete")
 
 	fixture.File(t, h.root+"/behaviour", "")
 	slow, _ := readCache[attempt](h.store.Dir, attemptFile)
@@ -164,7 +164,8 @@ func TestAPartialProbeIsKeptOnlyBriefly(t *testing.T) {
 	require.Len(t, h.probes(), 3)
 }
 
-// waiters counts this process's descriptors for the lock file.
+// waiters counts this process's open descriptors of the lock file. Each reader that holds the
+// lock or waits for it has one.
 func (h *host) waiters() (count int) {
 	links, _ := filepath.Glob("/proc/self/fd/*")
 	for _, link := range links {
@@ -226,7 +227,7 @@ func TestAPartialInventoryServesAWaiterEvenAfterItsLifeIsOver(t *testing.T) {
 	require.Equal(t, partial, shared)
 }
 
-func TestAFailureIsNotServedToThoseWhoAskLater(t *testing.T) {
+func TestAFailureIsNotServedToLaterCallers(t *testing.T) {
 	h := newHost(t)
 	for _, age := range []time.Duration{0, -time.Hour} {
 		fixture.File(t, h.root+"/behaviour", "fail")

@@ -25,8 +25,8 @@ import (
 const WorkerFlag = "worker"
 
 const (
-	// The child inherits the probe lock. If it sticks in the kernel, where no
-	// signal reaches it, it keeps the lock, and no more probes pile up behind it.
+	// The child inherits the probe lock. If the child hangs in the kernel, where no signal can
+	// end it, it keeps the lock. That stops further probes from hanging in the same way.
 	lockFD   = 3
 	reportFD = 4
 
@@ -34,7 +34,7 @@ const (
 	// JSON. Warnings are not sent in the report, because they would be lost if the child crashed.
 	warningPrefix = "nvshim: warning: "
 
-	// killGrace is how long a killed child gets to disappear.
+	// killGrace is how long the parent waits for a killed child to exit.
 	killGrace = time.Second
 )
 
@@ -51,8 +51,8 @@ type report struct {
 	failure
 }
 
-// runWorker is the parent's side. It ignores the exit status, which inside the
-// shim goes to the reaper: the report says how the probe went.
+// runWorker starts the child and returns its result. The exit status is ignored, because inside
+// the shim the reaper collects it. The report says whether the probe succeeded.
 func runWorker(ctx context.Context, program string, lock *os.File, job Job) (*Inventory, error) {
 	input, err := json.Marshal(job)
 	if err != nil {
@@ -153,11 +153,13 @@ func Warn(warning problem.Problem) {
 	fmt.Fprintf(os.Stderr, "\n%s%s\n", warningPrefix, encoded)
 }
 
-// ServeWorker is the child's side: it runs probe on the job that it was given.
+// ServeWorker is the child's side of runWorker. It reads the job, calls probe and sends the
+// report.
 func ServeWorker(stdin io.Reader, probe func(Job) (*Inventory, error)) error {
 	var stat unix.Stat_t
-	if err := unix.Fstat(reportFD, &stat); err != nil || stat.Mode&unix.S_IFMT != unix.S_IFIFO {
-		return fmt.Errorf("--%s is for the shim's own use: leave it out", WorkerFlag)
+	err := unix.Fstat(reportFD, &stat)
+	if err != nil || stat.Mode&unix.S_IFMT != unix.S_IFIFO {
+		return problem.Causef("--%s is for the shim's own use", WorkerFlag).Remedyf("leave it out")
 	}
 	unix.CloseOnExec(lockFD)
 	unix.CloseOnExec(reportFD)
@@ -169,12 +171,13 @@ func ServeWorker(stdin io.Reader, probe func(Job) (*Inventory, error)) error {
 	if job.Format != Format {
 		return fmt.Errorf("asked for inventory format %d, but this nvshim writes format %d", job.Format, Format)
 	}
-	// The parent enforces the timeout, unless it is killed first.
+	// The parent enforces the timeout. This timer ends the child if the parent was killed first.
 	watchdog := time.AfterFunc(job.Timeout+killGrace, func() { _ = unix.Kill(-os.Getpid(), unix.SIGKILL) })
 	defer watchdog.Stop()
 
 	var result report
-	if inv, err := probe(job); err != nil {
+	inv, err := probe(job)
+	if err != nil {
 		result.failure = failureOf(err)
 	} else {
 		result.Inventory = inv

@@ -11,8 +11,8 @@ const (
 	rendering = capability.Graphics | capability.Display
 )
 
-// libraryUse returns the capabilities that need a library, or none if it is
-// newer than this list.
+// libraryUse returns the capabilities that need a library. It returns none for a library that is
+// not listed here, such as one that a later driver adds.
 func libraryUse(stem string) capability.Set {
 	switch strings.TrimPrefix(stem, "libnvidia-") {
 	case "ml", "cfg", "nscq", "libnvsdm", "sandboxutils":
@@ -34,8 +34,8 @@ func libraryUse(stem string) capability.Set {
 	return 0
 }
 
-// toolUse returns the capabilities that need a program, or none if it is not the
-// driver's.
+// toolUse returns the capabilities that need a program. It returns none for a program that is not
+// part of the driver.
 func toolUse(name string) capability.Set {
 	switch name {
 	case "nvidia-smi", "nvidia-debugdump", "nvidia-persistenced", "nv-fabricmanager":
@@ -48,6 +48,7 @@ func toolUse(name string) capability.Set {
 	return 0
 }
 
+// serves reports whether a container with the given capabilities needs the file.
 func (f File) serves(capabilities capability.Set) bool {
 	if capabilities == capability.All {
 		return true
@@ -74,7 +75,8 @@ func (k Kind) matches(name, version string) bool {
 	switch k {
 	case Library, Library32:
 		stem, _, numbered := strings.Cut(name, ".so.")
-		return numbered && strings.HasPrefix(name, "lib") && stem != glxServer && (strings.HasSuffix(name, ".so."+version) || hasOwnVersion(stem))
+		isLibrary := numbered && strings.HasPrefix(name, "lib") && stem != glxServer
+		return isLibrary && (strings.HasSuffix(name, ".so."+version) || hasOwnVersion(stem))
 	case Firmware:
 		// Distributions may ship the images compressed, as .bin.xz or .bin.zst.
 		return (strings.HasPrefix(name, "gsp") || strings.HasPrefix(name, "ucodes")) && strings.Contains(name, ".bin")
@@ -90,13 +92,17 @@ func (k Kind) matches(name, version string) bool {
 
 const glxServer = "libglxserver_nvidia"
 
-// hasOwnVersion lists the libraries whose file names need not end in the
-// driver's version.
+// hasOwnVersion reports whether a library's file name may end in a version other than the
+// driver's.
 func hasOwnVersion(stem string) bool {
-	return strings.HasPrefix(stem, "libnvidia-egl-") || stem == "libnvidia-nvvm" || stem == "libnvidia-nvvm70" || stem == "libnvidia-api" || stem == "libGLX_nvidia"
+	switch stem {
+	case "libnvidia-nvvm", "libnvidia-nvvm70", "libnvidia-api", "libGLX_nvidia":
+		return true
+	}
+	return strings.HasPrefix(stem, "libnvidia-egl-")
 }
 
-// otherNames returns what programs load a library by, besides its SONAME.
+// otherNames returns the names, other than its SONAME, by which programs load a library.
 func otherNames(stem string) []string {
 	switch stem {
 	case "libcuda", "libnvidia-ml", "libnvidia-opticalflow", "libnvidia-encode", "libnvcuvid", "libnvidia-vulkan-producer", "libvdpau_nvidia", glxServer:

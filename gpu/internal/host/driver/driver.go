@@ -10,9 +10,9 @@ import (
 	"nvshim/gpu/internal/request/capability"
 )
 
-// Folder is where every container sees the driver, whatever the host's layout.
-// It is not /usr/local/nvidia, which CUDA images have on LD_LIBRARY_PATH, where
-// it would beat their forward-compatibility libraries.
+// Folder is where every container sees the driver, whatever the host's layout. /usr/local/nvidia
+// would not do: CUDA images have it on LD_LIBRARY_PATH, so the host's libraries would take
+// precedence over the image's forward-compatibility libraries.
 const Folder = "/usr/lib/nvidia-host"
 
 // The libraries that the probe loads.
@@ -21,7 +21,7 @@ const (
 	CUDA = "libcuda.so"
 )
 
-// Kind sorts the driver's files. Its value names their subfolder of Folder.
+// Kind is a category of the driver's files. Its value is the name of their subfolder of Folder.
 type Kind string
 
 // The kinds of file.
@@ -49,12 +49,12 @@ func (k Kind) Folder() string {
 type File struct {
 	Kind Kind   `json:"kind"`
 	Name string `json:"name"`
-	// Aliases are the links beside a library: its SONAME, if that is not its
-	// name, and other names that programs load it by.
+	// Aliases are the names of the symbolic links beside a library: its SONAME, if that differs
+	// from Name, and other names that programs load it by.
 	Aliases []string `json:"aliases,omitempty"`
 	// Source is the file's path on the host, free of symbolic links.
 	Source string `json:"source,omitempty"`
-	// Content takes the place of Source for a manifest of our own.
+	// Content is set instead of Source for a manifest that this package generates.
 	Content string `json:"content,omitempty"`
 }
 
@@ -82,23 +82,23 @@ func (f File) stem() string {
 	return stem
 }
 
-// Driver is the user-space half of one driver version.
+// Driver describes the user-space files of one driver version.
 type Driver struct {
 	Version string `json:"version"`
 	// Root is the folder that the driver is installed under.
 	Root string `json:"root"`
 	// Files are sorted by Path.
 	Files []File `json:"files"`
-	// ManagementFiles are for management containers alone, and so are in no view.
+	// ManagementFiles are given only to management containers, so they are not in the view.
 	ManagementFiles []File `json:"managementFiles,omitempty"`
 	// StorePaths are the folders of a Nix store that the tools need in order to run.
 	StorePaths []string `json:"storePaths,omitempty"`
-	// Foreign names the files that were left out because they are another version's.
+	// Foreign names the files that were left out because they belong to another driver version.
 	Foreign []string `json:"foreign,omitempty"`
 	// View is a host folder that holds all the files, laid out like Folder.
 	// Without one, each file has to be mounted from its Source.
 	View string `json:"view,omitempty"`
-	// WhyNoView is set when View is not.
+	// WhyNoView gives the reason if View is empty.
 	WhyNoView string `json:"whyNoView,omitempty"`
 }
 
@@ -113,7 +113,8 @@ func (d Driver) Library(name string) string {
 	return ""
 }
 
-// HasCUDA is false where only the driver's management part is installed.
+// HasCUDA reports whether the driver has libcuda. It is false if only the driver's management
+// packages are installed.
 func (d Driver) HasCUDA() bool {
 	return d.Library(CUDA) != ""
 }
@@ -123,7 +124,8 @@ func (d Driver) HasTool(name string) bool {
 	return slices.ContainsFunc(d.Files, func(f File) bool { return f.Kind == Tool && f.Name == name })
 }
 
-// HasGraphics is false for the headless packages of data centres.
+// HasGraphics reports whether the driver has its OpenGL or EGL libraries. The headless packages
+// for data centres do not.
 func (d Driver) HasGraphics() bool {
 	return d.Library("libnvidia-glcore.so") != "" || d.Library("libnvidia-eglcore.so") != ""
 }

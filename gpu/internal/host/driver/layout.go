@@ -10,13 +10,13 @@ import (
 	"nvshim/gpu/internal/linker/platform"
 )
 
-// containerRoot is where NVIDIA's driver container shows its files to the host.
+// containerRoot is where NVIDIA's driver container mounts its files on the host.
 const containerRoot = "/run/nvidia/driver"
 
-// Locations are the operator's word on where the driver is.
+// Locations holds the operator's settings for where the driver is installed.
 type Locations struct {
-	// Root is empty for the host's own root or a driver container's, whichever has
-	// the driver.
+	// Root is the folder that the driver is installed under. If it is empty, the host's own root
+	// and a driver container's root are both searched.
 	Root string `json:"root,omitempty"`
 	// SearchPaths are folders of the host, searched first for every kind of file.
 	SearchPaths []string `json:"searchPaths,omitempty"`
@@ -40,8 +40,8 @@ func (l Locations) Searches(version string, host kernel.Root) []Search {
 			search.add(kind, "/", l.SearchPaths...)
 		}
 		search.add(Shared, "/", sharedSubfolders(l.SearchPaths...)...)
-		if first := host.FirmwarePath(); first != "" {
-			search.add(Firmware, "/", path.Join(first, "nvidia", version))
+		if custom := host.FirmwarePath(); custom != "" {
+			search.add(Firmware, "/", path.Join(custom, "nvidia", version))
 		}
 		if _, err := os.Stat(root); err == nil {
 			search.addUsualPlaces(version, host.Release())
@@ -52,8 +52,8 @@ func (l Locations) Searches(version string, host kernel.Root) []Search {
 	return searches
 }
 
-// Best returns the first search that finds the version's NVML. Failing that, it
-// prefers one that finds another version's, which makes for the better error.
+// Best returns the first search that finds the given version's NVML. If none does, it prefers one
+// that finds another version's NVML, because that gives a more helpful error.
 func Best(searches []Search, version string) Search {
 	fallback := searches[0]
 	for _, search := range slices.Backward(searches) {
@@ -75,8 +75,8 @@ func (s Search) add(kind Kind, root string, folders ...string) {
 	}
 }
 
-// addUsualPlaces covers NVIDIA's installer, Debian, Ubuntu, RHEL, Arch, Talos and
-// NixOS, and GKE's folder taken as a root.
+// addUsualPlaces adds the folders that NVIDIA's installer, Debian, Ubuntu, RHEL, Arch, Talos and
+// NixOS use. They also cover GKE, if its driver folder is the root of the search.
 func (s Search) addUsualPlaces(version, kernelRelease string) {
 	const (
 		multiarch   = "/usr/lib/" + platform.Triplet
@@ -105,7 +105,7 @@ func sharedSubfolders(folders ...string) []string {
 	var subfolders []string
 	for _, folder := range folders {
 		subfolders = append(subfolders, path.Join(folder, "vulkan/icd.d"), path.Join(folder, "vulkan/implicit_layer.d"))
-		// /nvidia would not be the driver's.
+		// A top-level /nvidia folder would not belong to the driver.
 		if folder != "/" {
 			subfolders = append(subfolders, path.Join(folder, "nvidia"))
 		}
@@ -113,8 +113,8 @@ func sharedSubfolders(folders ...string) []string {
 	return subfolders
 }
 
-// cachedFolders returns the folders in which the root's linker cache has the
-// driver. That is only a hint, so a root without a usable cache yields none.
+// cachedFolders returns the folders in which the root's linker cache lists NVML or libcuda. The
+// cache is only a hint, so a missing or damaged one yields no folders and no error.
 func (s Search) cachedFolders() []string {
 	content, _ := os.ReadFile(Place{Root: s.Root, Folder: "/etc"}.resolve("ld.so.cache"))
 	cache, err := ldcache.Parse(content)
@@ -124,7 +124,8 @@ func (s Search) cachedFolders() []string {
 	var folders []string
 	for _, entry := range cache.Entries {
 		if entry.IsNative() && (entry.Name == NVML+".1" || entry.Name == CUDA+".1") {
-			if file := (Place{Root: s.Root}).resolveInside(entry.Path); file != "" {
+			file := Place{Root: s.Root}.resolveInside(entry.Path)
+			if file != "" {
 				folders = append(folders, path.Dir(file))
 			}
 		}

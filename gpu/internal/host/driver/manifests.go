@@ -25,9 +25,9 @@ const (
 // sharedFile is a file of kind Shared.
 type sharedFile struct {
 	name string
-	// folder is where its readers look for it.
+	// folder is where programs look for the file.
 	folder string
-	// eglLibrary is set for the manifests of EGL, which say nothing else.
+	// eglLibrary is set for an EGL manifest, whose only content is this library's name.
 	eglLibrary string
 }
 
@@ -47,8 +47,8 @@ func sharedFiles() []sharedFile {
 	}
 }
 
-// SharedFolders maps the name of each file of kind Shared to the folder in which
-// its readers look for it.
+// SharedFolders maps the name of each file of kind Shared to the folder in which programs look
+// for it.
 func SharedFolders() map[string]string {
 	folders := map[string]string{}
 	for _, f := range sharedFiles() {
@@ -57,12 +57,13 @@ func SharedFolders() map[string]string {
 	return folders
 }
 
-// writeManifests replaces the host's manifests by ones that name only libraries
-// in the set, and by bare name: a path of the host's means nothing in an image.
+// writeManifests replaces the host's manifests with ones that name only libraries in the set.
+// They name each library without a folder, because the host's paths do not exist in an image.
 func (s fileSet) writeManifests() {
 	set := func(name, content string) {
 		file := File{Kind: Shared, Name: name, Content: content}
-		if delete(s, file.identity()); content != "" {
+		delete(s, file.identity())
+		if content != "" {
 			s[file.identity()] = file
 		}
 	}
@@ -75,7 +76,8 @@ func (s fileSet) writeManifests() {
 
 	icd := s.portableManifest(vulkanManifest)
 	if icd == "" {
-		// From version 1.1 on, the loader asks the library for its real one.
+		// For an api_version of 1.1 or later, the Vulkan loader asks the library which version it
+		// really supports.
 		icd = onlyWith(vulkanLibrary, `{"ICD":{"api_version":"1.3.0","library_path":"`+vulkanLibrary+`"},"file_format_version":"1.0.0"}`+"\n")
 	}
 	set(vulkanManifest, icd)
@@ -107,7 +109,7 @@ func (s fileSet) portableManifest(name string) string {
 		return ""
 	}
 	usable := false
-	// The values were just decoded, so they encode.
+	// Marshal cannot fail below, because the values have just been decoded.
 	for _, key := range []string{"ICD", "layer"} {
 		var entry jsonObject
 		if json.Unmarshal(manifest[key], &entry) == nil && s.makePortable(entry) {
@@ -128,7 +130,8 @@ func (s fileSet) portableManifest(name string) string {
 	return string(text) + "\n"
 }
 
-// makePortable reports whether the entry's library is in the set.
+// makePortable replaces the library's path in a manifest's entry with a name that has no folder.
+// It returns false, and changes nothing, if the library is not in the set.
 func (s fileSet) makePortable(entry jsonObject) bool {
 	var library string
 	if json.Unmarshal(entry["library_path"], &library) != nil {
@@ -139,7 +142,7 @@ func (s fileSet) makePortable(entry jsonObject) bool {
 		return false
 	}
 	entry["library_path"], _ = json.Marshal(file.LoadNames()[0])
-	// A bare name serves 32-bit programs too.
+	// A name without a folder works for 32-bit programs too.
 	delete(entry, "library_arch")
 	return true
 }

@@ -9,8 +9,8 @@ import (
 
 const nixStore = "/nix/store/"
 
-// storePaths returns the folders of the host's Nix store that the tools refer to.
-// On NixOS, their loader and libraries are there and nowhere else.
+// storePaths returns the folders of the host's Nix store that the driver's tools refer to. On
+// NixOS, the tools' loader and libraries exist only there.
 func storePaths(files []File) []string {
 	if _, err := os.Stat(nixStore); err != nil {
 		return nil
@@ -23,13 +23,15 @@ func storePaths(files []File) []string {
 		content, _ := os.ReadFile(f.Source)
 		for _, rest := range bytes.Split(content, []byte(nixStore))[1:] {
 			end := bytes.IndexFunc(rest, func(r rune) bool { return r <= ' ' || strings.ContainsRune(`/:"'`, r) })
-			// A name begins with its hash, which rules out "..".
+			// The name of a store folder begins with a hash. Requiring that length rules out
+			// "..".
 			const hashLength = 32
 			if end <= hashLength {
 				continue
 			}
 			folder := nixStore + string(rest[:end])
-			if info, err := os.Lstat(folder); err == nil && info.IsDir() {
+			info, err := os.Lstat(folder)
+			if err == nil && info.IsDir() {
 				paths = append(paths, folder)
 			}
 		}

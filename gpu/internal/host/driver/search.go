@@ -15,7 +15,7 @@ import (
 	"nvshim/internal/problem"
 )
 
-// Place is a folder, and the root within which the links in it resolve.
+// Place is a folder to search. Symbolic links in it are resolved inside Root.
 type Place struct {
 	Root, Folder string
 	// rootOnly, if it is set, hides the entries that a user other than root can replace.
@@ -25,7 +25,7 @@ type Place struct {
 // resolve returns the host path of an entry, free of links, or "" if there is
 // none. The name "" stands for the folder.
 func (p Place) resolve(name string) string {
-	// The path that is checked must be the one returned: a second lookup could find another.
+	// Look up the path only once, so that the path that is checked is the one that is returned.
 	resolved := p.lookUp(name)
 	if p.untrustedPath(resolved) != "" {
 		return ""
@@ -57,15 +57,16 @@ func (p Place) resolveInside(name string) string {
 	return path.Join("/", inside)
 }
 
-// Search says where to look for each kind of file. Earlier places win.
+// Search says where to look for each kind of file. If a file is in several places, the first one
+// is used.
 type Search struct {
 	Root   string
 	Places map[Kind][]Place
-	// watched are further host folders whose changes bear on the search.
+	// watched are host folders that are not searched, but whose changes can affect the result.
 	watched []string
 }
 
-// Folders returns, each once, the host folders whose changes bear on the search.
+// Folders returns the host folders whose changes can affect the result, without duplicates.
 func (s Search) Folders() []string {
 	folders := slices.Clone(s.watched)
 	if s.Root != "/" {
@@ -74,8 +75,10 @@ func (s Search) Folders() []string {
 	for _, places := range s.Places {
 		for _, place := range places {
 			folders = append(folders, path.Join(place.Root, place.Folder))
-			// An absolute link under another root would lead the host's stat astray.
-			if resolved := place.resolve(""); place.Root != "/" && resolved != "" {
+			// Under another root, a plain stat would resolve an absolute link against the host's
+			// root. So add the resolved folder too.
+			resolved := place.resolve("")
+			if place.Root != "/" && resolved != "" {
 				folders = append(folders, resolved)
 			}
 		}
@@ -87,7 +90,8 @@ func (s Search) Folders() []string {
 // fileSet holds files by identity.
 type fileSet map[string]File
 
-// identity is equal for files of which a driver can have only one.
+// identity is the file's path without its version. A driver has at most one file of each
+// identity.
 func (f File) identity() string {
 	return path.Join(string(f.Kind), f.stem())
 }
@@ -106,30 +110,36 @@ func (s Search) find(version string) fileSet {
 					continue
 				}
 				file, usable := describe(kind, name, place.resolve(name), version)
-				if _, seen := files[file.identity()]; usable && !seen {
-					if bare := file.stem() + ".so"; kind != XorgModule && !slices.Contains(file.Names(), bare) && place.resolve(bare) == file.Source {
-						file.Aliases = append(file.Aliases, bare)
-					}
-					files[file.identity()] = file
+				_, seen := files[file.identity()]
+				if !usable || seen {
+					continue
 				}
+				// If the host has an unversioned link to the library, containers get it too.
+				unversioned := file.stem() + ".so"
+				if kind != XorgModule && !slices.Contains(file.Names(), unversioned) && place.resolve(unversioned) == file.Source {
+					file.Aliases = append(file.Aliases, unversioned)
+				}
+				files[file.identity()] = file
 			}
 		}
 	}
 	return files
 }
 
-// findManagement returns the libraries that only a management container gets. They carry no
-// driver version. The last two belong to the host's rdma-core, and in any other container
-// they would hide the image's own.
+// findManagement returns the libraries that only a management container gets. Their names have no
+// driver version. libibmad and libibumad belong to the host's rdma-core package, and in any other
+// container they would hide the image's own copies.
 func (s Search) findManagement() []File {
 	var files []File
 	for _, name := range []string{"libnvsdm.so.1", "libibmad.so.5", "libibumad.so.3"} {
 		for _, place := range s.Places[Library] {
-			if file := (File{Kind: Library, Name: name, Source: place.resolve(name)}); isNativeLibrary(file.Source) {
+			file := File{Kind: Library, Name: name, Source: place.resolve(name)}
+			if isNativeLibrary(file.Source) {
 				files = append(files, file)
 				break
 			}
 		}
+		// The rdma-core libraries are needed only by libnvsdm.
 		if len(files) == 0 {
 			return nil
 		}
@@ -147,8 +157,8 @@ func isNativeLibrary(path string) bool {
 	return err == nil
 }
 
-// namesIn takes an unreadable folder for an empty one: on any one host, most
-// folders of a search do not exist.
+// namesIn lists a folder. It treats an unreadable folder as empty, because most folders of a
+// search do not exist on any given host.
 func namesIn(folder string) []string {
 	entries, _ := os.ReadDir(folder)
 	names := make([]string, len(entries))
@@ -159,7 +169,8 @@ func namesIn(folder string) []string {
 }
 
 func describe(kind Kind, name, source, version string) (file File, usable bool) {
-	if info, err := os.Stat(source); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
+	info, err := os.Stat(source)
+	if err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
 		return File{}, false
 	}
 	file = File{Kind: kind, Name: name, Source: source}
@@ -180,9 +191,12 @@ func describe(kind Kind, name, source, version string) (file File, usable bool) 
 }
 
 func describeLibrary(file File, readSoname func(io.ReaderAt) (string, error), version string) (_ File, usable bool) {
-	// The name may be a SONAME link, which an upgrade points at another driver.
-	if suffix, found := strings.CutPrefix(path.Base(file.Source), file.stem()+".so."); found && !file.hasVersion(version) {
-		if major, _, _ := strings.Cut(suffix, "."); suffix != version && len(major) > 2 {
+	// The name may be a SONAME link, which an upgrade has pointed at another driver's library.
+	// A driver's version has three digits before its first dot. A library's own has fewer.
+	suffix, found := strings.CutPrefix(path.Base(file.Source), file.stem()+".so.")
+	if found && !file.hasVersion(version) {
+		major, _, _ := strings.Cut(suffix, ".")
+		if suffix != version && len(major) > 2 {
 			return File{}, false
 		}
 		file.Name = path.Base(file.Source)
@@ -208,12 +222,14 @@ func (f File) hasVersion(version string) bool {
 	return strings.HasSuffix(f.Name, ".so."+version)
 }
 
-// OtherVersion finds the NVML of a driver other than the given one.
+// OtherVersion looks for an NVML whose version is not the loaded module's. It returns that
+// library's folder and version, or empty strings.
 func (s Search) OtherVersion(loaded string) (folder, other string) {
 	for _, place := range s.Places[Library] {
 		folder := place.resolve("")
 		for _, name := range namesIn(folder) {
-			if other, found := strings.CutPrefix(name, NVML+"."); found && other != loaded && version.IsDrivers(other) {
+			other, found := strings.CutPrefix(name, NVML+".")
+			if found && other != loaded && version.IsDrivers(other) {
 				return folder, other
 			}
 		}

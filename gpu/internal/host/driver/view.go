@@ -14,27 +14,26 @@ import (
 	"nvshim/gpu/internal/host/kernel"
 )
 
-// viewFormat is part of every view's path, so that releases which lay views
-// out differently leave each other's alone.
+// viewFormat is part of every view's path, so that releases with different layouts do not touch
+// each other's views.
 const viewFormat = "v1"
 
-// Views keeps drivers as folders of hard links, at
+// Views manages views. A view is a folder of hard links to a driver's files, at
 // <Dir>/<format>/<driver version>/<generation>.
 //
-// A view costs a container one mount in place of dozens, and its links keep
-// the files alive when a package upgrade replaces them under a loaded module.
-// Running containers have their view mounted, so a view never changes: new
-// files make a new generation, and old generations last as long as the
-// module's version does.
+// With a view, a container needs one mount instead of dozens. The hard links also keep the files
+// available when a package upgrade replaces them while the old module is still loaded. Running
+// containers have their view mounted, so a view never changes. New files go into a new
+// generation, and old generations are kept until a module of another version is loaded.
 //
-// The caller must keep other users of Dir out.
+// The caller must make sure that nobody else changes Dir at the same time.
 type Views struct {
 	Dir    string
 	Kernel kernel.Root
 }
 
-// Assemble returns the driver of the given version: what the search finds,
-// completed by what the latest view still holds.
+// Assemble returns the driver of the given version, and builds a view of it if it can. The driver
+// consists of the files that the search finds, and those that only the latest view still has.
 func (v Views) Assemble(version string, search Search) (Driver, error) {
 	versionDir := filepath.Join(v.Dir, viewFormat, version)
 	generation := latestGeneration(versionDir)
@@ -48,10 +47,12 @@ func (v Views) Assemble(version string, search Search) (Driver, error) {
 	_, other := search.OtherVersion(version)
 	var foreign []string
 	for identity, found := range search.find(version) {
-		switch _, kept := files[identity]; {
+		_, inView := files[identity]
+		switch {
 		case other == "" || found.belongsTo(version):
 			files[identity] = found
-		case kept:
+		case inView:
+			// The file on disk may belong to the upgrade, so keep the view's.
 		case found.belongsTo(other):
 			foreign = append(foreign, found.Name)
 		default:
@@ -68,7 +69,7 @@ func (v Views) Assemble(version string, search Search) (Driver, error) {
 	}
 
 	view := latest
-	if err == nil && !holds(latest, driver.Files) {
+	if err == nil && !viewHas(latest, driver.Files) {
 		view = filepath.Join(versionDir, strconv.Itoa(generation+1))
 		err = build(view, driver.Files)
 	}
@@ -113,7 +114,7 @@ func viewSearch(view string) Search {
 	return search
 }
 
-// latestGeneration returns 0 if there is none.
+// latestGeneration returns the number of a version's newest view, or 0 if there is none.
 func latestGeneration(versionDir string) int {
 	latest := 0
 	for _, name := range namesIn(versionDir) {
@@ -124,13 +125,15 @@ func latestGeneration(versionDir string) int {
 	return latest
 }
 
-// belongsTo tells the files of a version from those of an upgrade that is on disk
-// too. Where the name carries no version, the content has to.
+// belongsTo reports whether the file is part of the given driver version. This matters while an
+// upgrade has two versions on disk. If the file's name has no version, its content is searched
+// for it.
 func (f File) belongsTo(version string) bool {
 	if f.Kind == Firmware || f.hasVersion(version) {
 		return true
 	}
-	// A manifest may name another version's library, but is rewritten anyway.
+	// A manifest's content is no evidence, because it may name another version's library.
+	// Manifests are rewritten anyway.
 	if f.Kind == Shared && f.Name != optixData {
 		return false
 	}
@@ -138,18 +141,20 @@ func (f File) belongsTo(version string) bool {
 	return err == nil && bytes.Contains(content, []byte(version))
 }
 
-// holds reports whether the view has all the files already.
-func holds(view string, files []File) bool {
+// viewHas reports whether the view has all the files already.
+func viewHas(view string, files []File) bool {
 	for _, f := range files {
 		if f.Content != "" {
-			if content, _ := os.ReadFile(filepath.Join(view, f.Path())); string(content) != f.Content {
+			content, _ := os.ReadFile(filepath.Join(view, f.Path()))
+			if string(content) != f.Content {
 				return false
 			}
 			continue
 		}
 		source, sourceErr := os.Stat(f.Source)
 		for _, name := range f.Names() {
-			if present, err := os.Stat(filepath.Join(view, string(f.Kind), name)); err != nil || sourceErr != nil || !os.SameFile(source, present) {
+			present, err := os.Stat(filepath.Join(view, string(f.Kind), name))
+			if err != nil || sourceErr != nil || !os.SameFile(source, present) {
 				return false
 			}
 		}
@@ -174,10 +179,10 @@ func (v Views) checkUsable() error {
 	return nil
 }
 
-// build makes the view appear whole or not at all.
+// build creates a view atomically, by filling a draft folder and renaming it.
 func build(view string, files []File) error {
 	draft := filepath.Join(filepath.Dir(view), "draft")
-	// A probe that was killed may have left one.
+	// A probe that was killed may have left a draft behind.
 	if err := os.RemoveAll(draft); err != nil {
 		return err
 	}

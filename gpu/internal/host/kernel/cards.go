@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// CardFolder is where /proc describes the GPU with the given bus id.
+// CardFolder returns the folder in /proc that describes the GPU with the given bus id.
 func CardFolder(busID string) string {
 	return filepath.Join("/", driverDir, "gpus", busID)
 }
@@ -18,8 +18,8 @@ func CardFolder(busID string) string {
 // binding lasts. nvidia-smi resets a GPU by unbinding it and binding it again.
 type Binding struct {
 	BusID string `json:"busID"`
-	// Inode is that of the device's driver link in sysfs, which each binding makes anew.
-	// It is 0 without sysfs.
+	// Inode is the inode number of the device's driver link in sysfs. Each binding creates a new
+	// link. Inode is 0 if there is no sysfs.
 	Inode uint64 `json:"inode,omitempty"`
 }
 
@@ -42,7 +42,7 @@ func (r Root) Bindings() ([]Binding, error) {
 // kernel only knows it while the GPU is initialised.
 type Card struct {
 	BusID string `json:"busID"`
-	// Minor is -1 if the driver does not tell, as for a GPU that it cannot wake.
+	// Minor is -1 if the driver does not report it, as happens for a GPU that it cannot wake.
 	Minor int `json:"minor"`
 	// Excluded is set for a GPU that the operator has named in NVreg_ExcludedGpus.
 	Excluded bool `json:"excluded,omitempty"`
@@ -55,7 +55,7 @@ func (r Root) Cards() ([]Card, error) {
 	var cards []Card
 	for _, binding := range bindings {
 		card := Card{BusID: binding.BusID, Minor: -1}
-		// One failing GPU must not take the others with it.
+		// Ignore an error, so that one failing GPU does not make the others unusable.
 		text, _ := r.read(driverDir, "gpus", binding.BusID, "information")
 		if minor, ok := numberField(text, "Device Minor"); ok {
 			card.Minor = int(minor)
@@ -66,9 +66,9 @@ func (r Root) Cards() ([]Card, error) {
 	return cards, err
 }
 
-// DeniesNode reports whether this process's device cgroup keeps it from the node at path,
-// as it does inside a container that was given only some of the host's GPUs. The node is
-// not opened, so the driver takes no part.
+// DeniesNode reports whether this process's device cgroup denies access to the node at path. That
+// happens inside a container that was given only some of the host's GPUs. The node is not opened,
+// so the driver is not involved.
 func (r Root) DeniesNode(path string) bool {
 	return errors.Is(unix.Access(r.path(path), unix.R_OK|unix.W_OK), unix.EPERM)
 }

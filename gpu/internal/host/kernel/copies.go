@@ -11,7 +11,7 @@ import (
 	"github.com/moby/sys/atomicwriter"
 )
 
-// StateDir holds what the probe has learnt. It should not outlive a reboot.
+// StateDir holds the probe's results. A reboot should empty it.
 const StateDir = "/run/containerd-shim-nvidia"
 
 // These files cannot change while the module is loaded, but each read takes the driver's
@@ -19,7 +19,8 @@ const StateDir = "/run/containerd-shim-nvidia"
 const (
 	paramsFile    = driverDir + "/params"
 	migMinorsFile = "proc/driver/nvidia-caps/mig-minors"
-	// A capability's file comes and goes, but the minor and mode in it follow from its name.
+	// A capability's file exists only as long as its MIG instance, but the minor and the mode in
+	// the file depend only on its name.
 	capabilitiesDir = driverDir + "/capabilities"
 )
 
@@ -31,13 +32,14 @@ func copyOf(file string) string {
 	return path.Join(StateDir, path.Base(file))
 }
 
-// copyHeader begins a copy, and ties it to the present load of the module.
+// copyHeader returns the first line of a copy, which names the current load of the module. A copy
+// with another first line is out of date.
 func (r Root) copyHeader() (header string, known bool) {
 	load := r.ModuleLoad()
 	return fmt.Sprintf("Module load: %d\n", load), load != 0
 }
 
-// CopyConstantFiles makes the copies that readConstant prefers.
+// CopyConstantFiles copies the files that cannot change while the module is loaded to StateDir.
 func (r Root) CopyConstantFiles() error {
 	header, _ := r.copyHeader()
 	files := []string{paramsFile, migMinorsFile, path.Join(capabilitiesDir, MIGConfig), path.Join(capabilitiesDir, MIGMonitor)}
@@ -62,7 +64,8 @@ func (r Root) CopyConstantFiles() error {
 	return errors.Join(errs...)
 }
 
-// readConstant reads the file itself if no probe has copied it since the module was loaded.
+// readConstant reads a file's copy. If no probe has made one since the module was loaded, it
+// reads the original.
 func (r Root) readConstant(file string) (string, error) {
 	if header, known := r.copyHeader(); known {
 		content, _ := r.read(copyOf(file))

@@ -9,8 +9,7 @@ import (
 	"nvshim/internal/problem"
 )
 
-// CheckSupported fails on the platforms whose GPUs are reached in another way
-// than through /dev/nvidiaN.
+// CheckSupported returns an error on platforms whose GPUs are not reached through /dev/nvidiaN.
 func (r Root) CheckSupported() error {
 	const remedy = "use NVIDIA's container toolkit there"
 	family, _ := r.read("sys/devices/soc0/family")
@@ -29,18 +28,18 @@ func (r Root) SELinuxEnforcing() bool {
 	return strings.TrimSpace(mode) == "1"
 }
 
-// HasCgroupV2 is false for v1 and for the hybrid layout.
+// HasCgroupV2 reports whether the host uses only cgroup v2. It is false for the hybrid layout.
 func (r Root) HasCgroupV2() bool {
 	return r.exists("sys/fs/cgroup/cgroup.controllers")
 }
 
-// Release is the kernel's, as uname -r prints it.
+// Release returns the kernel's release, as uname -r prints it.
 func (r Root) Release() string {
 	release, _ := r.read("proc/sys/kernel/osrelease")
 	return strings.TrimSpace(release)
 }
 
-// FirmwarePath is the folder that the kernel was told to search first, or "".
+// FirmwarePath returns the folder that the kernel was told to search first for firmware, or "".
 func (r Root) FirmwarePath() string {
 	folder, _ := r.read("sys/module/firmware_class/parameters/path")
 	return strings.TrimSpace(folder)
@@ -53,19 +52,20 @@ func (r Root) DRMNames(busID string) []string {
 	entries, _ := os.ReadDir(r.path(pciDir, busID, "drm"))
 	var names []string
 	for _, entry := range entries {
-		if name := entry.Name(); strings.HasPrefix(name, "card") || strings.HasPrefix(name, "renderD") {
+		name := entry.Name()
+		if strings.HasPrefix(name, "card") || strings.HasPrefix(name, "renderD") {
 			names = append(names, name)
 		}
 	}
 	return names
 }
 
-// NUMANode returns the memory node nearest to a GPU, or nil if the firmware does
-// not tell.
+// NUMANode returns the memory node nearest to a GPU, or nil if the firmware does not report it.
 func (r Root) NUMANode(busID string) *int {
 	text, _ := r.read(path.Join(pciDir, busID, "numa_node"))
-	if node, err := strconv.Atoi(strings.TrimSpace(text)); err == nil && node >= 0 {
-		return &node
+	node, err := strconv.Atoi(strings.TrimSpace(text))
+	if err != nil || node < 0 {
+		return nil
 	}
-	return nil
+	return &node
 }

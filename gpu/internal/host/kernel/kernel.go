@@ -1,6 +1,6 @@
-// Package kernel reads what the NVIDIA kernel modules publish in /proc and
-// /sys. Nothing here initialises a GPU. Only Cards and ModuleVersion take the driver's
-// locks once a probe has run, so the rest may run at every start.
+// Package kernel reads what the NVIDIA kernel modules publish in /proc and /sys. Nothing here
+// initialises a GPU. Cards, ModuleVersion and CopyConstantFiles take the driver's locks. Once a
+// probe has run, the other functions do not, so every container start may call them.
 package kernel
 
 import (
@@ -33,7 +33,8 @@ func (r Root) path(elements ...string) string {
 }
 
 func (r Root) read(elements ...string) (string, error) {
-	// A start reads dozens of these, and os.ReadFile makes ten system calls for each.
+	// A container start reads dozens of these files, and os.ReadFile makes ten system calls for
+	// each.
 	path := r.path(elements...)
 	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
@@ -43,7 +44,8 @@ func (r Root) read(elements ...string) (string, error) {
 	var text strings.Builder
 	var buffer [4096]byte
 	for {
-		switch n, err := unix.Read(fd, buffer[:]); {
+		n, err := unix.Read(fd, buffer[:])
+		switch {
 		case errors.Is(err, unix.EINTR):
 		case err != nil:
 			return "", &fs.PathError{Op: "read", Path: path, Err: err}
@@ -85,8 +87,8 @@ func (r Root) ModuleVersion() (string, error) {
 	return "", fmt.Errorf("%s names no driver version: %q", r.path(driverDir, "version"), line)
 }
 
-// ModuleLoad tells one load of the nvidia module from the next: sysfs gives
-// the module's folder a new inode number each time. It is 0 without sysfs.
+// ModuleLoad returns a number that changes each time the nvidia module is loaded. It is the inode
+// number of the module's folder in sysfs, or 0 if there is no sysfs.
 func (r Root) ModuleLoad() uint64 {
 	var stat unix.Stat_t
 	if err := unix.Stat(r.path("sys/module/nvidia"), &stat); err != nil {
@@ -102,11 +104,11 @@ func (r Root) ModesetLoaded() bool {
 
 // Majors are the major numbers of the driver's character devices.
 type Majors struct {
-	// GPU serves the GPUs and the control node.
+	// GPU is the major of the GPUs' nodes and of the control node.
 	GPU uint32
-	// UVM is chosen anew whenever nvidia-uvm loads. It is 0 until then.
+	// UVM can change each time nvidia-uvm is loaded. It is 0 while that module is not loaded.
 	UVM uint32
-	// Caps and IMEX are 0 where the driver has no MIG or no IMEX channels.
+	// Caps is 0 if the driver has no MIG support, and IMEX is 0 if it has no IMEX channels.
 	Caps, IMEX uint32
 }
 
@@ -125,7 +127,7 @@ func (r Root) Majors() (Majors, error) {
 			continue
 		}
 		switch name {
-		case "nvidia", "nvidia-frontend": // the latter before driver 550.40
+		case "nvidia", "nvidia-frontend": // drivers before 550.40 use the second name
 			majors.GPU = uint32(major)
 		case "nvidia-uvm":
 			majors.UVM = uint32(major)
@@ -152,7 +154,7 @@ func (r Root) Params() (string, error) {
 	return r.readConstant(paramsFile)
 }
 
-// NodeAccess returns what the module's parameters prescribe for new nodes.
+// NodeAccess returns the owner and mode that the module's parameters set for new nodes.
 func (r Root) NodeAccess() (NodeAccess, error) {
 	text, err := r.Params()
 	if err != nil {
@@ -167,7 +169,7 @@ func (r Root) NodeAccess() (NodeAccess, error) {
 	return NodeAccess{UID: uid, GID: gid, Mode: fs.FileMode(mode).Perm()}, nil
 }
 
-// IMEXChannelCount returns how many IMEX channels the module has, if it tells.
+// IMEXChannelCount returns the number of IMEX channels, if the module's parameters include it.
 func (r Root) IMEXChannelCount() (count uint32, known bool) {
 	text, _ := r.Params()
 	return numberField(text, "ImexChannelCount")

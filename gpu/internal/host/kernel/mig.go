@@ -10,7 +10,8 @@ import (
 	"strings"
 )
 
-// The capabilities to create and destroy MIG instances, and to watch them.
+// MIGConfig is the capability to create and destroy MIG instances, and MIGMonitor is the
+// capability to monitor them.
 const (
 	MIGConfig  = "mig/config"
 	MIGMonitor = "mig/monitor"
@@ -46,7 +47,8 @@ func InstanceCapabilities(gpuMinor, gpuInstance, computeInstance int) []string {
 	return []string{instance + "/access", fmt.Sprintf("%s/ci%d/access", instance, computeInstance)}
 }
 
-// Capability returns the minor and mode of a live capability's node.
+// Capability returns the minor and the mode of a capability's node. It fails if the capability
+// does not exist now.
 func (r Root) Capability(name string) (minor uint32, mode fs.FileMode, err error) {
 	file := path.Join(capabilitiesDir, name)
 	// The copy stays after the MIG instance is destroyed, so the original must still exist.
@@ -65,8 +67,8 @@ func (r Root) Capability(name string) (minor uint32, mode fs.FileMode, err error
 	return minor, fs.FileMode(bits).Perm(), nil
 }
 
-// InstanceMinors returns, by GPU minor, the minors of all instances that could
-// ever exist. It is empty where the driver has no MIG.
+// InstanceMinors maps each GPU's minor to the capability minors of all MIG instances that could
+// ever exist on that GPU. The map is empty if the driver has no MIG support.
 func (r Root) InstanceMinors() (map[int][]uint32, error) {
 	text, err := r.readConstant(migMinorsFile)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {

@@ -9,7 +9,7 @@ import (
 	"nvshim/gpu/internal/device"
 )
 
-// addCondition fills in what the driver has to say about a GPU's health.
+// addCondition fills in the GPU's health: Trouble, AsksForReset, NeedsNoRecovery and Advice.
 func (l library) addCondition(gpu *device.GPU, handle gonvml.Device) {
 	_, ret := l.memoryInfo(handle)
 	action, known := l.recoveryAction(handle)
@@ -20,13 +20,16 @@ func (l library) addCondition(gpu *device.GPU, handle gonvml.Device) {
 	case ret == gonvml.ERROR_RESET_REQUIRED:
 		gpu.Trouble, gpu.AsksForReset = ret.Error(), true
 	case action == gonvml.GPU_RECOVERY_ACTION_RECOVER_IMEX_DOMAIN:
-		// Every GPU of the domain says this at once, and each still computes.
+		// Every GPU of the domain reports this at the same time, and they all still compute. So
+		// it does not make a GPU unhealthy.
 		gpu.Advice = "the driver asks for its IMEX domain to be recovered"
 	case action != gonvml.GPU_RECOVERY_ACTION_NONE:
-		gpu.Trouble, gpu.AsksForReset = "the driver asks for a reset or another recovery action", action != gonvml.GPU_RECOVERY_ACTION_DRAIN_P2P
+		gpu.Trouble = "the driver asks for a reset or another recovery action"
+		gpu.AsksForReset = action != gonvml.GPU_RECOVERY_ACTION_DRAIN_P2P
 	}
 	if gpu.Trouble == "" && l.has("nvmlDeviceGetRemappedRows") {
-		if _, _, _, failed, ret := handle.GetRemappedRows(); ret == gonvml.SUCCESS && failed {
+		_, _, _, failed, ret := handle.GetRemappedRows()
+		if ret == gonvml.SUCCESS && failed {
 			gpu.Trouble = "the driver failed to remap a damaged memory row"
 		}
 	}
@@ -39,10 +42,12 @@ func (l library) memoryInfo(handle gonvml.Device) (gonvml.Memory, gonvml.Return)
 	return handle.GetMemoryInfo()
 }
 
-// recoveryAction is none and unknown if the query fails, as it does on drivers before 565.
+// recoveryAction returns what the driver wants done to recover the GPU. If the query fails, as it
+// does on drivers before 565, the action is none and known is false.
 func (l library) recoveryAction(handle gonvml.Device) (action gonvml.DeviceGpuRecoveryAction, known bool) {
 	fields := []gonvml.FieldValue{{FieldId: gonvml.FI_DEV_GET_GPU_RECOVERY_ACTION}}
-	if !l.has("nvmlDeviceGetFieldValues") || handle.GetFieldValues(fields) != gonvml.SUCCESS || gonvml.Return(fields[0].NvmlReturn) != gonvml.SUCCESS {
+	answered := l.has("nvmlDeviceGetFieldValues") && handle.GetFieldValues(fields) == gonvml.SUCCESS
+	if !answered || gonvml.Return(fields[0].NvmlReturn) != gonvml.SUCCESS {
 		return gonvml.GPU_RECOVERY_ACTION_NONE, false
 	}
 	return gonvml.DeviceGpuRecoveryAction(binary.LittleEndian.Uint32(fields[0].Value[:])), true
@@ -51,7 +56,8 @@ func (l library) recoveryAction(handle gonvml.Device) (action gonvml.DeviceGpuRe
 // fabric returns the value for GPU.Fabric.
 func (l library) fabric(handle gonvml.Device) string {
 	info, known := optional(l, "nvmlDeviceGetGpuFabricInfo", handle.GetGpuFabricInfo)
-	switch status := gonvml.Return(info.Status); {
+	status := gonvml.Return(info.Status)
+	switch {
 	case !known || info.State == gonvml.GPU_FABRIC_STATE_NOT_SUPPORTED:
 		return ""
 	case info.State != gonvml.GPU_FABRIC_STATE_COMPLETED:

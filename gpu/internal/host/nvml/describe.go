@@ -10,8 +10,9 @@ import (
 	"nvshim/gpu/internal/device"
 )
 
-// describe reports a GPU that does not answer as faulty, with a nil handle, so
-// that the others stay usable and keep their indices.
+// describe returns the GPU at an index, and its handle. If NVML cannot identify the GPU, the
+// result has a Fault and a nil handle. That is not an error, so the other GPUs stay usable and
+// keep their indices.
 func (l library) describe(index int) (device.GPU, gonvml.Device) {
 	gpu := device.GPU{Index: index}
 	handle, ret := l.DeviceGetHandleByIndex(index)
@@ -75,8 +76,8 @@ func busID(pci gonvml.PciInfo) string {
 	return fmt.Sprintf("%04x:%s", pci.Domain, address)
 }
 
-// addMIG fails if MIG is on and its devices cannot be listed: taking the GPU for
-// a whole one would hand out all of its instances.
+// addMIG fills in the GPU's MIG mode and devices. It fails if MIG mode is on and the devices
+// cannot be listed, because treating that GPU as a whole one would hand out all of its instances.
 func (l library) addMIG(gpu *device.GPU, handle gonvml.Device) gonvml.Return {
 	if !l.has("nvmlDeviceGetMigMode") {
 		return gonvml.SUCCESS
@@ -95,7 +96,8 @@ func (l library) addMIG(gpu *device.GPU, handle gonvml.Device) gonvml.Return {
 	slots, ret := handle.GetMaxMigDeviceCount()
 	for index := 0; index < slots && ret == gonvml.SUCCESS; index++ {
 		var mig device.MIGDevice
-		switch mig, ret = l.describeMIG(handle, index); ret {
+		mig, ret = l.describeMIG(handle, index)
+		switch ret {
 		case gonvml.SUCCESS:
 			gpu.MIG = append(gpu.MIG, mig)
 		case gonvml.ERROR_NOT_FOUND, gonvml.ERROR_INVALID_ARGUMENT: // an empty slot
@@ -132,9 +134,9 @@ func (l library) describeMIG(parent gonvml.Device, index int) (device.MIGDevice,
 	return mig, gonvml.SUCCESS
 }
 
-// migProfile names a MIG device's profile by its ids, as NVIDIA's own tools do. The device's
-// name is the last resort, for a caller that may not look at instances: it lacks suffixes
-// such as "+gfx", and on driver 470 the whole profile.
+// migProfile derives the name of a MIG device's profile from its profile ids, as NVIDIA's own
+// tools do. If this process may not query instances, it falls back to the device's name. That
+// name lacks suffixes such as "+gfx", and on driver 470 it has no profile at all.
 func (l library) migProfile(handle gonvml.Device) string {
 	if l.has("nvmlDeviceIsMigDeviceHandle", "nvmlDeviceGetDeviceHandleFromMigDeviceHandle", "nvmlDeviceGetMemoryInfo", "nvmlDeviceGetAttributes_v2",
 		"nvmlDeviceGetGpuInstanceById", "nvmlGpuInstanceGetComputeInstanceById", "nvmlGpuInstanceGetInfo", "nvmlComputeInstanceGetInfo_v2",

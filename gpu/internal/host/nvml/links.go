@@ -9,7 +9,8 @@ import (
 // viaSwitch stands for the far end of an NVLink that leads to an NVSwitch.
 const viaSwitch = "switch"
 
-// addLinks takes a nil handle for a GPU that does not answer.
+// addLinks fills in each GPU's Links. devices has the GPUs' handles, with nil for a GPU that has
+// a Fault.
 func (l library) addLinks(gpus []device.GPU, devices []gonvml.Device) {
 	ends := make([]map[string]int, len(gpus))
 	for i, handle := range devices {
@@ -36,11 +37,13 @@ func (l library) nvlinkEnds(handle gonvml.Device) map[string]int {
 	}
 	ends := map[string]int{}
 	for link := range gonvml.NVLINK_MAX_LINKS {
-		if state, ret := handle.GetNvLinkState(link); ret != gonvml.SUCCESS || state != gonvml.FEATURE_ENABLED {
+		state, ret := handle.GetNvLinkState(link)
+		if ret != gonvml.SUCCESS || state != gonvml.FEATURE_ENABLED {
 			continue
 		}
 		if l.has("nvmlDeviceGetNvLinkRemoteDeviceType") {
-			if kind, ret := handle.GetNvLinkRemoteDeviceType(link); ret == gonvml.SUCCESS && kind == gonvml.NVLINK_DEVICE_TYPE_SWITCH {
+			kind, ret := handle.GetNvLinkRemoteDeviceType(link)
+			if ret == gonvml.SUCCESS && kind == gonvml.NVLINK_DEVICE_TYPE_SWITCH {
 				ends[viaSwitch]++
 				continue
 			}

@@ -1,8 +1,10 @@
-// NVML opens every GPU as it starts and keeps it open, and a GPU that is open cannot be
-// reset. NVML has no call to choose GPUs, but it passes over one whose node gives EPERM, as
-// it must in a container. A mount namespace or a cgroup would need privileges that the
-// device plugin's pod lacks. So this program defines open itself, which the loader then
-// prefers to the C library's for NVML's calls. Go's own calls do not pass through here.
+// NVML opens every GPU when it starts and keeps it open, and a GPU that is open cannot be
+// reset. NVML has no call to choose GPUs. But it skips a GPU whose node fails to open with
+// EPERM, because that is what happens in a container.
+//
+// Hiding the nodes with a mount namespace or a cgroup would need privileges that the device
+// plugin's pod lacks. So this program defines its own open, which the dynamic loader uses for
+// NVML's calls instead of the C library's. Go's own calls do not pass through here.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -10,7 +12,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 
-// The minors from 254 on belong to nodes that are no GPU's.
+// Minors 254 and 255 belong to the modeset and control nodes, not to GPUs.
 enum { GPU_MINORS = 254 };
 
 // Both are set before NVML is loaded, and only read afterwards.
@@ -31,7 +33,7 @@ static int open_unless_withheld(const char *symbol, const char *path, int flags,
 		errno = EPERM;
 		return -1;
 	}
-	// If the caller passed no mode, the value is arbitrary, and is not used either.
+	// If the caller passed no mode, this value is arbitrary, but then open ignores it.
 	unsigned mode = va_arg(rest, unsigned);
 	return ((int (*)(const char *, int, ...))dlsym(RTLD_NEXT, symbol))(path, flags, mode);
 }

@@ -1,6 +1,6 @@
-// Package nvml asks NVIDIA's management library about the GPUs. It is the only
-// package that needs cgo. NVML can hang or crash, so it runs only in child
-// processes that their parent can give up on.
+// Package nvml asks NVIDIA's management library about the GPUs. It is the only package that needs
+// cgo. NVML can hang or crash, so it runs only in child processes, which the parent can kill or
+// abandon.
 package nvml
 
 import (
@@ -18,20 +18,20 @@ import (
 
 const limitSymbol = "nvmlDeviceSetMemoryLimits_v1"
 
-// Report is what NVML knows.
+// Report is the result of Query.
 type Report struct {
 	CUDAVersion  string
 	LimitsMemory bool
 	GPUs         []device.GPU
-	// Lost holds the bus ids of the cards that NVML lists, but that do not answer. Their
-	// entries in GPUs have no bus id.
+	// Lost holds the bus ids of the GPUs that NVML lists but cannot identify. Their entries in
+	// GPUs have a Fault and no bus id.
 	Lost []string
 }
 
 // Query loads the given driver's NVML and lists the GPUs.
 func Query(d driver.Driver, cards []kernel.Card) (Report, error) {
-	// NVML loads libcuda.so.1 by name to learn the CUDA version. After a package
-	// upgrade that would be the new one, unless the right one is loaded already.
+	// NVML loads libcuda.so.1 by name to learn the CUDA version. After a package upgrade, that
+	// name leads to the new driver's library. So load the one that matches the module first.
 	if path := d.Library(driver.CUDA); path != "" {
 		_ = dl.New(path, dl.RTLD_LAZY).Open()
 	}
@@ -59,13 +59,13 @@ func Query(d driver.Driver, cards []kernel.Card) (Report, error) {
 	return report, nil
 }
 
-// lost finds the cards that NVML knows by their address, but that are not among those
-// that answered.
-func (l library) lost(cards []kernel.Card, answering []gonvml.Device) []string {
+// lost returns the bus ids of the cards that NVML knows by their address, but that are not among
+// the identified GPUs.
+func (l library) lost(cards []kernel.Card, identified []gonvml.Device) []string {
 	var busIDs []string
 	for _, card := range cards {
 		handle, ret := l.DeviceGetHandleByPciBusId(card.BusID)
-		if ret != gonvml.ERROR_NOT_FOUND && (ret != gonvml.SUCCESS || !slices.Contains(answering, handle)) {
+		if ret != gonvml.ERROR_NOT_FOUND && (ret != gonvml.SUCCESS || !slices.Contains(identified, handle)) {
 			busIDs = append(busIDs, card.BusID)
 		}
 	}
@@ -115,8 +115,8 @@ func failure(action string, ret gonvml.Return) error {
 		Remedyf("check that nvidia-smi works, and look for NVRM messages in the kernel log")
 }
 
-// has guards optional calls: calling a function that the driver lacks kills
-// the process.
+// has reports whether the library has all these functions. Check before each optional call,
+// because calling a function that the driver lacks kills the process.
 func (l library) has(symbols ...string) bool {
 	for _, symbol := range symbols {
 		if l.Extensions().LookupSymbol(symbol) != nil {
@@ -126,15 +126,19 @@ func (l library) has(symbols ...string) bool {
 	return true
 }
 
+// answer lists the types that the optional calls return.
+type answer interface {
+	string | int | gonvml.Memory | gonvml.PciInfo | gonvml.BrandType | gonvml.EnableState |
+		gonvml.DeviceAttributes | gonvml.Utilization | gonvml.GpuFabricInfo
+}
+
 // optional makes a call that the driver may lack or a GPU may not support.
-func optional[T string | int | gonvml.Memory | gonvml.PciInfo | gonvml.BrandType | gonvml.EnableState | gonvml.DeviceAttributes | gonvml.Utilization | gonvml.GpuFabricInfo](
-	l library, symbol string, call func() (T, gonvml.Return),
-) (value T, known bool) {
+func optional[T answer](l library, symbol string, call func() (T, gonvml.Return)) (value T, known bool) {
 	if !l.has(symbol) {
 		return value, false
 	}
-	if answer, ret := call(); ret == gonvml.SUCCESS {
-		return answer, true
+	if result, ret := call(); ret == gonvml.SUCCESS {
+		return result, true
 	}
 	return value, false
 }
