@@ -174,7 +174,7 @@ func (h *host) xidCostsOnlyWhatItAffects() {
 	for _, xid := range []int{69, 69, 69, 63, 92, 137, 154} {
 		h.NoError(simgpu.RaiseXid(1, xid))
 	}
-	h.eventuallyPrints(p.log, "raised Xid 154, which costs no capacity")
+	h.eventuallyPrints(p.log, "raised Xid 154, which does not make it unhealthy")
 	h.NoError(simgpu.RaiseXidIn(0, slice2g, 48))
 	kubelet.awaitHealth(gpuResource, "HUHHH")
 	_, err := kubelet.allocate(gpuResource, slice2g.UUID)

@@ -21,9 +21,10 @@ func devicePluginCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "device-plugin",
 		Short: "Offer the GPUs to kubelet",
-		Long: `Offer the GPUs to kubelet as nvidia.com/gpu, until SIGTERM. It waits for the driver
-and for kubelet. Each flag can also be set as a variable: MIG_STRATEGY for
---mig-strategy. A flag beats a variable, which beats the config file.`,
+		Long: `Offer the GPUs to kubelet as nvidia.com/gpu, until SIGTERM. The plugin waits for the
+driver and for kubelet. Each flag can also be set as an environment variable, such as
+MIG_STRATEGY for --mig-strategy. A flag overrides a variable, and a variable overrides
+the config file.`,
 		Example: "  sudo nvshim device-plugin --mig-strategy mixed --exclude-devices 0",
 		Args:    cobra.NoArgs,
 	}
@@ -44,8 +45,10 @@ func readyCommand() *cobra.Command {
 	var address string
 	cmd := &cobra.Command{
 		Use:   "ready",
-		Short: "Ask a running plugin's /healthz, which kubelet cannot reach on loopback",
-		Args:  cobra.NoArgs,
+		Short: "Check that a running plugin is ready",
+		Long: `Check that a running plugin is ready, and print the reason if it is not. This is the
+pod's readiness probe, because kubelet cannot reach /healthz on the pod's loopback address.`,
+		Args: cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
 			// The zero Transport uses no proxy.
 			client := http.Client{Timeout: 5 * time.Second, Transport: &http.Transport{}}
@@ -54,7 +57,8 @@ func readyCommand() *cobra.Command {
 				return fmt.Errorf("no plugin answers: %w", err)
 			}
 			defer response.Body.Close()
-			if reason, _ := io.ReadAll(io.LimitReader(response.Body, 4096)); response.StatusCode != http.StatusOK {
+			if response.StatusCode != http.StatusOK {
+				reason, _ := io.ReadAll(io.LimitReader(response.Body, 4096))
 				return errors.New(strings.TrimSpace(string(reason)))
 			}
 			return nil

@@ -14,9 +14,10 @@ import (
 
 	"nvshim/cmd/internal/text"
 	"nvshim/gpu/deviceplugin"
+	"nvshim/internal/problem"
 )
 
-// releaseTimeout outlasts a probe that is under way and the one that follows it.
+// releaseTimeout is long enough for a probe that is already running and the one that follows it.
 const releaseTimeout = 3 * time.Minute
 
 type outages struct {
@@ -29,7 +30,7 @@ func healthCommand() *cobra.Command {
 		Use:   "health",
 		Short: "List the GPUs that the device plugin keeps out of service",
 		Long: `List the GPUs and MIG devices that the device plugin keeps out of service, and why.
-Run it on the node or in the plugin's pod. The exit status is 3 if there are any.`,
+Run it on the node or in the plugin's pod. The exit status is 3 if any device is out.`,
 		Example: "  nvshim health\n  sudo nvshim health clear 0",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -48,9 +49,10 @@ Run it on the node or in the plugin's pod. The exit status is 3 if there are any
 	cmd.AddCommand(&cobra.Command{
 		Use:   "clear DEVICE",
 		Short: "Return a GPU or MIG device to service",
-		Long: `Return a GPU or MIG device to service, without a reset and without waiting. Name it by
-the index, UUID or bus id that "nvshim health" shows. The plugin probes it at once.
-If it fails that probe, it stays out and the exit status is 3. This needs root.`,
+		Long: `Return a GPU or MIG device to service, without a reset and without waiting. Name the
+device by the index, UUID or bus id that "nvshim health" shows. The plugin probes it at
+once. A device that fails the probe stays out, and the exit status is then 3. This
+command needs root.`,
 		Example: "  sudo nvshim health clear 0\n  kubectl exec --namespace kube-system PLUGIN_POD -- nvshim health clear 0",
 		Args:    cobra.ExactArgs(1),
 		RunE:    func(cmd *cobra.Command, args []string) error { return clearOutage(cmd, file, args[0]) },
@@ -62,7 +64,7 @@ If it fails that probe, it stays out and the exit status is 3. This needs root.`
 // faults, so a mistyped path would otherwise make every GPU look healthy.
 func readOutages(file string) ([]deviceplugin.Outage, error) {
 	if file != deviceplugin.DefaultHealthFile && !deviceplugin.HasUsed(file) {
-		return nil, fmt.Errorf("no device plugin has used %s: give the value of the plugin's --health-file", file)
+		return nil, problem.Causef("no device plugin has used %s", file).Remedyf("give the value of the plugin's --health-file")
 	}
 	return deviceplugin.Outages(file)
 }
@@ -89,10 +91,11 @@ func clearOutage(cmd *cobra.Command, file, id string) error {
 	}
 	named := slices.DeleteFunc(slices.Clone(unhealthy), func(o deviceplugin.Outage) bool { return !o.IsNamed(id) })
 	if len(named) == 0 {
-		return fmt.Errorf(`no device named %.80q is out of service: "nvshim health" lists those that are`, id)
+		return problem.Causef("no device named %.80q is out of service", id).Remedyf(`"nvshim health" lists those that are`)
 	}
 	if len(named) > 1 {
-		return fmt.Errorf(`%d devices that are out of service go by %.80q: name one by the UUID that "nvshim health" shows`, len(named), id)
+		return problem.Causef("%.80q matches %d devices that are out of service", id, len(named)).
+			Remedyf(`name one by the UUID that "nvshim health" shows`)
 	}
 
 	ctx, cancel := context.WithTimeout(cmd.Context(), releaseTimeout)

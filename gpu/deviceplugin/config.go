@@ -8,7 +8,7 @@ import (
 
 // The values of Config.MIGStrategy.
 const (
-	// MIGNone offers whole GPUs, split or not.
+	// MIGNone offers whole GPUs, even those that are in MIG mode.
 	MIGNone = "none"
 	// MIGSingle offers MIG devices under the name of their GPU.
 	MIGSingle = "single"
@@ -24,20 +24,20 @@ const (
 	ListAsCDIDevices     = "cdi-cri"
 )
 
-// Config must be complete: it has no defaults.
+// Config holds the plugin's settings. It has no defaults, so it must be complete.
 type Config struct {
 	// LoadSettings returns the host's settings, which the probe needs.
 	LoadSettings func() (gpu.Settings, error)
 
 	MIGStrategy string
-	// Exclude lists GPUs and MIG devices, by any id, that are not offered.
+	// Exclude lists the GPUs and MIG devices that are not offered, one id in each item.
 	Exclude []string
 	// GPUNames and MIGNames name resources by model and by profile. The first match wins.
 	GPUNames, MIGNames []Naming
 	Sharing            []Sharing
 	// OnePerContainer refuses a request for several replicas.
 	OnePerContainer bool
-	// Pack prefers the fullest GPU for a replica or MIG device, and not the emptiest.
+	// Pack takes a replica or MIG device from the fullest GPU, in place of the emptiest.
 	Pack bool
 
 	ListStrategies      []string
@@ -48,13 +48,13 @@ type Config struct {
 	CDIFile             string
 	GDS, MOFED, GDRCopy bool
 	IMEXChannels        []uint32
-	// IMEXRequired holds the resources back on a driver without IMEX channels.
+	// IMEXRequired makes every device unhealthy on a driver without IMEX channels.
 	IMEXRequired bool
 
-	// IgnoredXids cost no capacity, and CriticalXids do even if they are ignored.
+	// IgnoredXids take no device out of service. CriticalXids do, even if they are also ignored.
 	IgnoredXids, CriticalXids []uint64
 	IgnoreAllXids             bool
-	// ProbeInterval is also the least time that a faulty GPU stays out.
+	// ProbeInterval is the time between probes, and the least time that a faulty GPU stays out.
 	ProbeInterval time.Duration
 	HealthFile    string
 

@@ -5,11 +5,14 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/moby/sys/atomicwriter"
 
 	"nvshim/gpu/internal/device"
 )
@@ -33,7 +36,11 @@ func (w *labelWriter) write(o *offer) error {
 	if !w.config.NoTimestamp {
 		fmt.Fprintf(&text, "%sgfd.timestamp=%d\n", resourcePrefix, time.Now().Unix())
 	}
-	if err := writeFile(w.config.LabelsFile, []byte(text.String())); err != nil {
+	err := os.MkdirAll(filepath.Dir(w.config.LabelsFile), 0o755)
+	if err == nil {
+		err = atomicwriter.WriteFile(w.config.LabelsFile, []byte(text.String()), 0o644)
+	}
+	if err != nil {
 		return fmt.Errorf("cannot write the node's labels: %w", err)
 	}
 	w.written = l
@@ -51,11 +58,12 @@ type labels map[string]string
 
 var notInLabels = regexp.MustCompile(`[^A-Za-z0-9._-]+`)
 
-// set leaves out what is unknown, and makes the rest a valid label value.
+// set turns value into a valid label value. If nothing is left of it, the label is left out.
 func (l labels) set(key, value string) {
 	const maxLength = 63
 	value = notInLabels.ReplaceAllString(strings.Join(strings.Fields(value), "-"), "")
-	if value = strings.Trim(value[:min(len(value), maxLength)], "._-"); value != "" {
+	value = strings.Trim(value[:min(len(value), maxLength)], "._-")
+	if value != "" {
 		l[key] = value
 	}
 }
@@ -72,7 +80,7 @@ func (l labels) setFields(version, prefix string, names ...string) {
 }
 
 func labelsOf(o *offer, strategy, machine string) labels {
-	l, inv := labels{}, o.inventory
+	l, inv := labels{}, o.Inventory
 	l.setFields(inv.Driver.Version, "cuda.driver-version.", "major", "minor", "revision")
 	l.setFields(inv.Driver.Version, "cuda.driver.", "major", "minor", "rev")
 	l.set("cuda.driver-version.full", inv.Driver.Version)
@@ -81,16 +89,16 @@ func labelsOf(o *offer, strategy, machine string) labels {
 	l.set("cuda.runtime-version.full", inv.CUDAVersion)
 	l.set("gpu.machine", cmp.Or(strings.TrimSpace(machine), "unknown"))
 	l.set("mig.strategy", strategy)
-	l.set("mig.capable", strconv.FormatBool(slices.ContainsFunc(o.gpus, func(g device.GPU) bool { return g.MIGCapable })))
+	l.set("mig.capable", strconv.FormatBool(slices.ContainsFunc(o.GPUs, func(g device.GPU) bool { return g.MIGCapable })))
 	l.set("mps.capable", "false")
-	if len(o.gpus) > 0 {
-		first := o.gpus[0]
+	if len(o.GPUs) > 0 {
+		first := o.GPUs[0]
 		l.set("gpu.product", first.Model)
-		l.setNumber("gpu.count", len(o.gpus))
+		l.setNumber("gpu.count", len(o.GPUs))
 		l.setFields(first.Arch, "gpu.compute.", "major", "minor")
 		l.set("gpu.family", family(first.Arch))
 	}
-	// In this order, a resource's shared part has the last word.
+	// NAME.shared sorts after NAME, so its labels replace those of the devices that are not shared.
 	for _, resource := range slices.Sorted(maps.Keys(o.resources)) {
 		name, renamed := strings.CutSuffix(strings.TrimPrefix(resource, resourcePrefix), ".shared")
 		l.describe(name+".", o.resources[resource], renamed)
@@ -98,10 +106,12 @@ func labelsOf(o *offer, strategy, machine string) labels {
 	return l
 }
 
+// describe sets the labels of one resource. renamed is set if its name ends in ".shared".
 func (l labels) describe(prefix string, devices []unit, renamed bool) {
 	first := devices[0]
-	product, memory := first.gpu.Model, first.gpu.MemoryBytes
-	if mig := first.mig; isMixed(devices) {
+	product, memory := first.GPU.Model, first.GPU.MemoryBytes
+	mig := first.MIG
+	if isMixed(devices) {
 		product += "-MIG-INVALID"
 	} else if mig != nil {
 		product, memory = product+"-MIG-"+profileLabel(mig.Profile), mig.MemoryBytes
@@ -123,11 +133,11 @@ func (l labels) describe(prefix string, devices []unit, renamed bool) {
 	}
 	distinct := map[string]bool{}
 	for _, d := range devices {
-		distinct[d.uuid()] = true
+		distinct[d.UUID()] = true
 	}
 	l.setNumber(prefix+"count", len(distinct))
 	l.setNumber(prefix+"replicas", max(1, first.replicas))
-	if first.gpu.Model != "" {
+	if first.GPU.Model != "" {
 		l.set(prefix+"product", product)
 	}
 	if memory > 0 {
@@ -139,6 +149,9 @@ func (l labels) describe(prefix string, devices []unit, renamed bool) {
 func family(arch string) string {
 	major, _, _ := strings.Cut(arch, ".")
 	exceptions := map[string]string{"7.5": "turing", "8.9": "ada-lovelace"}
-	byMajor := map[string]string{"3": "kepler", "5": "maxwell", "6": "pascal", "7": "volta", "8": "ampere", "9": "hopper", "10": "blackwell", "11": "blackwell", "12": "blackwell", "13": "rubin"}
+	byMajor := map[string]string{
+		"3": "kepler", "5": "maxwell", "6": "pascal", "7": "volta", "8": "ampere", "9": "hopper",
+		"10": "blackwell", "11": "blackwell", "12": "blackwell", "13": "rubin",
+	}
 	return cmp.Or(exceptions[arch], byMajor[major])
 }

@@ -3,6 +3,7 @@ package deviceplugin
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net"
 	"net/http"
 	"strconv"
@@ -12,24 +13,28 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	podresources "k8s.io/kubelet/pkg/apis/podresources/v1"
+
+	"nvshim/gpu/internal/monitor"
+	"nvshim/internal/problem"
 )
 
 const podResourcesTimeout = 2 * time.Second
 
-func serveHTTP(config Config, b *board) (stop func(), err error) {
-	if config.Listen == "" {
+// serveHTTP serves /metrics and /healthz.
+func (p *plugin) serveHTTP(gpus *monitor.Monitor) (stop func(), err error) {
+	if p.config.Listen == "" {
 		return func() {}, nil
 	}
-	listener, err := net.Listen("tcp", config.Listen)
+	listener, err := net.Listen("tcp", p.config.Listen)
 	if err != nil {
-		return nil, fmt.Errorf("cannot serve metrics (%w): choose another address with --listen", err)
+		return nil, problem.Causef("cannot serve metrics (%w)", err).Remedyf("choose another address with --listen")
 	}
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector{board: b, podResourcesSocket: config.PodResourcesSocket})
+	registry.MustRegister(collector{plugin: p, monitor: gpus})
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
-		if err := b.currentObstacle(); err != nil {
+		if err := *p.notReady.Load(); err != nil {
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 			return
 		}
@@ -54,10 +59,10 @@ var (
 	podResourcesMetric = prometheus.NewDesc("nvshim_pod_resources_up", "Whether kubelet's pod-resources API answered.", nil, nil)
 )
 
-// collector leaves out a figure that is unknown.
+// collector gathers the metrics at each scrape. It leaves out a figure that is unknown.
 type collector struct {
-	board              *board
-	podResourcesSocket string
+	plugin  *plugin
+	monitor *monitor.Monitor
 }
 
 func (collector) Describe(descriptions chan<- *prometheus.Desc) {
@@ -73,23 +78,23 @@ func (c collector) Collect(metrics chan<- prometheus.Metric) {
 		}
 		metrics <- prometheus.MustNewConstMetric(d, prometheus.GaugeValue, value, labels...)
 	}
-	o, _ := c.board.current()
-	loads := c.board.currentLoads()
-	for _, gpu := range o.gpus {
+	o, loads := c.plugin.offer.Load(), c.monitor.Loads()
+	for _, gpu := range o.GPUs {
 		labels := []string{strconv.Itoa(gpu.Index), gpu.UUID, gpu.Model}
-		healthy := o.faults[gpu.UUID] == ""
+		healthy := o.Faults[gpu.UUID] == ""
 		send(healthyMetric, oneIf(healthy), labels...)
 		if gpu.MemoryBytes > 0 {
 			send(totalMemoryMetric, float64(gpu.MemoryBytes), labels...)
 		}
-		if used := loads[gpu.UUID].UsedBytes; used != nil && healthy {
-			send(usedMemoryMetric, float64(*used), labels...)
+		load := loads[gpu.UUID]
+		if healthy && load.UsedBytes != nil {
+			send(usedMemoryMetric, float64(*load.UsedBytes), labels...)
 		}
-		if busy := loads[gpu.UUID].BusyPercent; busy != nil && healthy {
-			send(utilizationMetric, float64(*busy)/100, labels...)
+		if healthy && load.BusyPercent != nil {
+			send(utilizationMetric, float64(*load.BusyPercent)/100, labels...)
 		}
 	}
-	for _, gpu := range o.strangers() {
+	for _, gpu := range o.Unidentified() {
 		send(healthyMetric, 0, strconv.Itoa(gpu.Index), "", "")
 	}
 	holders, err := c.holders(o)
@@ -106,9 +111,10 @@ func oneIf(condition bool) float64 {
 	return 0
 }
 
-// holders counts shares by the labels of holderMetric.
+// holders asks kubelet which containers hold which units, and counts the units by the labels of
+// holderMetric.
 func (c collector) holders(o *offer) (map[[6]string]int, error) {
-	conn, err := dial(c.podResourcesSocket)
+	conn, err := dial(c.plugin.config.PodResourcesSocket)
 	if err != nil {
 		return nil, err
 	}
@@ -120,18 +126,16 @@ func (c collector) holders(o *offer) (map[[6]string]int, error) {
 		return nil, err
 	}
 	known := map[string]unit{}
-	for _, devices := range o.resources {
-		for _, d := range devices {
-			known[d.id] = d
-		}
+	for resource := range o.resources {
+		maps.Copy(known, o.byID(resource))
 	}
 	holders := map[[6]string]int{}
 	for _, pod := range list.GetPodResources() {
 		for _, container := range pod.GetContainers() {
 			for _, devices := range container.GetDevices() {
 				for _, id := range devices.GetDeviceIds() {
-					if d, found := known[id]; found {
-						holders[[6]string{d.gpu.UUID, d.uuid(), devices.GetResourceName(), pod.GetNamespace(), pod.GetName(), container.GetName()}]++
+					if u, found := known[id]; found {
+						holders[[6]string{u.GPU.UUID, u.UUID(), devices.GetResourceName(), pod.GetNamespace(), pod.GetName(), container.GetName()}]++
 					}
 				}
 			}

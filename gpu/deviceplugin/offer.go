@@ -2,13 +2,14 @@ package deviceplugin
 
 import (
 	"fmt"
-	"regexp"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
 
 	"nvshim/gpu/internal/device"
-	"nvshim/gpu/internal/inventory"
+	"nvshim/gpu/internal/monitor"
+	"nvshim/internal/problem"
 )
 
 const (
@@ -21,42 +22,26 @@ const (
 
 // unit is what kubelet counts as one: a GPU, a MIG device, or a replica of either.
 type unit struct {
-	id  string
-	gpu *device.GPU
-	mig *device.MIGDevice // nil for a whole GPU
+	device.Device
+	id string
 	// replicas is 0 unless the device is shared.
 	replicas int
 	healthy  bool
 }
 
-func (d unit) uuid() string {
-	if d.mig != nil {
-		return d.mig.UUID
-	}
-	return d.gpu.UUID
-}
-
-func (d unit) index() string {
-	if d.mig != nil {
-		return fmt.Sprint(d.gpu.Index, ":", d.mig.Index)
-	}
-	return strconv.Itoa(d.gpu.Index)
-}
-
-// offer is all that the plugin has to give at one moment. It is never changed.
+// offer holds the resources that the plugin has at one moment. It is never changed once it is made.
 type offer struct {
-	inventory *inventory.Inventory
-	// gpus include those that no longer answer, as they were last seen.
-	gpus      []device.GPU
-	faults    map[string]string // by the UUID of a GPU or MIG device
+	monitor.State
 	resources map[string][]unit
-	// warnings tell where the Config does not fit the host.
+	// warnings say where the Config does not fit the host.
 	warnings []string
+	// replaced is closed when there is a newer offer.
+	replaced chan struct{}
 }
 
-func makeOffer(config Config, inv *inventory.Inventory, gpus []device.GPU, faults map[string]string) *offer {
-	o := &offer{inventory: inv, gpus: gpus, faults: faults, resources: map[string][]unit{}}
-	for _, gpu := range o.strangers() {
+func makeOffer(config Config, state monitor.State) *offer {
+	o := &offer{State: state, resources: map[string][]unit{}, replaced: make(chan struct{})}
+	for _, gpu := range o.Unidentified() {
 		// An unlisted GPU has no index in nvidia-smi, so a number would mislead. The text of
 		// its fault names it by bus id.
 		if gpu.Unlisted {
@@ -65,22 +50,20 @@ func makeOffer(config Config, inv *inventory.Inventory, gpus []device.GPU, fault
 			o.warn("GPU %d is not offered: %s", gpu.Index, gpu.Fault)
 		}
 	}
-	for _, gpu := range gpus {
+	excluded := o.excludedUUIDs(config.Exclude)
+	var devices []device.Device
+	for i, gpu := range o.GPUs {
 		if gpu.Advice != "" {
 			o.warn("GPU %d stays in service, but %s", gpu.Index, gpu.Advice)
 		}
-	}
-	excluded := o.uuidsOf(config.Exclude, "the exclusions")
-	for i := range gpus {
-		if !slices.Contains(excluded, gpus[i].UUID) {
-			o.addGPU(config, &gpus[i], excluded)
+		if !excluded[gpu.UUID] {
+			devices = append(devices, o.devicesOf(&o.GPUs[i], config.MIGStrategy, excluded)...)
 		}
 	}
-	if config.MIGStrategy == MIGSingle {
-		for name, devices := range o.resources {
-			if isMixed(devices) {
-				o.warn("the MIG strategy is single, but the devices of %s differ, so a pod may get any of them: use the strategy mixed", name)
-			}
+	o.addByName(config, devices)
+	for _, name := range slices.Sorted(maps.Keys(o.resources)) {
+		if config.MIGStrategy == MIGSingle && isMixed(o.resources[name]) {
+			o.warn("the MIG strategy is single, but the devices of %s differ, so a pod may get any of them: use the strategy mixed", name)
 		}
 	}
 	for _, sharing := range config.Sharing {
@@ -89,135 +72,106 @@ func makeOffer(config Config, inv *inventory.Inventory, gpus []device.GPU, fault
 	return o
 }
 
-// strangers are the GPUs that have never answered, and so have no UUID.
-func (o *offer) strangers() []device.GPU {
-	if o.inventory == nil {
-		return nil
-	}
-	return slices.DeleteFunc(slices.Clone(o.inventory.GPUs), func(gpu device.GPU) bool {
-		return gpu.Fault == "" || slices.ContainsFunc(o.gpus, func(known device.GPU) bool { return known.BusID == gpu.BusID })
-	})
-}
-
 func (o *offer) warn(format string, args ...any) {
 	o.warnings = append(o.warnings, fmt.Sprintf(format, args...))
 }
 
-// uuidsOf passes over unknown ids, because one file may serve many nodes.
-func (o *offer) uuidsOf(ids []string, source string) []string {
-	gpus := o.withUsualIndices()
-	var uuids []string
+// excludedUUIDs skips unknown ids, because one file may serve many nodes.
+func (o *offer) excludedUUIDs(ids []string) map[string]bool {
+	excluded := map[string]bool{}
 	for _, id := range ids {
-		found, err := device.Find(id, source, gpus)
+		d, err := device.Find(id, "the exclusions", o.WithUsualIndices())
 		if err != nil {
-			o.warn("passing over an id: %v", err)
+			o.warn("skipping an id: %v", err)
 			continue
 		}
-		uuids = append(uuids, found.UUID())
+		excluded[d.UUID()] = true
 	}
-	return uuids
+	return excluded
 }
 
-// withUsualIndices returns all GPUs, numbered as if NVML had dropped none. The Config was
-// written for those indices, and an exclusion must not move to another GPU.
-func (o *offer) withUsualIndices() []device.GPU {
-	all := slices.Concat(o.gpus, o.strangers())
-	if o.inventory == nil || !o.inventory.Renumbered() {
-		return all
+// devicesOf returns what the MIG strategy offers of a GPU: the GPU itself, or its MIG devices.
+func (o *offer) devicesOf(gpu *device.GPU, strategy string, excluded map[string]bool) []device.Device {
+	if !gpu.MIGEnabled {
+		return []device.Device{{GPU: gpu}}
 	}
-	slices.SortFunc(all, func(a, b device.GPU) int { return strings.Compare(a.BusID, b.BusID) })
-	for i := range all {
-		all[i].Index = i
+	if strategy == MIGNone {
+		o.warn("GPU %d is in MIG mode, so CUDA cannot use it whole: set the MIG strategy to single or mixed", gpu.Index)
+		return []device.Device{{GPU: gpu}}
 	}
-	return all
-}
-
-func (o *offer) addGPU(config Config, gpu *device.GPU, excluded []string) {
-	name := nameFor(config.GPUNames, gpu.Model, GPUResource, false)
-	healthy := o.faults[gpu.UUID] == ""
-	if !gpu.MIGEnabled || config.MIGStrategy == MIGNone {
-		if gpu.MIGEnabled {
-			o.warn("GPU %d is in MIG mode, so CUDA cannot use it whole: set the MIG strategy to single or mixed", gpu.Index)
-		}
-		o.resources[name] = append(o.resources[name], unit{id: gpu.UUID, gpu: gpu, healthy: healthy})
-		return
-	}
+	var devices []device.Device
 	for i, mig := range gpu.MIG {
-		if slices.Contains(excluded, mig.UUID) {
-			continue
-		}
-		if config.MIGStrategy == MIGMixed {
+		switch {
+		case excluded[mig.UUID]:
+		case strategy == MIGMixed && (mig.Profile == "" || strings.Contains(mig.Profile, "c.")):
 			// A compute instance that shares its memory with others isolates nothing.
-			if mig.Profile == "" || strings.Contains(mig.Profile, "c.") {
-				o.warn("not offering %s: its profile %q does not fill a GPU instance", mig.UUID, mig.Profile)
-				continue
-			}
-			name = resourcePrefix + "mig-" + profileLabel(mig.Profile)
-		}
-		migName := nameFor(config.MIGNames, mig.Profile, name, true)
-		o.resources[migName] = append(o.resources[migName], unit{id: mig.UUID, gpu: gpu, mig: &gpu.MIG[i], healthy: healthy && o.faults[mig.UUID] == ""})
-	}
-}
-
-func profileLabel(profile string) string {
-	return strings.NewReplacer("+", ".", ",", ".").Replace(profile)
-}
-
-// nameFor matches a pattern against any part of text, unless whole is set: the
-// profile 1g.5gb is part of 1g.5gb+me.
-func nameFor(namings []Naming, text, fallback string, whole bool) string {
-	for _, naming := range namings {
-		expression := strings.ReplaceAll(regexp.QuoteMeta(naming.Pattern), `\*`, ".*")
-		if whole {
-			expression = "^" + expression + "$"
-		}
-		if matched, _ := regexp.MatchString(expression, text); matched {
-			return naming.Name
+			o.warn("not offering %s: its profile %q does not fill a GPU instance", mig.UUID, mig.Profile)
+		default:
+			devices = append(devices, device.Device{GPU: gpu, MIG: &gpu.MIG[i]})
 		}
 	}
-	return fallback
+	return devices
 }
 
-func isMixed(devices []unit) bool {
-	return slices.ContainsFunc(devices, func(d unit) bool { return d.profile() != devices[0].profile() })
+// isMixed reports whether the units differ in their MIG profile.
+func isMixed(units []unit) bool {
+	return slices.ContainsFunc(units, func(u unit) bool { return profileOf(u.Device) != profileOf(units[0].Device) })
 }
 
-func (d unit) profile() string {
-	if d.mig == nil {
+// profileOf returns "" for a whole GPU.
+func profileOf(d device.Device) string {
+	if d.MIG == nil {
 		return ""
 	}
-	return d.mig.Profile
+	return d.MIG.Profile
 }
 
+// share replaces the devices that sharing picks with their replicas.
 func (o *offer) share(sharing Sharing) {
-	picked := o.uuidsOf(sharing.IDs, "the devices to share")
-	var kept, replicas []unit
-	for i, d := range o.resources[sharing.Name] {
-		if d.replicas > 0 || (sharing.Count > 0 && i >= sharing.Count) || (sharing.IDs != nil && !slices.Contains(picked, d.uuid())) {
-			kept = append(kept, d)
+	named := map[string]bool{}
+	for _, id := range sharing.IDs {
+		d, err := device.Find(id, "the devices to share", o.WithUsualIndices())
+		if err != nil {
+			o.warn("time-slicing skips a device: %s", problem.Of(err).Cause)
 			continue
 		}
-		d.replicas = sharing.Replicas
-		for n := range sharing.Replicas {
-			d.id = d.uuid() + replicaSeparator + strconv.Itoa(n)
-			replicas = append(replicas, d)
+		named[d.UUID()] = true
+	}
+	var kept, picked []unit
+	for i, u := range o.resources[sharing.Name] {
+		wanted := (sharing.Count == 0 || i < sharing.Count) && (sharing.IDs == nil || named[u.UUID()])
+		if wanted && u.replicas == 0 {
+			picked = append(picked, u)
+		} else {
+			kept = append(kept, u)
 		}
 	}
-	if len(replicas) == 0 {
+	if len(picked) == 0 {
 		o.warn("time-slicing names %s, but this node has no such device", sharing.Name)
 		return
 	}
-	if o.resources[sharing.Name] = kept; kept == nil {
+	o.resources[sharing.Name] = kept
+	if kept == nil {
 		delete(o.resources, sharing.Name)
 	}
-	o.resources[sharing.Rename] = append(o.resources[sharing.Rename], replicas...)
+
+	units := o.resources[sharing.Rename]
+	units = slices.Grow(units, len(picked)*sharing.Replicas)
+	for _, u := range picked {
+		u.replicas = sharing.Replicas
+		for n := range sharing.Replicas {
+			u.id = u.UUID() + replicaSeparator + strconv.Itoa(n)
+			units = append(units, u)
+		}
+	}
+	o.resources[sharing.Rename] = units
 }
 
-// byID returns the devices of a resource.
+// byID returns the units of a resource.
 func (o *offer) byID(resource string) map[string]unit {
-	devices := make(map[string]unit, len(o.resources[resource]))
-	for _, d := range o.resources[resource] {
-		devices[d.id] = d
+	units := make(map[string]unit, len(o.resources[resource]))
+	for _, u := range o.resources[resource] {
+		units[u.id] = u
 	}
-	return devices
+	return units
 }

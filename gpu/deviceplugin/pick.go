@@ -1,48 +1,36 @@
 package deviceplugin
 
 import (
-	"cmp"
 	"errors"
-	"fmt"
 	"slices"
 
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
 	"nvshim/gpu/internal/device"
+	"nvshim/internal/problem"
 )
 
-// pick returns the distinct devices behind the ids.
-func (a allocator) pick(o *offer, resource string, ids []string) ([]unit, error) {
-	known := o.byID(resource)
-	var picked []unit
-	for _, id := range ids {
-		d, found := known[id]
-		switch {
-		case !found:
-			return nil, fmt.Errorf("unknown device %.80q of %s: it has left the node, so delete the pod", id, resource)
-		case !d.healthy:
-			return nil, fmt.Errorf("%s is unhealthy (%s): delete the pod", id, cmp.Or(o.faults[d.gpu.UUID], o.faults[d.uuid()]))
-		case d.replicas > 0 && len(ids) > 1 && a.config.OnePerContainer:
-			return nil, fmt.Errorf("%s is time-sliced, so %d of it are no more than one: request 1", resource, len(ids))
-		}
-		if !slices.ContainsFunc(picked, func(other unit) bool { return other.uuid() == d.uuid() }) {
-			picked = append(picked, d)
-		}
-	}
-	if len(picked) == 0 {
+// allocate checks the ids that kubelet has chosen for a container, and answers with the
+// distinct devices behind them.
+func (a allocator) allocate(o *offer, resource string, ids []string) (*api.ContainerAllocateResponse, error) {
+	if len(ids) == 0 {
 		return nil, errors.New("the request names no device")
 	}
-	return picked, nil
-}
-
-func (a allocator) allocate(o *offer, resource string, ids []string) (*api.ContainerAllocateResponse, error) {
-	units, err := a.pick(o, resource, ids)
-	if err != nil {
-		return nil, err
-	}
+	known := o.byID(resource)
 	var devices []device.Device
-	for _, u := range units {
-		devices = append(devices, device.Device{GPU: u.gpu, MIG: u.mig})
+	for _, id := range ids {
+		u, found := known[id]
+		switch {
+		case !found:
+			return nil, problem.Causef("unknown device %.80q of %s", id, resource).Remedyf("the device has left the node, so delete the pod")
+		case !u.healthy:
+			return nil, problem.Causef("%s is unhealthy (%s)", id, o.WhyUnhealthy(u.Device)).Remedyf("delete the pod")
+		case u.replicas > 0 && len(ids) > 1 && a.config.OnePerContainer:
+			return nil, problem.Causef("%s is time-sliced, so %d replicas give no larger share than one", resource, len(ids)).Remedyf("request 1")
+		}
+		if !slices.Contains(devices, u.Device) {
+			devices = append(devices, u.Device)
+		}
 	}
-	return a.answer(o.inventory, devices)
+	return a.answer(o.Inventory, devices)
 }

@@ -4,134 +4,95 @@ import (
 	"slices"
 
 	"nvshim/gpu/internal/device"
+	"nvshim/gpu/internal/topology"
 )
 
-// maxCandidates bounds the search for the best set of whole GPUs.
-const maxCandidates = 18
-
-// prefer picks size of the available devices, the required ones among them. It may
-// return fewer, and kubelet then chooses the rest.
+// prefer picks size of the available units, including all required ones. It may return
+// fewer, and kubelet then chooses the rest.
 func (o *offer) prefer(resource string, available, required []string, size int, pack bool) []string {
-	state := map[string]bool{} // true for the required
+	isRequired := make(map[string]bool, len(available))
 	for _, id := range available {
-		state[id] = false
+		isRequired[id] = false
 	}
 	for _, id := range required {
-		state[id] = true
-	}
-	var chosen, free []unit
-	inUse := map[*device.GPU]int{}
-	whole := true
-	for _, d := range o.resources[resource] {
-		whole = whole && d.mig == nil && d.replicas == 0
-		switch isRequired, listed := state[d.id]; {
-		case isRequired:
-			chosen = append(chosen, d)
-		case listed && d.healthy:
-			free = append(free, d)
-		default:
-			inUse[d.gpu]++
-		}
+		isRequired[id] = true
 	}
 
-	switch missing := min(size-len(chosen), len(free)); {
-	case missing <= 0:
-	case whole:
-		chosen = bestLinked(chosen, free[:min(len(free), max(maxCandidates, missing))], missing)
-	default:
-		chosen = spread(chosen, free, missing, inUse, pack)
+	var chosen []string
+	var pools []*pool
+	var requiredGPUs []*device.GPU
+	inUse := map[*device.GPU]int{}
+	wholeGPUs := true
+	for _, u := range o.resources[resource] {
+		wholeGPUs = wholeGPUs && u.MIG == nil && u.replicas == 0
+		// The replicas of a device are next to each other.
+		if len(pools) == 0 || pools[len(pools)-1].Device != u.Device {
+			pools = append(pools, &pool{Device: u.Device})
+		}
+		p := pools[len(pools)-1]
+		mustTake, listed := isRequired[u.id]
+		switch {
+		case mustTake:
+			chosen, requiredGPUs = append(chosen, u.id), append(requiredGPUs, u.GPU)
+			p.taken++
+			inUse[u.GPU]++
+		case listed && u.healthy:
+			p.free = append(p.free, u.id)
+		default:
+			inUse[u.GPU]++
+		}
 	}
-	ids := make([]string, len(chosen))
-	for i, d := range chosen {
-		ids[i] = d.id
+	pools = slices.DeleteFunc(pools, (*pool).isEmpty)
+	missing := size - len(chosen)
+	if !wholeGPUs {
+		return append(chosen, spread(pools, missing, inUse, pack)...)
+	}
+
+	var freeGPUs []*device.GPU
+	for _, p := range pools {
+		freeGPUs = append(freeGPUs, p.GPU)
+	}
+	for _, gpu := range topology.BestLinked(requiredGPUs, freeGPUs, missing) {
+		chosen = append(chosen, gpu.UUID)
+	}
+	return chosen
+}
+
+// pool holds the units of one device while a container's units are chosen.
+type pool struct {
+	device.Device
+	free []string
+	// taken counts the units that have been chosen.
+	taken int
+}
+
+func (p *pool) isEmpty() bool {
+	return len(p.free) == 0
+}
+
+// spread takes replicas or MIG devices one by one. It prefers the device of which the container
+// has the fewest, because a second replica of a device gives it nothing more. Among those it
+// prefers the GPU with the fewest units in use or, with pack, the one with the most.
+func spread(pools []*pool, count int, inUse map[*device.GPU]int, pack bool) []string {
+	compare := func(a, b *pool) int {
+		switch {
+		case a.taken != b.taken:
+			return a.taken - b.taken
+		case pack:
+			return inUse[b.GPU] - inUse[a.GPU]
+		default:
+			return inUse[a.GPU] - inUse[b.GPU]
+		}
+	}
+	var ids []string
+	for len(ids) < count && len(pools) > 0 {
+		best := slices.MinFunc(pools, compare)
+		ids, best.free = append(ids, best.free[0]), best.free[1:]
+		best.taken++
+		inUse[best.GPU]++
+		if best.isEmpty() {
+			pools = slices.DeleteFunc(pools, (*pool).isEmpty)
+		}
 	}
 	return ids
-}
-
-// linkScore makes one NVLink count for more than any path over PCIe.
-func linkScore(from, to *device.GPU) int {
-	paths := []device.PCIePath{device.SameSystem, device.SameNUMANode, device.HostBridge, device.SeveralSwitches, device.OneSwitch, device.SameBoard}
-	for _, link := range from.Links {
-		if link.To == to.Index {
-			return 100*link.NVLinks + 10*(1+slices.Index(paths, link.PCIe))
-		}
-	}
-	return 0
-}
-
-// bestLinked adds the free GPUs that make the best-linked set. Of equal sets, it takes
-// the one that cuts the least off those that stay free, so a single GPU comes from
-// a pair that is broken already.
-func bestLinked(chosen, free []unit, missing int) []unit {
-	search := linkSearch{between: make([][]int, len(free)), toChosen: make([]int, len(free)), toFree: make([]int, len(free))}
-	for i, d := range free {
-		for _, other := range free {
-			score := linkScore(d.gpu, other.gpu)
-			search.between[i], search.toFree[i] = append(search.between[i], score), search.toFree[i]+score
-		}
-		for _, other := range chosen {
-			search.toChosen[i] += linkScore(d.gpu, other.gpu)
-		}
-	}
-	search.extend(make([]int, 0, missing), 0, 0, 0)
-	for _, i := range search.best {
-		chosen = append(chosen, free[i])
-	}
-	return chosen
-}
-
-// linkSearch tries every set. Its numbers are places among the free GPUs.
-type linkSearch struct {
-	between          [][]int
-	toChosen, toFree []int
-
-	best                []int
-	bestInside, bestCut int
-}
-
-// extend fills set to its capacity with GPUs from next on.
-func (s *linkSearch) extend(set []int, next, inside, cut int) {
-	if len(set) == cap(set) {
-		if s.best == nil || inside > s.bestInside || (inside == s.bestInside && cut < s.bestCut) {
-			s.best, s.bestInside, s.bestCut = slices.Clone(set), inside, cut
-		}
-		return
-	}
-	for i := next; i <= len(s.between)-(cap(set)-len(set)); i++ {
-		toSet := 0
-		for _, member := range set {
-			toSet += s.between[i][member]
-		}
-		s.extend(append(set, i), i+1, inside+toSet+s.toChosen[i], cut+s.toFree[i]-2*toSet)
-	}
-}
-
-// spread adds replicas or MIG devices one by one, from the emptiest GPU or, with
-// pack, the fullest. A second replica of one device comes last: it gives the
-// container nothing more.
-func spread(chosen, free []unit, missing int, inUse map[*device.GPU]int, pack bool) []unit {
-	taken := map[string]int{}
-	take := func(d unit) {
-		taken[d.uuid()]++
-		inUse[d.gpu]++
-	}
-	for _, d := range chosen {
-		take(d)
-	}
-	for range missing {
-		best, bestRank := 0, [2]int{}
-		for i, d := range free {
-			rank := [2]int{taken[d.uuid()], inUse[d.gpu]}
-			if pack {
-				rank[1] = -rank[1]
-			}
-			if i == 0 || slices.Compare(rank[:], bestRank[:]) < 0 {
-				best, bestRank = i, rank
-			}
-		}
-		take(free[best])
-		chosen = append(chosen, free[best])
-		free = slices.Delete(free, best, best+1)
-	}
-	return chosen
 }

@@ -2,7 +2,6 @@ package deviceplugin
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -19,32 +18,35 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+
+	"nvshim/internal/problem"
 )
 
 const (
 	registerTimeout = 5 * time.Second
-	// When any plugin of a resource disconnects, kubelet takes all its devices for
-	// unhealthy, even if ours has just succeeded it. So the list is repeated.
+	// When any plugin of a resource disconnects, kubelet marks all devices of that resource as
+	// unhealthy, even if our plugin has just replaced the other one. So the list is repeated.
 	firstRepeat, laterRepeats = time.Second, 30 * time.Second
 )
 
-// server serves one resource to one life of kubelet.
+// server serves one resource, from one registration with kubelet until the next.
 type server struct {
 	api.UnimplementedDevicePluginServer
 	resource  string
-	board     *board
+	offer     *atomic.Pointer[offer]
 	allocator allocator
 
 	grpc *grpc.Server
 	// socket and kubelet identify the two sockets as they were at registration.
 	socket, kubelet socketID
 	socketPath      string
-	// rivals are the sockets of NVIDIA's plugin that have been seen since.
-	rivals map[string]bool
+	// nvidiaSockets are the sockets of NVIDIA's plugin that have been seen since the registration.
+	nvidiaSockets map[string]bool
 	// dropped is set when kubelet has stopped listening.
 	dropped atomic.Bool
 }
 
+// socketID tells a socket from an earlier one at the same path.
 type socketID struct {
 	inode   uint64
 	changed unix.Timespec
@@ -57,23 +59,24 @@ func identify(path string) socketID {
 	return socketID{inode: stat.Ino, changed: stat.Mtim}
 }
 
-func startServer(ctx context.Context, resource string, b *board, a allocator) (*server, error) {
+func startServer(ctx context.Context, resource string, o *atomic.Pointer[offer], a allocator) (*server, error) {
 	kubeletSocket := a.config.KubeletSocket
 	s := &server{
-		resource: resource, board: b, allocator: a, kubelet: identify(kubeletSocket), rivals: map[string]bool{},
+		resource: resource, offer: o, allocator: a, kubelet: identify(kubeletSocket), nvidiaSockets: map[string]bool{},
 		socketPath: filepath.Join(filepath.Dir(kubeletSocket), "nvshim-"+path.Base(resource)+".sock"),
 	}
 	if s.kubelet == (socketID{}) {
 		return nil, fmt.Errorf("waiting for kubelet to create %s", kubeletSocket)
 	}
-	// Taking over from a live plugin would have the two take turns for ever.
+	// If we replaced the socket of a running plugin, the two would replace each other for ever.
 	if conn, err := net.Dial("unix", s.socketPath); err == nil {
-		return nil, errors.Join(fmt.Errorf("another nvshim device-plugin serves %s: stop one of the two", resource), conn.Close())
+		_ = conn.Close()
+		return nil, problem.Causef("another nvshim device-plugin serves %s", resource).Remedyf("stop one of the two")
 	}
 	_ = os.Remove(s.socketPath)
 	listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: s.socketPath})
 	if err != nil {
-		return nil, fmt.Errorf("cannot serve %s (%w): run the plugin as root", resource, err)
+		return nil, problem.Causef("cannot serve %s (%w)", resource, err).Remedyf("run the plugin as root")
 	}
 	listener.SetUnlinkOnClose(false)
 	s.socket, s.grpc = identify(s.socketPath), grpc.NewServer()
@@ -106,14 +109,17 @@ func (s *server) register(ctx context.Context) error {
 	return err
 }
 
-// outlived reports whether it is time to register again: kubelet has restarted, which
-// replaces its socket and removes ours, or may have forgotten us with another plugin.
-func (s *server) outlived() bool {
+// mustRegisterAgain reports whether kubelet may have forgotten this server. A restart of kubelet
+// replaces its socket and removes ours. And when NVIDIA's plugin leaves, kubelet drops whichever
+// plugin serves the same resource.
+func (s *server) mustRegisterAgain() bool {
 	present, _ := filepath.Glob(filepath.Join(filepath.Dir(s.socketPath), "nvidia*.sock"))
-	for _, rival := range present {
-		s.rivals[rival] = true
+	for _, socket := range present {
+		s.nvidiaSockets[socket] = true
 	}
-	return s.dropped.Load() || len(present) < len(s.rivals) || identify(s.allocator.config.KubeletSocket) != s.kubelet || identify(s.socketPath) != s.socket
+	nvidiasPluginLeft := len(present) < len(s.nvidiaSockets)
+	restarted := identify(s.allocator.config.KubeletSocket) != s.kubelet || identify(s.socketPath) != s.socket
+	return s.dropped.Load() || nvidiasPluginLeft || restarted
 }
 
 func (s *server) stop() {
@@ -137,15 +143,16 @@ func (s *server) ListAndWatch(_ *api.Empty, stream grpc.ServerStreamingServer[ap
 	repeat := time.NewTimer(firstRepeat)
 	defer repeat.Stop()
 	for {
-		o, replaced := s.board.current()
-		if list := listOf(o.resources[s.resource]); !proto.Equal(list, sent) {
+		o := s.offer.Load()
+		list := listOf(o.resources[s.resource])
+		if !proto.Equal(list, sent) {
 			if err := stream.Send(list); err != nil {
 				return err
 			}
 			sent = list
 		}
 		select {
-		case <-replaced:
+		case <-o.replaced:
 		case <-repeat.C:
 			sent = nil
 			repeat.Reset(laterRepeats)
@@ -155,15 +162,15 @@ func (s *server) ListAndWatch(_ *api.Empty, stream grpc.ServerStreamingServer[ap
 	}
 }
 
-func listOf(devices []unit) *api.ListAndWatchResponse {
+func listOf(units []unit) *api.ListAndWatchResponse {
 	list := &api.ListAndWatchResponse{}
-	for _, d := range devices {
-		entry := &api.Device{ID: d.id, Health: api.Unhealthy}
-		if d.healthy {
+	for _, u := range units {
+		entry := &api.Device{ID: u.id, Health: api.Unhealthy}
+		if u.healthy {
 			entry.Health = api.Healthy
 		}
-		if d.gpu.NUMANode != nil {
-			entry.Topology = &api.TopologyInfo{Nodes: []*api.NUMANode{{ID: int64(*d.gpu.NUMANode)}}}
+		if u.GPU.NUMANode != nil {
+			entry.Topology = &api.TopologyInfo{Nodes: []*api.NUMANode{{ID: int64(*u.GPU.NUMANode)}}}
 		}
 		list.Devices = append(list.Devices, entry)
 	}
@@ -171,7 +178,7 @@ func listOf(devices []unit) *api.ListAndWatchResponse {
 }
 
 func (s *server) GetPreferredAllocation(_ context.Context, r *api.PreferredAllocationRequest) (*api.PreferredAllocationResponse, error) {
-	o, _ := s.board.current()
+	o := s.offer.Load()
 	response := &api.PreferredAllocationResponse{}
 	for _, c := range r.GetContainerRequests() {
 		ids := o.prefer(s.resource, c.GetAvailableDeviceIDs(), c.GetMustIncludeDeviceIDs(), int(c.GetAllocationSize()), s.allocator.config.Pack)
@@ -181,7 +188,7 @@ func (s *server) GetPreferredAllocation(_ context.Context, r *api.PreferredAlloc
 }
 
 func (s *server) Allocate(_ context.Context, r *api.AllocateRequest) (*api.AllocateResponse, error) {
-	o, _ := s.board.current()
+	o := s.offer.Load()
 	response := &api.AllocateResponse{}
 	for _, c := range r.GetContainerRequests() {
 		answer, err := s.allocator.allocate(o, s.resource, c.GetDevicesIds())

@@ -34,7 +34,7 @@ func Watch(libraryPath string, uuids []string, report func(inventory.Observation
 		switch ret {
 		case gonvml.SUCCESS:
 			devices[uuid] = handle
-			observation.Deaf = events == nil || handle.RegisterEvents(gonvml.EventTypeXidCriticalError, events) != gonvml.SUCCESS
+			observation.NoXids = events == nil || handle.RegisterEvents(gonvml.EventTypeXidCriticalError, events) != gonvml.SUCCESS
 		case gonvml.ERROR_NOT_FOUND:
 			observation.Trouble = "NVML does not list it any more"
 		default:
@@ -56,12 +56,13 @@ func Watch(libraryPath string, uuids []string, report func(inventory.Observation
 	}
 }
 
+// awaitXids reports each Xid that arrives, and returns when the next samples are due.
 func awaitXids(events gonvml.EventSet, devices map[string]gonvml.Device, report func(inventory.Observation) error) error {
 	deadline := time.Now().Add(sampleInterval)
 	for events != nil && time.Until(deadline) > time.Millisecond {
 		event, ret := events.Wait(uint32(time.Until(deadline).Milliseconds()))
 		if ret != gonvml.SUCCESS {
-			// The next samples tell which GPU an error is about.
+			// The wait has timed out or failed. If a GPU has made it fail, the next samples show which.
 			events = nil
 			continue
 		}
@@ -69,7 +70,7 @@ func awaitXids(events gonvml.EventSet, devices map[string]gonvml.Device, report 
 		if event.GpuInstanceId != math.MaxUint32 {
 			instance = new(int(event.GpuInstanceId))
 		}
-		// A GPU that has fallen off the bus no longer tells its UUID.
+		// Compare handles, because a GPU that has fallen off the bus no longer reports its UUID.
 		for uuid, handle := range devices {
 			if handle == event.Device {
 				if err := report(inventory.Observation{UUID: uuid, Xid: event.EventData, GPUInstance: instance}); err != nil {

@@ -1,4 +1,4 @@
-package deviceplugin
+package monitor
 
 import (
 	"encoding/json"
@@ -13,6 +13,7 @@ import (
 	"github.com/moby/sys/atomicwriter"
 
 	"nvshim/gpu/internal/inventory"
+	"nvshim/internal/problem"
 )
 
 const healthFormat = 1
@@ -26,7 +27,7 @@ type healthFile struct {
 }
 
 // readFaults returns the faults by UUID. It fails on a file that it cannot read, since
-// going on would clear faults unchecked.
+// going on would return faulty GPUs to service.
 func readFaults(path string) (map[string]fault, error) {
 	faults := map[string]fault{}
 	content, err := os.ReadFile(path)
@@ -41,13 +42,14 @@ func readFaults(path string) (map[string]fault, error) {
 		err = fmt.Errorf("its format is %d, not %d", file.Format, healthFormat)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("cannot read %s (%w): remove it to forget which GPUs were faulty", path, err)
+		return nil, problem.Causef("cannot read %s (%w)", path, err).Remedyf("remove it to forget which GPUs were faulty")
 	}
 	for uuid, f := range file.Faults {
 		// Earlier releases did not record whether a fault needs a reset, so that is worked out
-		// from its Xid. A boot resets every GPU, so only a fault younger than the uptime still does.
+		// from its Xid. A boot resets every GPU, so only a fault from this boot can still need one.
 		var xid uint64
-		if _, err := fmt.Sscanf(f.Reason, "Xid %d", &xid); err == nil && f.Life == (life{}) {
+		_, err := fmt.Sscanf(f.Reason, "Xid %d", &xid)
+		if err == nil && f.LastReset == (resetID{}) {
 			f.NeedsReset = needsReset(xid) && time.Since(f.Since) < time.Duration(inventory.Now())
 		}
 		faults[uuid] = f

@@ -1,9 +1,8 @@
-package deviceplugin
+package monitor
 
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"maps"
 	"os"
@@ -17,12 +16,13 @@ import (
 
 	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/inventory"
+	"nvshim/internal/problem"
 )
 
-// An operator's command and the plugin meet in files beside the health file, because that
-// folder is the one that a plugin in a pod shares with its host. A running plugin holds a
-// shared lock, and is then the only one to write the health file. To release a device, the
-// command leaves a request named after its UUID. The plugin probes, saves the result and
+// An operator's command talks to the monitor through files beside the health file, because a
+// monitor in a pod shares that folder with its host. A running monitor holds a shared lock, and
+// is then the only one to write the health file. To release a device, the command leaves a
+// request that is named after the device's UUID. The monitor probes, saves the result and
 // removes the request.
 const (
 	lockSuffix     = ".lock"
@@ -32,7 +32,7 @@ const (
 // DefaultHealthFile is the usual value of Config.HealthFile.
 const DefaultHealthFile = "/var/lib/containerd-shim-nvidia/plugin/health.json"
 
-// Outage is a GPU or MIG device that the plugin keeps out of service.
+// Outage is a GPU or MIG device that the monitor keeps out of service.
 type Outage struct {
 	// Index is the one that the device had when it went out: "0", or "0:1" for a MIG device.
 	Index  string    `json:"index"`
@@ -50,43 +50,49 @@ func (o Outage) IsNamed(id string) bool {
 	return device.Matches(id, o.Index, o.UUID, o.BusID)
 }
 
-// Outages reads a plugin's health file.
+// Outages lists the devices in a health file.
 func Outages(healthFile string) ([]Outage, error) {
 	faults, err := readFaults(healthFile)
 	outages := []Outage{}
 	for _, uuid := range slices.Sorted(maps.Keys(faults)) {
 		f := faults[uuid]
-		index := strconv.Itoa(f.GPU.Index)
-		if i := slices.IndexFunc(f.GPU.MIG, func(mig device.MIGDevice) bool { return mig.UUID == uuid }); i >= 0 {
-			index += fmt.Sprint(":", f.GPU.MIG[i].Index)
+		d := device.Device{GPU: &f.GPU}
+		for _, mig := range f.GPU.MIG {
+			if mig.UUID == uuid {
+				d.MIG = &mig
+			}
 		}
-		outages = append(outages, Outage{Index: index, UUID: uuid, BusID: f.GPU.BusID, Reason: f.Reason, Since: f.Since, NeedsReset: f.NeedsReset})
+		outages = append(outages, Outage{
+			Index: d.Index(), UUID: uuid, BusID: f.GPU.BusID, Reason: f.Reason, Since: f.Since, NeedsReset: f.NeedsReset,
+		})
 	}
 	return outages, err
 }
 
-// HasUsed reports whether a plugin has run with the health file. The file itself appears
+// HasUsed reports whether a monitor has run with the health file. The file itself appears
 // only with the first fault.
 func HasUsed(healthFile string) bool {
-	return slices.ContainsFunc([]string{healthFile, healthFile + lockSuffix}, func(file string) bool {
-		_, err := os.Stat(file)
-		return !errors.Is(err, fs.ErrNotExist)
-	})
+	return mayExist(healthFile) || mayExist(healthFile+lockSuffix)
+}
+
+func mayExist(path string) bool {
+	_, err := os.Stat(path)
+	return !errors.Is(err, fs.ErrNotExist)
 }
 
 // ErrStillFaulty means that a released device has failed its probe, and stays out.
 var ErrStillFaulty = errors.New("it has failed a probe")
 
-// Release returns a device to service without a reset and without its time out. If a plugin
-// is running, Release waits until that has probed the device, and reports true. Otherwise
-// it forgets the fault, and the next plugin's first probe decides.
+// Release returns a device to service without a reset and without waiting. If a monitor
+// is running, Release waits until the monitor has probed the device, and reports true. Otherwise
+// it forgets the fault, and the next monitor's first probe decides.
 func Release(ctx context.Context, healthFile string, outage Outage) (probed bool, err error) {
 	lock, err := lockHealth(healthFile, unix.LOCK_EX|unix.LOCK_NB)
 	if errors.Is(err, unix.EWOULDBLOCK) {
 		return true, requestRelease(ctx, healthFile, outage)
 	}
 	if err != nil {
-		return false, fmt.Errorf("cannot change %s (%w): run this as root", healthFile, err)
+		return false, problem.Causef("cannot change %s (%w)", healthFile, err).Remedyf("run this as root")
 	}
 	defer lock.Close()
 	faults, err := readFaults(healthFile)
@@ -101,7 +107,7 @@ func lockHealth(healthFile string, how int) (*os.File, error) {
 	if err := os.MkdirAll(filepath.Dir(healthFile), 0o755); err != nil {
 		return nil, err
 	}
-	// Anyone who can open the file can hold the lock, hence the mode.
+	// Anyone who can open the file can hold the lock, so only its owner may open it.
 	lock, err := os.OpenFile(healthFile+lockSuffix, os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil, err
@@ -122,13 +128,13 @@ func requestText(since time.Time) string {
 func requestRelease(ctx context.Context, healthFile string, outage Outage) error {
 	request := filepath.Join(healthFile+requestsSuffix, filepath.Base(outage.UUID))
 	if err := writeFile(request, []byte(requestText(outage.Since))); err != nil {
-		return fmt.Errorf("cannot leave a request for the plugin (%w): make room in that folder", err)
+		return problem.Causef("cannot leave a request for the plugin (%w)", err).Remedyf("make room in that folder")
 	}
 	defer os.Remove(request)
-	for _, err := os.Stat(request); !errors.Is(err, fs.ErrNotExist); _, err = os.Stat(request) {
+	for mayExist(request) {
 		select {
 		case <-ctx.Done():
-			return fmt.Errorf("the plugin has not probed %s (%w): read its log", outage.UUID, context.Cause(ctx))
+			return problem.Causef("the plugin has not probed %s (%w)", outage.UUID, context.Cause(ctx)).Remedyf("read its log")
 		case <-time.After(tick / 5):
 		}
 	}

@@ -1,4 +1,4 @@
-package deviceplugin
+package monitor
 
 import (
 	"os"
@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"nvshim/gpu/internal/device"
+	"nvshim/gpu/internal/fixture"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/inventory"
 )
@@ -34,7 +35,7 @@ func TestWhatReturnsADeviceToService(t *testing.T) {
 	}
 	wait := func(h *health) {
 		for uuid, f := range h.faults {
-			f.Since = f.Since.Add(-h.quiet - time.Second)
+			f.Since = f.Since.Add(-h.waitingPeriod - time.Second)
 			h.faults[uuid] = f
 		}
 	}
@@ -108,21 +109,60 @@ func TestNoXidIsBothIgnoredAndInNeedOfAReset(t *testing.T) {
 	require.Subset(t, DefaultIgnoredXids(), []uint64{13, 31, 43, 45, 68, 94}, "those of the last release")
 }
 
-func TestEachComputeCapabilityHasItsFamily(t *testing.T) {
-	for arch, expected := range map[string]string{"7.0": "volta", "7.5": "turing", "8.9": "ada-lovelace", "12.0": "blackwell", "13.0": "rubin", "": ""} {
-		require.Equal(t, expected, family(arch), arch)
+func TestAnXidStoredByAnEarlierRelease(t *testing.T) {
+	for _, c := range []struct {
+		claim  string
+		since  time.Time
+		faults int
+	}{
+		{"still needs its reset if it is from this boot", time.Now(), 1},
+		{"needs no reset if it is from an earlier boot", time.Now().AddDate(-10, 0, 0), 0},
+	} {
+		t.Run(c.claim, func(t *testing.T) {
+			path := t.TempDir() + "/health.json"
+			require.NoError(t, writeFaults(path, map[string]fault{"GPU-a": {Reason: "Xid 95", Since: c.since, GPU: probed(nil).GPUs[0]}}))
+			h, err := loadHealth(path, 0)
+			require.NoError(t, err)
+			h.review(probed(nil))
+			require.Len(t, h.faults, c.faults)
+			h.review(probed(func(inv *inventory.Inventory) { inv.Facts.Kernel.ModuleLoad++ }))
+			require.Empty(t, h.faults)
+		})
 	}
 }
 
-func TestAnEarlierReleasesXidStillNeedsItsReset(t *testing.T) {
-	for since, needsReset := range map[time.Time]bool{time.Now(): true, time.Now().AddDate(-10, 0, 0): false} {
-		path := t.TempDir() + "/health.json"
-		require.NoError(t, writeFaults(path, map[string]fault{"GPU-a": {Reason: "Xid 95", Since: since, GPU: probed(nil).GPUs[0]}}))
-		h, err := loadHealth(path, 0)
-		require.NoError(t, err)
-		h.review(probed(nil))
-		require.Equal(t, needsReset, len(h.faults) == 1, "only an Xid of this boot does")
-		h.review(probed(func(inv *inventory.Inventory) { inv.Facts.Kernel.ModuleLoad++ }))
-		require.Empty(t, h.faults)
+func TestAHealthFileOfFormat1IsReadAndAnotherRefused(t *testing.T) {
+	path := t.TempDir() + "/health.json"
+	fixture.File(t, path, `{"format":1,"faults":{"GPU-z":{"reason":"Xid 79","since":"2026-01-02T03:04:05Z","gpu":{"index":1,"uuid":"GPU-z","minor":3}}}}`)
+	h, err := loadHealth(path, time.Minute)
+	require.NoError(t, err)
+	h.review(probed(func(inv *inventory.Inventory) { inv.GPUs = append(inv.GPUs, device.GPU{Index: 1, Fault: "lost"}) }))
+	listed, faults := h.gpus()
+	require.Len(t, listed, 2)
+	require.Equal(t, map[string]string{"GPU-z": "Xid 79"}, faults)
+
+	h.review(probed(nil))
+	listed, _ = h.gpus()
+	require.Len(t, listed, 1, "the GPU was taken out of the machine")
+
+	for _, content := range []string{`{"format":2}`, `{"format":`} {
+		fixture.File(t, path, content)
+		_, err = loadHealth(path, time.Minute)
+		require.ErrorContains(t, err, "remove it to forget")
+	}
+}
+
+func TestEachRelapseDoublesTheWaitingPeriod(t *testing.T) {
+	h, err := loadHealth(t.TempDir()+"/health.json", time.Minute)
+	require.NoError(t, err)
+	returnsAfter := func(elapsed time.Duration) bool {
+		h.review(probed(func(inv *inventory.Inventory) { inv.Begun += int64(elapsed) }))
+		return len(h.faults) == 0
+	}
+	require.True(t, returnsAfter(0))
+	for _, waitingPeriod := range []time.Duration{time.Minute, 2 * time.Minute, 4 * time.Minute} {
+		require.True(t, h.takeOut("GPU-a", "Xid 48"))
+		require.False(t, returnsAfter(waitingPeriod*3/4))
+		require.True(t, returnsAfter(waitingPeriod+time.Second))
 	}
 }

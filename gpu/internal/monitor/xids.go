@@ -1,11 +1,12 @@
-package deviceplugin
+package monitor
 
 import "slices"
 
 // The Xids are sorted by the immediate action that NVIDIA's catalogue gives for each:
 // https://docs.nvidia.com/deploy/xid-errors/analyzing-xid-catalog.html
 
-// DefaultIgnoredXids need no action, or only a restart of the program that caused them.
+// DefaultIgnoredXids returns the Xids that need no action, or only a restart of the program
+// that caused them.
 func DefaultIgnoredXids() []uint64 {
 	noAction := []uint64{14, 37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 157, 160, 161}
 	restartProgram := []uint64{
@@ -24,6 +25,14 @@ func needsReset(xid uint64) bool {
 	return slices.Contains([]uint64{46, 62, 64, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158}, xid)
 }
 
-func (c Config) ignores(xid uint64) bool {
-	return !slices.Contains(c.CriticalXids, xid) && (c.IgnoreAllXids || slices.Contains(c.IgnoredXids, xid))
+// XidPolicy says which Xids take a device out of service: all that are not ignored.
+type XidPolicy struct {
+	Ignored   []uint64
+	IgnoreAll bool
+	// Critical Xids take a device out even if they are also ignored.
+	Critical []uint64
+}
+
+func (p XidPolicy) ignores(xid uint64) bool {
+	return !slices.Contains(p.Critical, xid) && (p.IgnoreAll || slices.Contains(p.Ignored, xid))
 }

@@ -1,0 +1,126 @@
+package monitor
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"syscall"
+	"time"
+
+	"github.com/containerd/log"
+
+	"nvshim/gpu/internal/device"
+	"nvshim/gpu/internal/host/driver"
+	"nvshim/gpu/internal/inventory"
+)
+
+const (
+	// silenceLimit is how long the watcher may send nothing before it counts as hung.
+	silenceLimit = 2 * time.Minute
+	// restartDelay is the time between the end of a watcher and the start of the next.
+	restartDelay = 5 * time.Second
+	// overlap is how long a watcher runs beside its successor, so that no Xid is missed between
+	// them. It is ample for NVML to start while another process has it loaded.
+	overlap = 5 * time.Second
+)
+
+// watcher is the child process that keeps NVML loaded, to receive Xids and take samples.
+type watcher struct {
+	// subject names the driver and the GPUs that are watched. A new subject needs a new watcher.
+	subject string
+	stop    context.CancelFunc
+	// ended yields the reason once the child has exited.
+	ended chan error
+}
+
+// keepWatching keeps a watcher running for the healthy GPUs. The watcher does not open the others,
+// so that they can be reset.
+func (m *Monitor) keepWatching(ctx context.Context) {
+	var healthy []string
+	for _, gpu := range m.health.seen {
+		if _, out := m.health.faults[gpu.UUID]; !out {
+			healthy = append(healthy, gpu.UUID+"="+device.NodePath(gpu.Minor))
+		}
+	}
+	var subject, nvml string
+	if len(healthy) > 0 {
+		inv := m.lastGood.inventory
+		nvml = inv.Driver.Library(driver.NVML)
+		subject = fmt.Sprint(nvml, inv.Facts.Kernel.ModuleLoad, healthy)
+	}
+
+	old := m.watcher
+	if old != nil && len(old.ended) > 0 {
+		log.L.WithError(<-old.ended).Warn("starting another GPU watcher soon")
+		m.watcher, m.nextWatcher = nil, time.Now().Add(restartDelay)
+		// The samples would go stale until then.
+		m.mu.Lock()
+		clear(m.loads)
+		m.mu.Unlock()
+		return
+	}
+	if (old != nil && old.subject == subject) || time.Now().Before(m.nextWatcher) {
+		return
+	}
+	m.watcher = nil
+	if subject != "" {
+		ctx, stop := context.WithCancel(ctx)
+		w := &watcher{subject: subject, stop: stop, ended: make(chan error, 1)}
+		go func() { w.ended <- runWatcher(ctx, nvml, healthy, m.observations) }()
+		m.watcher = w
+	}
+	if old != nil {
+		time.AfterFunc(overlap, old.stop)
+	}
+}
+
+// awaitWatcher waits for a killed watcher to exit, but not for long: it may be stuck in the kernel.
+func (m *Monitor) awaitWatcher() {
+	if m.watcher == nil {
+		return
+	}
+	select {
+	case err := <-m.watcher.ended:
+		log.L.Debug(err)
+	case <-time.After(time.Second):
+	}
+}
+
+func runWatcher(ctx context.Context, nvmlPath string, gpus []string, observations chan<- inventory.Observation) error {
+	reader, writer, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	defer reader.Close()
+	ctx, kill := context.WithCancel(ctx)
+	defer kill()
+	// /proc/self/exe still leads to this program after an upgrade has replaced its file.
+	child := exec.CommandContext(ctx, "/proc/self/exe", append([]string{inventory.WatchVerb, nvmlPath}, gpus...)...)
+	child.Args[0], child.Stderr, child.ExtraFiles = "nvshim", os.Stderr, []*os.File{writer}
+	// In its own process group the child gets no Ctrl-C, which would look like a crash.
+	child.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	err = child.Start()
+	writer.Close()
+	if err != nil {
+		return err
+	}
+
+	decoder := json.NewDecoder(reader)
+	for err == nil {
+		var observation inventory.Observation
+		_ = reader.SetReadDeadline(time.Now().Add(silenceLimit))
+		err = decoder.Decode(&observation)
+		if err == nil {
+			select {
+			case observations <- observation:
+			case <-ctx.Done():
+				err = ctx.Err()
+			}
+		}
+	}
+	kill()
+	_ = child.Wait()
+	return fmt.Errorf("the GPU watcher stopped (%w)", err)
+}
