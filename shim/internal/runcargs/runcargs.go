@@ -57,7 +57,7 @@ func Parse(args []string) (Call, error) {
 		return call, nil
 	case err != nil:
 		return call, err
-	case len(rest) == 0 || !makesContainer(rest[0]) || slices.ContainsFunc(rest, isHelp):
+	case len(rest) == 0 || !makesContainer(rest[0]):
 		return call, nil
 	}
 
@@ -68,10 +68,13 @@ func Parse(args []string) (Call, error) {
 	var ids []string
 	// runc takes flags after the id too.
 	for rest = rest[1:]; len(rest) > 0; {
-		if rest, err = flags.read(rest, values); err != nil {
+		rest, err = flags.read(rest, values)
+		switch {
+		case err != nil && isHelp(rest[0]):
+			return call, nil
+		case err != nil:
 			return call, err
-		}
-		if len(rest) > 0 {
+		case len(rest) > 0:
 			ids, rest = append(ids, rest[0]), rest[1:]
 		}
 	}

@@ -8,29 +8,48 @@ import (
 )
 
 func TestOnlyACommandThatMakesAContainerHasABundle(t *testing.T) {
-	for line, expected := range map[string]Call{
-		"--root /r --log /l --log-format=json --systemd-cgroup create --bundle /b --pid-file /p --no-pivot c": {Log: "/l", LogFormat: "json", Verb: "create", ID: "c", Bundle: "/b"},
-		"run -d c":                           {Verb: "run", ID: "c", Bundle: "."},
-		"-debug create c -b=/b":              {Verb: "create", ID: "c", Bundle: "/b"},
-		"--root create run -bundle run -- c": {Verb: "run", ID: "c", Bundle: "run"},
-		"restore --image-path /i -b /b c":    {Verb: "restore", ID: "c", Bundle: "/b"},
-		"--log /l exec --new-flag c run":     {Log: "/l"},
-		"delete create":                      {},
-		"--new-flag state c":                 {},
-		"create --help":                      {},
-		"--help create":                      {},
-		"":                                   {},
+	for _, c := range []struct {
+		name, line string
+		expected   Call
+	}{
+		{
+			"containerd's create names its bundle and log",
+			"--root /r --log /l --log-format=json --systemd-cgroup create --bundle /b --pid-file /p --no-pivot c",
+			Call{Log: "/l", LogFormat: "json", Verb: "create", ID: "c", Bundle: "/b"},
+		},
+		{"the bundle defaults to the working directory", "run -d c", Call{Verb: "run", ID: "c", Bundle: "."}},
+		{"flags may follow the id", "-debug create c -b=/b", Call{Verb: "create", ID: "c", Bundle: "/b"}},
+		{"a flag's value is not a command", "--root create run -bundle run -- c", Call{Verb: "run", ID: "c", Bundle: "run"}},
+		{"a flag's value does not ask for help", "create --pid-file -h c", Call{Verb: "create", ID: "c", Bundle: "."}},
+		{"an id after two dashes does not ask for help", "create -- -h", Call{Verb: "create", ID: "-h", Bundle: "."}},
+		{"restore has flags of its own", "restore --image-path /i -b /b c", Call{Verb: "restore", ID: "c", Bundle: "/b"}},
+		{"an exec's arguments are not a command", "--log /l exec --new-flag c run", Call{Log: "/l"}},
+		{"an id is not a command", "delete create", Call{}},
+		{"other commands may have unknown flags", "--new-flag state c", Call{}},
+		{"help after the command makes no container", "create c --help", Call{}},
+		{"help before the command makes no container", "--help create", Call{}},
+		{"an empty line makes no container", "", Call{}},
 	} {
-		call, err := Parse(strings.Fields(line))
-		require.NoError(t, err, line)
-		require.Equal(t, expected, call, line)
+		t.Run(c.name, func(t *testing.T) {
+			call, err := Parse(strings.Fields(c.line))
+			require.NoError(t, err)
+			require.Equal(t, c.expected, call)
+		})
 	}
 }
 
 func TestADoubtfulCommandLineIsRefusedWithItsLog(t *testing.T) {
-	for _, line := range []string{"--new x create c", "create --config other.json c", "create", "create a b", "run c --bundle"} {
-		call, err := Parse(strings.Fields("--log /l " + line))
-		require.Error(t, err, line)
-		require.Equal(t, Call{Log: "/l"}, call, line)
+	for _, c := range []struct{ name, line, complaint string }{
+		{"a global flag is unknown", "--new x create c", `unknown flag "--new"`},
+		{"a flag of create is unknown", "create --config other.json c", `unknown flag "--config"`},
+		{"there is no id", "create", "takes one container id"},
+		{"there are two ids", "create a b", "takes one container id"},
+		{"a value is missing", "run c --bundle", "--bundle needs a value"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			call, err := Parse(strings.Fields("--log /l " + c.line))
+			require.ErrorContains(t, err, c.complaint)
+			require.Equal(t, Call{Log: "/l"}, call)
+		})
 	}
 }
