@@ -20,9 +20,9 @@ import (
 	"nvshim/shim/internal/bundle"
 )
 
-// cleanUp is the `delete` command. containerd runs it whenever it loses a task's
-// connection: after every normal Delete, and when the daemon has died. In the
-// second case the reply becomes the task's exit event.
+// cleanUp is the `delete` command. containerd runs it whenever it loses a task's connection, which
+// happens after every normal Delete and when the daemon has died. If the daemon has died, the
+// reply becomes the task's exit event.
 //
 // cleanUp goes on after errors. If it failed, containerd would keep the bundle, so that
 // the container's id could not be used again, and the workload might run on unseen.
@@ -74,8 +74,9 @@ func readRecord(call invocation) (bundle.Record, error) {
 	return record, stockErr
 }
 
-// removeDeadSocket leaves a live daemon alone. It may serve other containers, and
-// notices by itself that this one's bundle is gone.
+// removeDeadSocket removes the task socket if no daemon listens on it. A running daemon keeps its
+// socket, because it may serve other containers. That daemon notices by itself when this
+// container's bundle is gone.
 func removeDeadSocket(dir string) error {
 	address, err := os.ReadFile(filepath.Join(dir, addressFile))
 	if errors.Is(err, fs.ErrNotExist) {

@@ -28,19 +28,19 @@ const (
 	listenerFD = 3
 	// exitGrace is how long the last events and replies get to reach containerd.
 	exitGrace = 5 * time.Second
-	// sweepInterval is how often it looks for tasks that containerd has dropped.
+	// sweepInterval is how often the daemon looks for tasks that containerd has dropped.
 	sweepInterval = 3 * time.Second
 )
 
-// serve is the daemon. It returns after the Shutdown of its last container, and
-// never because containerd has gone.
+// serve is the daemon. It returns after the Shutdown of its last container. It keeps running while
+// containerd is down.
 func (r Runtime) serve(call invocation) error {
 	inherited := os.NewFile(listenerFD, "task socket")
 	listener, err := net.FileListener(inherited)
 	if err != nil {
 		return fmt.Errorf("the daemon must be started by the start command: %w", err)
 	}
-	// The inherited descriptor would be passed on to runc.
+	// Close the inherited descriptor, or runc would inherit it too. The listener has its own copy.
 	_ = inherited.Close()
 	removeSocket := sync.OnceFunc(func() { _ = os.Remove(listener.Addr().String()) })
 	defer removeSocket()
@@ -48,7 +48,7 @@ func (r Runtime) serve(call invocation) error {
 	logToFifo(filepath.Join(call.bundle, LogFifo))
 	log.L = log.L.WithField("runtime", r.Name).WithField("namespace", call.namespace)
 	go logStacksOnSignal()
-	// containerd sets this for us. runc and the hooks should choose for themselves.
+	// containerd sets GOMAXPROCS for the shim. runc and the hooks should not inherit that limit.
 	_ = os.Unsetenv("GOMAXPROCS")
 
 	tracker, err := becomeReaper()
@@ -66,7 +66,7 @@ func (r Runtime) serve(call invocation) error {
 		AnticipateMove: cgroup.AnticipateMove,
 		Publish:        publisher.Publish,
 		Stop: func() {
-			// At once, so that the group's next container starts a new daemon.
+			// Remove the socket now, so that the group's next container starts a new daemon.
 			removeSocket()
 			close(stopped)
 		},
@@ -125,9 +125,9 @@ func becomeReaper() (*exits.Tracker, error) {
 	return tracker, nil
 }
 
-// logToFifo points stderr, and with it logs and panics, at containerd's log. The
-// fifo is opened for reading too and does not block, so while containerd is away
-// lines are kept until it is full and then dropped.
+// logToFifo redirects stderr, which gets logs and panics, to the fifo that containerd copies into
+// its log. The fifo is opened for reading too, and is non-blocking. So while containerd is down,
+// lines are kept until the fifo is full, and dropped after that.
 func logToFifo(path string) {
 	if fd, err := unix.Open(path, unix.O_RDWR|unix.O_APPEND|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
 		_ = unix.Dup3(fd, unix.Stderr, 0)
@@ -135,12 +135,12 @@ func logToFifo(path string) {
 	}
 }
 
-// logStacksOnSignal answers SIGUSR1 as the stock shim does.
+// logStacksOnSignal logs the goroutines' stacks on SIGUSR1, as the stock shim does.
 func logStacksOnSignal() {
 	requests := make(chan os.Signal, 1)
 	signal.Notify(requests, unix.SIGUSR1)
 	for range requests {
-		// Garbage would hide a leak.
+		// Collect garbage first, so that the logged heap size shows a leak.
 		goruntime.GC()
 		var memory goruntime.MemStats
 		goruntime.ReadMemStats(&memory)

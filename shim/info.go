@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
+	"nvshim/internal/problem"
 	"nvshim/shim/internal/options"
 )
 
@@ -38,11 +39,11 @@ func (r Runtime) info(stdin io.Reader, stdout io.Writer) error {
 	}
 	binary, err := exec.LookPath(cmp.Or(decoded.BinaryName, runc.DefaultCommand))
 	if err != nil {
-		return fmt.Errorf("%w: install runc on containerd's PATH, or name it in the BinaryName option", err)
+		return problem.Of(err).Remedyf("install runc on containerd's PATH, or name it in the BinaryName option")
 	}
 
-	// The output is passed on as it is, so that features newer than our copy of
-	// the runtime spec survive. Not every OCI runtime has the command.
+	// Pass the output on unparsed, so that features newer than our copy of the runtime spec are
+	// not lost. A failure is only a warning, because some OCI runtimes lack the command.
 	features, err := exec.Command(binary, "features").Output()
 	if err == nil && json.Valid(features) {
 		info.Features = &anypb.Any{TypeUrl: featuresType, Value: features}

@@ -1,16 +1,16 @@
-// Package shim is a containerd shim v2 runtime on top of runc, which lets its
-// user edit each container's bundle first. It knows nothing of what those edits
-// are for.
+// Package shim is a containerd shim v2 runtime on top of runc. The program that uses it can edit
+// each container's bundle before runc reads it. The package knows nothing about the purpose of
+// those edits.
 //
-// containerd runs the program in three ways, and `start` adds a fourth:
+// The program runs in four ways. The start command runs the daemon, and containerd runs the rest:
 //
 //	start    binds the task socket, forks the daemon, prints the address, exits
 //	(none)   the daemon: serves one pod's containers and is their parent
 //	delete   cleans up after a container, whether or not the daemon did
 //	-info    describes the runtime
 //
-// containerd's own pkg/shim is not used: it speaks only the protocol of
-// containerd 2.3 and later.
+// containerd's own pkg/shim is not used, because it speaks only the protocol of containerd 2.3 and
+// later.
 package shim
 
 import (
@@ -31,12 +31,12 @@ import (
 // LogFifo is the file in each bundle that containerd copies into its own log.
 const LogFifo = "log"
 
-// Edited is what follows from a bundle's edits.
+// Edited tells the shim how a bundle's edits affect later calls for that container.
 type Edited = task.Edited
 
 // Runtime describes the runtime that the program implements.
 type Runtime struct {
-	// Name is what containerd calls it, as io.containerd.example.v2.
+	// Name is the runtime's name in containerd, such as io.containerd.example.v2.
 	Name              string
 	Version, Revision string
 	// EditBundle is called with the bundle's absolute path at each Create, before anything
@@ -46,7 +46,7 @@ type Runtime struct {
 	EditBundle func(ctx context.Context, dir string) (Edited, error)
 }
 
-// invocation is the runtime's name and what containerd says on the command line.
+// invocation holds the runtime's name and the flags that containerd passed.
 type invocation struct {
 	runtime                        string
 	namespace, id, address, bundle string
@@ -88,7 +88,8 @@ func (r Runtime) Run(args []string) error {
 	}
 
 	if call.bundle == "" {
-		if call.bundle, err = os.Getwd(); err != nil {
+		call.bundle, err = os.Getwd()
+		if err != nil {
 			return err
 		}
 	}

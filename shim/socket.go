@@ -14,12 +14,12 @@ import (
 
 const addressScheme = "unix://"
 
-// socketPath is where one group of containers has its task service.
+// socketPath is the path of the socket on which a daemon serves one group of containers.
 type socketPath string
 
-// socketFor includes the runtime's name, which the stock shim does not. Otherwise
-// a container would join the daemon of a pod that began under another runtime, and
-// run there without its edits.
+// socketFor returns the socket of a group. Unlike the stock shim, it hashes the runtime's name
+// too. Otherwise a container could join the daemon of a pod that was started with another runtime,
+// and would run there without its edits.
 func socketFor(dir string, call invocation, group string) socketPath {
 	sum := sha256.Sum256([]byte(filepath.Join(call.runtime, call.address, call.namespace, group)))
 	return socketPath(fmt.Sprintf("%s/%x", dir, sum))
@@ -56,7 +56,7 @@ func (s socketPath) bindUnlessLive(spawn func(listener *os.File) error) error {
 	return nil
 }
 
-// bind returns no listener and no error if the socket is live.
+// bind listens on the socket. If a daemon already listens there, both results are nil.
 func (s socketPath) bind() (*net.UnixListener, error) {
 	unlock, err := s.lock()
 	if err != nil {
@@ -69,8 +69,8 @@ func (s socketPath) bind() (*net.UnixListener, error) {
 	return net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: string(s)})
 }
 
-// lock keeps others from taking a socket for dead between its bind and its
-// listen, and from removing one that has just replaced a dead one.
+// lock locks the socket's folder. Without the lock, another process could mistake a socket for
+// dead between its bind and its listen, or remove a socket that has just replaced a dead one.
 func (s socketPath) lock() (unlock func(), err error) {
 	dir, err := os.Open(filepath.Dir(string(s)))
 	if err != nil {
@@ -86,7 +86,7 @@ func (s socketPath) lock() (unlock func(), err error) {
 	return func() { _ = dir.Close() }, nil
 }
 
-// removeIfDead must be called with the lock held.
+// removeIfDead removes the socket unless a daemon listens on it. The caller must hold the lock.
 func (s socketPath) removeIfDead() (live bool, err error) {
 	conn, err := net.Dial("unix", string(s))
 	if err == nil {

@@ -18,6 +18,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
+	"nvshim/internal/problem"
 	"nvshim/shim/internal/bundle"
 	"nvshim/shim/internal/cgroup"
 	"nvshim/shim/internal/options"
@@ -30,13 +31,14 @@ const (
 	ttrpcAddressEnv  = "TTRPC_ADDRESS"
 	defaultSocketDir = "/run/containerd/s"
 
-	// taskAPIVersion 3 has the same messages. But containerd then runs neither
-	// `start` nor, up to 2.3.4, `delete` for the members of a pod.
+	// taskAPIVersion is 2 although version 3 has the same messages. With version 3, containerd
+	// does not run `start` for the containers of a pod, and up to 2.3.4 it does not run `delete`
+	// for them either.
 	taskAPIVersion = 2
 )
 
-// start must write nothing but its reply: containerd reads stdout and stderr as
-// one.
+// start is the `start` command. It must write nothing but its reply, because containerd reads
+// stdout and stderr as one stream.
 func start(call invocation, stdin io.Reader, stdout io.Writer) error {
 	input, err := io.ReadAll(stdin)
 	if err != nil {
@@ -49,9 +51,9 @@ func start(call invocation, stdin io.Reader, stdout io.Writer) error {
 	}
 	socket := socketFor(cmp.Or(params.GetSocketDir(), defaultSocketDir), call, spec.Group(call.id))
 
-	// This comes first, so that whatever happens next, `delete` finds the socket.
+	// Record the address first, so that `delete` finds the socket even if a later step fails.
 	if err := atomicwriter.WriteFile(filepath.Join(call.bundle, addressFile), []byte(socket.address()), 0o644); err != nil {
-		return fmt.Errorf("cannot record the shim's address (%w): make room in containerd's state directory", err)
+		return problem.Causef("cannot record the shim's address (%w)", err).Remedyf("make room in containerd's state directory")
 	}
 	err = socket.bindUnlessLive(func(listener *os.File) error { return spawnDaemon(call, params, listener) })
 	if err != nil {
@@ -59,7 +61,8 @@ func start(call invocation, stdin io.Reader, stdout io.Writer) error {
 	}
 	if modern {
 		result := &bootapi.BootstrapResult{Version: taskAPIVersion, Protocol: "ttrpc", Address: socket.address()}
-		// We claim no special mounts. Unless told so, containerd 2.4 runs -info to ask.
+		// Declare that the shim handles no special mounts. Otherwise containerd 2.4 runs -info to
+		// ask.
 		if err := result.AddExtension(&types.MountCapabilities{}); err != nil {
 			return err
 		}
@@ -69,23 +72,25 @@ func start(call invocation, stdin io.Reader, stdout io.Writer) error {
 	return err
 }
 
-// parseStartInput tells containerd 2.3 and later, which send BootstrapParams,
-// from earlier ones, which send the options or nothing. Options decode as
-// BootstrapParams too, so the id and namespace decide.
+// parseStartInput decodes the input of `start`. containerd 2.3 and later (modern) send
+// BootstrapParams, and earlier versions send the runtime's options or nothing. Options also decode
+// as BootstrapParams without an error, so the input counts as modern only if it has the right id
+// and namespace.
 func parseStartInput(call invocation, input []byte) (params *bootapi.BootstrapParams, modern bool) {
 	params = &bootapi.BootstrapParams{}
 	if proto.Unmarshal(input, params) == nil && params.GetInstanceID() == call.id && params.GetNamespace() == call.namespace {
 		return params, true
 	}
 	params = &bootapi.BootstrapParams{}
-	if packed := new(anypb.Any); proto.Unmarshal(input, packed) == nil {
+	packed := new(anypb.Any)
+	if proto.Unmarshal(input, packed) == nil {
 		params.Extensions = []*bootapi.Extension{{Value: packed}}
 	}
 	return params, false
 }
 
-// spawnDaemon is the second fork. When this process exits, the daemon is nobody's
-// child but PID 1's, and holds none of containerd's pipes.
+// spawnDaemon starts the daemon, as the second fork of a double fork. When this process exits, the
+// daemon becomes a child of PID 1, and holds none of containerd's pipes.
 func spawnDaemon(call invocation, params *bootapi.BootstrapParams, listener *os.File) error {
 	self, err := os.Executable()
 	if err != nil {
@@ -114,7 +119,7 @@ func spawnDaemon(call invocation, params *bootapi.BootstrapParams, listener *os.
 			return fmt.Errorf("enable core scheduling: %w", err)
 		}
 	}
-	// Package os would first fork once more, to see whether the kernel has pidfds.
+	// os.StartProcess would fork one extra time, to test whether the kernel has pidfds.
 	pid, err := syscall.ForkExec(self, args, &syscall.ProcAttr{
 		Dir:   call.bundle,
 		Env:   os.Environ(),
@@ -124,7 +129,7 @@ func spawnDaemon(call invocation, params *bootapi.BootstrapParams, listener *os.
 	if err != nil {
 		return fmt.Errorf("start the shim daemon: %w", err)
 	}
-	if err := place(pid, params); err != nil {
+	if err := configureDaemon(pid, params); err != nil {
 		_ = syscall.Kill(pid, syscall.SIGKILL)
 		_, _ = syscall.Wait4(pid, nil, 0, nil)
 		return err
@@ -132,18 +137,21 @@ func spawnDaemon(call invocation, params *bootapi.BootstrapParams, listener *os.
 	return nil
 }
 
-// place gives the daemon its cgroup and its standing with the OOM killer.
-func place(pid int, params *bootapi.BootstrapParams) error {
+// configureDaemon moves the daemon to the cgroup that the options name, and sets its OOM score.
+func configureDaemon(pid int, params *bootapi.BootstrapParams) error {
 	for _, extension := range params.GetExtensions() {
-		// Bad options are for Create to report, whose errors reach the user whole.
-		if decoded, err := options.Decode(extension.GetValue()); err == nil && decoded.ShimCgroup != "" {
-			if err := cgroup.Join(decoded.ShimCgroup, pid); err != nil {
-				return fmt.Errorf("cannot move the shim to its cgroup (%w): create it, or correct the ShimCgroup option", err)
-			}
+		// Leave bad options for Create to report, because Create's errors reach the user in full.
+		decoded, err := options.Decode(extension.GetValue())
+		if err != nil || decoded.ShimCgroup == "" {
+			continue
+		}
+		if err := cgroup.Join(decoded.ShimCgroup, pid); err != nil {
+			return problem.Causef("cannot move the shim to its cgroup (%w)", err).Remedyf("create it, or correct the ShimCgroup option")
 		}
 	}
 
-	// The daemon inherited containerd's score, and should go just before it.
+	// The daemon inherited containerd's score. Add one, so that the OOM killer picks the daemon
+	// before containerd.
 	path := "/proc/" + strconv.Itoa(pid) + "/oom_score_adj"
 	text, err := os.ReadFile(path)
 	if err != nil {

@@ -18,24 +18,31 @@ import (
 	"nvshim/shim/internal/options"
 )
 
-func TestStartTellsContainerdsGenerationsApart(t *testing.T) {
+func TestStartReadsTheInputOfEveryContainerd(t *testing.T) {
 	packed, err := anypb.New(&runcoptions.Options{ShimCgroup: "/shims"})
 	require.NoError(t, err)
 	call := invocation{namespace: "ns", id: "id"}
-	for expectModern, message := range map[bool]proto.Message{
-		true:  &bootapi.BootstrapParams{InstanceID: "id", Namespace: "ns", Extensions: []*bootapi.Extension{{Value: packed}}},
-		false: packed,
+	bootstrap := &bootapi.BootstrapParams{InstanceID: "id", Namespace: "ns", Extensions: []*bootapi.Extension{{Value: packed}}}
+	for _, c := range []struct {
+		name       string
+		message    proto.Message
+		modern     bool
+		shimCgroup string
+	}{
+		{"containerd 2.3 and later send the options inside BootstrapParams", bootstrap, true, "/shims"},
+		{"earlier versions send the options alone", packed, false, "/shims"},
+		{"earlier versions may send nothing", nil, false, ""},
 	} {
-		input, err := proto.Marshal(message)
-		require.NoError(t, err)
-		params, modern := parseStartInput(call, input)
-		require.Equal(t, expectModern, modern)
-		decoded, err := options.Decode(params.GetExtensions()[0].GetValue())
-		require.NoError(t, err)
-		require.Equal(t, "/shims", decoded.ShimCgroup)
+		t.Run(c.name, func(t *testing.T) {
+			input, err := proto.Marshal(c.message)
+			require.NoError(t, err)
+			params, modern := parseStartInput(call, input)
+			require.Equal(t, c.modern, modern)
+			decoded, err := options.Decode(params.GetExtensions()[0].GetValue())
+			require.NoError(t, err)
+			require.Equal(t, c.shimCgroup, decoded.ShimCgroup)
+		})
 	}
-	_, modern := parseStartInput(call, nil)
-	require.False(t, modern)
 }
 
 func TestOfManyStartsOneReplacesADeadSocket(t *testing.T) {

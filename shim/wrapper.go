@@ -17,23 +17,26 @@ import (
 	"nvshim/shim/internal/runcargs"
 )
 
-// Wrapper is an OCI runtime that edits a bundle and then becomes another runtime.
-// It serves the engines that cannot run a shim of ours.
+// Wrapper is an OCI runtime that edits a bundle and then executes the real runtime in its own
+// place. It is for container engines that cannot run a containerd shim.
 type Wrapper struct {
 	// Runtimes are names or paths. The first that exists is used.
 	Runtimes []string
-	// EditBundle is as in Runtime. Of its result, only NoCheckpoint has an effect.
+	// EditBundle is like Runtime.EditBundle, except that only the NoCheckpoint field of its result
+	// is used.
 	EditBundle func(ctx context.Context, dir string) (Edited, error)
 }
 
-// Exec takes runc's arguments, and returns only with an error.
+// Exec takes runc's arguments and replaces this process with the real runtime. It returns only if
+// that fails.
 func (w Wrapper) Exec(args []string) error {
 	call, err := runcargs.Parse(args)
 	if err == nil {
 		err = w.exec(call, args)
 	}
-	// Engines show the user the last error in this log, and not stderr.
-	if file, openErr := os.OpenFile(call.Log, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644); openErr == nil {
+	// Engines show the user the last error in the runtime's log, and not the runtime's stderr.
+	file, openErr := os.OpenFile(call.Log, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
+	if openErr == nil {
 		defer file.Close()
 		_, _ = file.Write(logLine(call.LogFormat, err))
 	}
@@ -59,9 +62,9 @@ func (w Wrapper) edit(call runcargs.Call) error {
 		return err
 	}
 	if _, err := os.Stat(filepath.Join(dir, "config.json")); err != nil {
-		return fmt.Errorf("%s is not a bundle (%w): name one with --bundle", dir, err)
+		return problem.Causef("%s is not a bundle (%w)", dir, err).Remedyf("name one with --bundle")
 	}
-	defer logWarnings(call, dir)()
+	defer redirectLog(call, dir)()
 	ctx := log.WithLogger(context.Background(), log.L.WithField("id", call.ID))
 	edited, err := w.EditBundle(ctx, dir)
 	if err == nil && call.Verb == "restore" {
@@ -70,28 +73,32 @@ func (w Wrapper) edit(call runcargs.Call) error {
 	return err
 }
 
-// logWarnings keeps them off stderr if it can, since that is the container's. The
-// best place is containerd's own log, where a shim has one.
-func logWarnings(call runcargs.Call, dir string) (done func()) {
+// redirectLog moves warnings off stderr if it can, because stderr belongs to the container. Under
+// a shim, they go to containerd's own log. Otherwise they go to the runtime's log.
+func redirectLog(call runcargs.Call, dir string) (done func()) {
 	var file *os.File
-	var err error
-	if info, statErr := os.Stat(filepath.Join(dir, LogFifo)); statErr == nil && info.Mode().Type() == os.ModeNamedPipe {
-		file, err = os.OpenFile(filepath.Join(dir, LogFifo), os.O_WRONLY|unix.O_NONBLOCK, 0)
-	} else if file, err = os.OpenFile(call.Log, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644); err == nil && call.LogFormat == "json" {
-		err = log.SetFormat(log.JSONFormat)
+	fifo := filepath.Join(dir, LogFifo)
+	info, err := os.Stat(fifo)
+	if err == nil && info.Mode().Type() == os.ModeNamedPipe {
+		file, err = os.OpenFile(fifo, os.O_WRONLY|unix.O_NONBLOCK, 0)
+	} else {
+		file, err = os.OpenFile(call.Log, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
+		if err == nil && call.LogFormat == "json" {
+			err = log.SetFormat(log.JSONFormat)
+		}
 	}
 	if err == nil {
-		log.L.Logger.SetOutput(impatientWriter{file})
+		log.L.Logger.SetOutput(deadlineWriter{file})
 	}
 	return func() { _ = file.Close() }
 }
 
-// impatientWriter gives up on a fifo that nobody empties.
-type impatientWriter struct {
+// deadlineWriter drops a write after one second, so that a full fifo cannot block the start.
+type deadlineWriter struct {
 	file *os.File
 }
 
-func (w impatientWriter) Write(p []byte) (int, error) {
+func (w deadlineWriter) Write(p []byte) (int, error) {
 	_ = w.file.SetWriteDeadline(time.Now().Add(time.Second))
 	_, _ = w.file.Write(p)
 	return len(p), nil
@@ -106,7 +113,8 @@ func logLine(format string, err error) []byte {
 	return append(line, '\n')
 }
 
-// findRuntime passes over links to this program, which would call itself for ever.
+// findRuntime returns the path of the real runtime. It skips links to this program, which would
+// otherwise execute itself in an endless loop.
 func (w Wrapper) findRuntime() (string, error) {
 	self, err := os.Stat("/proc/self/exe")
 	if err != nil {
@@ -114,7 +122,8 @@ func (w Wrapper) findRuntime() (string, error) {
 	}
 	for _, name := range w.Runtimes {
 		for candidate := range program.All(name) {
-			if info, err := os.Stat(candidate); err == nil && !os.SameFile(info, self) {
+			info, err := os.Stat(candidate)
+			if err == nil && !os.SameFile(info, self) {
 				return candidate, nil
 			}
 		}

@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Running containers' bundles hold this. It must stay readable: never edit it.
+// The bundles of running containers hold this record. It must stay readable, so never edit it.
 const recordFormat1 = `{"format":1,"runtime":{"binary":"crun","root":"/run/r/ns","systemdCgroup":true},"exit":{"pid":7,"status":42,"at":"2026-01-02T03:04:05Z"},"deleted":true}`
 
 func TestRecordsOfFormat1AreRead(t *testing.T) {
@@ -46,14 +46,26 @@ func TestTheStockShimsBundlesAreRead(t *testing.T) {
 }
 
 func TestOnlySliceTriplesAreSystemdCgroups(t *testing.T) {
-	for path, expected := range map[string]bool{"a.slice:cri:id": true, ":docker:id": true, "": false, "/a.slice/id": false, "/a.slice:b:c": false, "a:b:c": false} {
-		var spec Spec
-		spec.Linux.CgroupsPath = path
-		require.Equal(t, expected, spec.HasSystemdCgroup(), path)
+	for _, c := range []struct {
+		name, path string
+		expected   bool
+	}{
+		{"slice:prefix:name is systemd's", "a.slice:cri:id", true},
+		{"the slice may be left out", ":docker:id", true},
+		{"an empty path is not systemd's", "", false},
+		{"a folder inside a slice is not systemd's", "/a.slice/id", false},
+		{"a folder with colons is not systemd's", "/a.slice:b:c", false},
+		{"the first part must be a slice", "a:b:c", false},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			var spec Spec
+			spec.Linux.CgroupsPath = c.path
+			require.Equal(t, c.expected, spec.HasSystemdCgroup())
+		})
 	}
 }
 
-func TestTheGroupAnnotationBeatsTheSandbox(t *testing.T) {
+func TestTheGroupAnnotationOverridesTheSandbox(t *testing.T) {
 	spec := Spec{Annotations: map[string]string{}}
 	require.Equal(t, "id", spec.Group("id"))
 	spec.Annotations["io.kubernetes.cri.sandbox-id"] = "pod"

@@ -23,13 +23,13 @@ const (
 	RuntimeLog = "log.json"
 
 	recordFile = "task.json"
-	// recordFormat rises only if an older release would misread the file. Bundles
-	// outlive upgrades, so every format ever released must stay readable.
+	// recordFormat is raised only if an older release would misread the file. Bundles outlive
+	// upgrades, so every format that was ever released must stay readable.
 	recordFormat = 1
 )
 
-// Record is what the daemon leaves for `delete`, which has to clean up without
-// it, and may be of a later release.
+// Record is what the daemon stores in the bundle for the `delete` command. That command must be
+// able to clean up after the daemon has died, and may come from a later release.
 type Record struct {
 	Format  int     `json:"format"`
 	Runtime Runtime `json:"runtime"`
@@ -54,14 +54,14 @@ type Exit struct {
 	At     time.Time `json:"at"`
 }
 
-// NewRuntime fills in the defaults for an empty binary or root. They are the stock
-// shim's, where tools look for containers.
+// NewRuntime fills in the defaults for an empty binary or root. The defaults are the stock shim's,
+// because other tools look for containers under that root.
 func NewRuntime(binary, root, namespace string) Runtime {
 	return Runtime{Binary: cmp.Or(binary, runc.DefaultCommand), Root: filepath.Join(cmp.Or(root, "/run/containerd/runc"), namespace)}
 }
 
-// Client returns a runc client that logs to the bundle in dir, if that still
-// exists: runc does nothing unless it can open its log.
+// Client returns a runc client that logs to the bundle in dir. If the bundle is gone, the client
+// has no log, because runc refuses to run when it cannot open its log.
 func (r Runtime) Client(dir string) *runc.Runc {
 	logFile := filepath.Join(dir, RuntimeLog)
 	if IsGone(dir) {
@@ -73,8 +73,8 @@ func (r Runtime) Client(dir string) *runc.Runc {
 		SystemdCgroup: r.SystemdCgroup,
 		Log:           logFile,
 		LogFormat:     runc.JSON,
-		// A runc that outlived a killed shim could finish creating a container
-		// after `delete` has looked for it.
+		// Kill runc if the shim dies. Otherwise runc could finish creating a container after
+		// `delete` has looked for it.
 		PdeathSignal: unix.SIGKILL,
 	}
 }
@@ -89,9 +89,9 @@ func (r Record) Write(dir string) error {
 	return atomicwriter.WriteFile(filepath.Join(dir, recordFile), content, 0o600)
 }
 
-// ReadStockRecord reads what containerd's runc shim keeps in place of a record,
-// for when our binary has replaced that one. It fails with fs.ErrNotExist if the
-// bundle is not that shim's.
+// ReadStockRecord builds a record from the files that containerd's runc shim keeps in a bundle.
+// That is needed when our binary has replaced the stock one while containers were running. The
+// error is fs.ErrNotExist if the stock shim did not create the container.
 func ReadStockRecord(dir, namespace string) (Record, error) {
 	binary, err := os.ReadFile(filepath.Join(dir, "runtime"))
 	if err != nil {
@@ -108,7 +108,8 @@ func ReadStockRecord(dir, namespace string) (Record, error) {
 	return Record{Runtime: NewRuntime(string(binary), options.Root, namespace)}, nil
 }
 
-// ReadRecord fails with fs.ErrNotExist if we never ran runc for the bundle.
+// ReadRecord reads the record in the bundle in dir. The error is fs.ErrNotExist if this shim never
+// ran runc for the bundle.
 func ReadRecord(dir string) (Record, error) {
 	path := filepath.Join(dir, recordFile)
 	content, err := os.ReadFile(path)
@@ -128,8 +129,8 @@ func ReadRecord(dir string) (Record, error) {
 	return record, nil
 }
 
-// IsGone reports whether containerd has removed the bundle in dir, which it does
-// when it is done with a task, for good or ill.
+// IsGone reports whether containerd has removed the bundle in dir. containerd does that when it
+// has finished with a task, whether the task was deleted normally or dropped.
 func IsGone(dir string) bool {
 	_, err := os.Stat(dir)
 	return errors.Is(err, fs.ErrNotExist)
@@ -140,7 +141,7 @@ func Rootfs(dir string) string {
 	return filepath.Join(dir, "rootfs")
 }
 
-// UnmountRootfs does nothing if nothing is mounted.
+// UnmountRootfs unmounts the root of the bundle in dir. It succeeds if nothing is mounted.
 func UnmountRootfs(dir string) error {
 	if err := mount.UnmountRecursive(Rootfs(dir), 0); err != nil {
 		return fmt.Errorf("unmount the container's root: %w", err)

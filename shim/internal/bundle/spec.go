@@ -37,7 +37,7 @@ func ReadSpec(dir string) (Spec, error) {
 	return spec, nil
 }
 
-// Group names the containers that share a shim with the one of this id.
+// Group returns the name of the container's group. The containers of a group share one daemon.
 func (s Spec) Group(id string) string {
 	for _, annotation := range []string{"io.containerd.runc.v2.group", "io.kubernetes.cri.sandbox-id"} {
 		if group, ok := s.Annotations[annotation]; ok {

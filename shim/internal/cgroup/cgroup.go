@@ -1,8 +1,8 @@
 // Package cgroup reads a container's statistics and watches it for OOM kills,
 // on cgroup v1 and v2.
 //
-// It reads the kernel's files itself. containerd/cgroups would do the same, but
-// brings eBPF and D-Bus into the shim.
+// The package reads the statistics from the kernel's files itself. The cgroup1 and cgroup2
+// packages of containerd/cgroups could do that, but would link eBPF and D-Bus into the shim.
 package cgroup
 
 import (
@@ -55,8 +55,8 @@ func Of(pid int) (*Group, error) {
 	return group, nil
 }
 
-// locate returns the folder of a cgroup path. Inside a container that has no
-// cgroup namespace, what is mounted at hierarchy is only a subtree.
+// locate returns the folder of a cgroup path. If the shim runs in a container that has no cgroup
+// namespace, only a subtree of the cgroups is mounted at hierarchy.
 func locate(hierarchy, path string) string {
 	direct := filepath.Join(hierarchy, path)
 	if folder(direct).exists() {
@@ -72,7 +72,7 @@ func locate(hierarchy, path string) string {
 	return direct
 }
 
-// Stats returns the Metrics message of the cgroup's version.
+// Stats returns a cgroup1 or cgroup2 Metrics message, depending on the cgroup's version.
 func (g *Group) Stats() (proto.Message, error) {
 	if g.unified.exists() {
 		return statsV2(g.unified), nil
@@ -85,8 +85,8 @@ func (g *Group) Stats() (proto.Message, error) {
 	return nil, fmt.Errorf("the container's cgroup is gone: %w", errdefs.ErrNotFound)
 }
 
-// Join moves a process into the existing cgroup at path. On v1 it does so in
-// every hierarchy that has it.
+// Join moves a process into the existing cgroup at path. On cgroup v1, it does so in every
+// hierarchy that has that path.
 func Join(path string, pid int) error {
 	hierarchies := []string{mountPoint}
 	if !isUnified() {

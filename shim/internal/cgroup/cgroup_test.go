@@ -26,8 +26,8 @@ func distinct(message proto.Message) string {
 	return text.String()
 }
 
-// The integration tests compare the two on a live cgroup, but a machine that keeps
-// its controllers on v1 has few of these files there.
+// The integration tests compare the two on a live cgroup too. But on a machine whose controllers
+// are on cgroup v1, a v2 cgroup has few of these files.
 func TestV2StatsEqualThoseOfTheStockShimsLibrary(t *testing.T) {
 	const psi = "some avg10=1.50 avg60=2.50 avg300=3.50 total=4\nfull avg10=5.50 avg60=6.50 avg300=7.50 total=8\n"
 	dir := t.TempDir()

@@ -10,8 +10,8 @@ import (
 
 // folder is a cgroup's folder, or "" for a controller that the host lacks.
 //
-// Which files it has depends on the kernel and on the enabled controllers, and
-// it can vanish at any moment, so what cannot be read counts as empty.
+// A file that cannot be read counts as empty. Which files exist depends on the kernel and on the
+// enabled controllers, and the folder can be removed at any moment.
 type folder string
 
 func (f folder) path(file string) string {

@@ -12,8 +12,8 @@ import (
 
 // OOMWatch reports a cgroup's OOM events. A nil *OOMWatch reports none.
 type OOMWatch struct {
-	// notifier becomes ready when there may be news. It is not an inotify
-	// instance, of which a host allows only 128 by default.
+	// notifier becomes readable when there may have been an OOM kill. inotify is not used, because
+	// a host allows only 128 instances of it by default.
 	notifier *os.File
 	report   func()
 
@@ -24,12 +24,13 @@ type OOMWatch struct {
 	consume func(fd int) bool
 }
 
-// WatchOOM calls report, which must not block, for OOMs from now on. It returns
-// nil if the cgroup has no memory controller.
+// WatchOOM calls report for each OOM from now on. report must not block. The watch is nil if the
+// cgroup has no memory controller.
 func (g *Group) WatchOOM(report func()) (*OOMWatch, error) {
 	w := &OOMWatch{report: report}
 	var err error
-	switch memory := g.controllers["memory"]; {
+	memory := g.controllers["memory"]
+	switch {
 	case g.unified != "":
 		err = w.watchV2(g.unified)
 	case memory != "":
@@ -49,7 +50,8 @@ func (g *Group) WatchOOM(report func()) (*OOMWatch, error) {
 
 // watchV2 uses memory.events itself, which wakes pollers when it changes.
 func (w *OOMWatch) watchV2(unified folder) (err error) {
-	if w.notifier, err = os.OpenFile(unified.path("memory.events"), os.O_RDONLY|unix.O_NONBLOCK, 0); err != nil {
+	w.notifier, err = os.OpenFile(unified.path("memory.events"), os.O_RDONLY|unix.O_NONBLOCK, 0)
+	if err != nil {
 		return err
 	}
 	var reported uint64
@@ -59,7 +61,7 @@ func (w *OOMWatch) watchV2(unified folder) (err error) {
 		if err != nil {
 			return false
 		}
-		// "oom" would count the times that the limit was hit without a kill.
+		// The "oom" counter would also include the times that the limit was hit without a kill.
 		count := parseTable(string(content[:n]))["oom_kill"]
 		grew := count > reported
 		reported = count
@@ -94,7 +96,7 @@ func (w *OOMWatch) watchV1(memory folder) error {
 
 func (w *OOMWatch) run() {
 	if conn, err := w.notifier.SyscallConn(); err == nil {
-		// The callback runs at every wake-up until Close, as it never says "done".
+		// The callback always returns false, so Read calls it at every wake-up until Close.
 		_ = conn.Read(func(fd uintptr) bool {
 			w.check(fd)
 			return false
@@ -110,8 +112,8 @@ func (w *OOMWatch) check(fd uintptr) {
 	}
 }
 
-// Flush returns when every OOM so far has been reported. The kernel records an
-// OOM before it kills, so a Flush after an exit puts the two in order.
+// Flush returns when every OOM so far has been reported. The kernel records an OOM before it kills
+// the process, so calling Flush before announcing an exit puts the OOM event first.
 func (w *OOMWatch) Flush() {
 	if w == nil {
 		return

@@ -21,7 +21,7 @@ func statsV1(controllers map[string]folder) *stats.Metrics {
 	}
 	if f := controllers["pids"]; f.exists() {
 		metrics.Pids = &stats.PidsStat{Current: f.number("pids.current")}
-		// The v1 message says "no limit" with 0.
+		// In the v1 message, 0 means "no limit".
 		if limit := f.number("pids.max"); limit != math.MaxUint64 {
 			metrics.Pids.Limit = limit
 		}

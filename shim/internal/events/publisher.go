@@ -1,4 +1,4 @@
-// Package events sends task events to containerd, in order, across its restarts.
+// Package events sends task events to containerd in order, even if containerd restarts.
 package events
 
 import (
@@ -25,9 +25,9 @@ const (
 	lastRetry   = time.Second
 )
 
-// Publisher is a queue with one sender, which retries the oldest event until
-// containerd has it. The queue needs no bound: while containerd is away nobody
-// starts processes, so few events arise.
+// Publisher is a queue with one sending goroutine, which retries the oldest event until containerd
+// accepts it. The queue needs no limit, because nobody starts processes while containerd is down,
+// so there are few events.
 type Publisher struct {
 	address   string
 	namespace string
@@ -40,7 +40,7 @@ type Publisher struct {
 	abandon context.CancelFunc
 	done    chan struct{}
 
-	client *ttrpc.Client // the sender's alone; nil while disconnected
+	client *ttrpc.Client // used only by the sending goroutine; nil while disconnected
 }
 
 // NewPublisher starts a publisher for containerd's ttrpc socket.
@@ -74,7 +74,7 @@ func (p *Publisher) Publish(topic string, event proto.Message) {
 	}
 }
 
-// Close sends what is queued, for as long as ctx allows.
+// Close sends the queued events. It drops those that are left when ctx is done.
 func (p *Publisher) Close(ctx context.Context) {
 	close(p.closing)
 	defer context.AfterFunc(ctx, p.abandon)()

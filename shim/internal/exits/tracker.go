@@ -15,14 +15,14 @@ import (
 
 // Tracker routes exits. The zero value is ready for use.
 type Tracker struct {
-	// mu guards the maps, those of all Launches included. Nothing blocks under
-	// it, so the reaper is never kept waiting.
+	// mu guards these maps and the map of every Launch. Nothing blocks while it is held, so the
+	// reaper never has to wait long.
 	mu       sync.Mutex
 	claimed  map[int]chan runc.Exit
 	launches map[*Launch]struct{}
 }
 
-// Launch is the time in which a process exists but its pid is unknown.
+// Launch remembers exits while a process may exist whose pid is not known yet.
 type Launch struct {
 	tracker *Tracker
 	seen    map[int]runc.Exit
@@ -59,7 +59,8 @@ func (l *Launch) Claim(pid int) <-chan runc.Exit {
 	l.tracker.mu.Lock()
 	defer l.tracker.mu.Unlock()
 	exited := make(chan runc.Exit, 1)
-	// If the pid is still a child of ours, what we saw was its previous bearer.
+	// If the pid is still our child, the remembered exit was that of an earlier process with the
+	// same pid.
 	if exit, ok := l.seen[pid]; ok && !isChild(pid) {
 		exited <- exit
 	} else {
@@ -68,7 +69,7 @@ func (l *Launch) Claim(pid int) <-chan runc.Exit {
 	return exited
 }
 
-// Close ends the launch. Claims stay in force.
+// Close stops remembering exits. The channels that Claim has returned keep working.
 func (l *Launch) Close() {
 	l.tracker.mu.Lock()
 	defer l.tracker.mu.Unlock()

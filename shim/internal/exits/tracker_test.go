@@ -18,7 +18,7 @@ func TestAnExitReachesItsOwnerWhicheverComesFirst(t *testing.T) {
 	launch.Close()
 	require.Empty(t, late)
 
-	// Nobody is receiving, and the reaper must not wait for them.
+	// Nobody is receiving from the channel yet, and Reaped must not block.
 	tracker.Reaped(runc.Exit{Pid: noSuchPid + 1, Status: 2})
 	tracker.Reaped(runc.Exit{Pid: noSuchPid + 1, Status: 3})
 	require.Equal(t, 1, (<-early).Status)
@@ -27,7 +27,7 @@ func TestAnExitReachesItsOwnerWhicheverComesFirst(t *testing.T) {
 	require.Empty(t, tracker.launches)
 }
 
-func TestTheExitOfAPidsPreviousBearerIsNotDelivered(t *testing.T) {
+func TestTheExitOfAnEarlierProcessWithTheSamePidIsNotDelivered(t *testing.T) {
 	child := exec.Command("true")
 	require.NoError(t, child.Start())
 	defer child.Wait()

@@ -1,5 +1,5 @@
-// Package options decodes runtime options, which reach a shim in four shapes
-// depending on the client and on containerd's version.
+// Package options decodes runtime options. They reach a shim in four formats, depending on the
+// client and on containerd's version.
 package options
 
 import (
@@ -16,6 +16,8 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
+
+	"nvshim/internal/problem"
 )
 
 // Options are those of containerd's runc shim, under the same names.
@@ -28,10 +30,10 @@ type Options struct {
 	IoUID        uint32 `toml:"IoUid"`
 	IoGID        uint32 `toml:"IoGid"`
 	CriuWorkPath string
-	// RestoreFrom is a checkpoint that containerd 1.x leaves to the shim. Later
-	// versions put it in the request.
+	// RestoreFrom is the path of a checkpoint to restore. Only containerd 1.x sends it in the
+	// options. Later versions put it in the Create request.
 	RestoreFrom string `toml:"-"`
-	// SystemdCgroup is nil unless it was stated.
+	// SystemdCgroup is nil if the options do not set it.
 	SystemdCgroup *bool
 }
 
@@ -39,7 +41,8 @@ const validKeys = "BinaryName, Root, SystemdCgroup, ShimCgroup, NoPivotRoot, NoN
 
 // Decode returns the zero Options if there are none.
 func Decode(packed *anypb.Any) (Options, error) {
-	switch kind := path.Base(packed.GetTypeUrl()); {
+	kind := path.Base(packed.GetTypeUrl())
+	switch {
 	case len(packed.GetValue()) == 0:
 		return Options{}, nil
 	case kind == "containerd.runc.v1.Options":
@@ -49,7 +52,8 @@ func Decode(packed *anypb.Any) (Options, error) {
 	case kind == "containerd.linux.runc.CreateOptions":
 		return decodeLegacy(packed.GetValue())
 	default:
-		return Options{}, fmt.Errorf("runtime options of type %q are not understood: pass runc options, a TOML table or none", packed.GetTypeUrl())
+		return Options{}, problem.Causef("runtime options of type %q are not understood", packed.GetTypeUrl()).
+			Remedyf("pass runc options, a TOML table or none")
 	}
 }
 
@@ -68,7 +72,7 @@ func decodeRunc(value []byte) (Options, error) {
 		IoGID:        message.GetIoGid(),
 		CriuWorkPath: message.GetCriuWorkPath(),
 	}
-	// On the wire, false looks like unset.
+	// In protobuf, false cannot be told from unset, so only true counts as set.
 	if message.GetSystemdCgroup() {
 		options.SystemdCgroup = new(true)
 	}
@@ -78,8 +82,8 @@ func decodeRunc(value []byte) (Options, error) {
 // table is a handler's options table.
 type table struct {
 	Options
-	// These are containerd's own, or are in its default table and mean nothing
-	// to any shim.
+	// These keys are accepted and ignored. They are either for containerd itself, or appear in its
+	// default table although no shim uses them.
 	ConfigPath, TypeURL, CriuPath, CriuImagePath string
 }
 
@@ -91,8 +95,9 @@ func decodeGeneric(value []byte) (Options, error) {
 	source, text := "the runtime's options table in containerd's config", message.GetConfigBody()
 	if message.GetConfigPath() != "" {
 		var err error
-		if text, err = os.ReadFile(message.GetConfigPath()); err != nil {
-			return Options{}, fmt.Errorf("cannot read the runtime options (%w): correct the runtime's ConfigPath", err)
+		text, err = os.ReadFile(message.GetConfigPath())
+		if err != nil {
+			return Options{}, problem.Causef("cannot read the runtime options (%w)", err).Remedyf("correct the runtime's ConfigPath")
 		}
 		source = message.GetConfigPath()
 	}
@@ -101,12 +106,14 @@ func decodeGeneric(value []byte) (Options, error) {
 	text = bytes.TrimPrefix(text, []byte("\ufeff"))
 	err := toml.NewDecoder(bytes.NewReader(text)).DisallowUnknownFields().Decode(&decoded)
 	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
-		return Options{}, fmt.Errorf("unknown option %q in %s: use %s", strings.Join(unknown.Errors[0].Key(), "."), source, validKeys)
+		key := strings.Join(unknown.Errors[0].Key(), ".")
+		return Options{}, problem.Causef("unknown option %q in %s", key, source).Remedyf("use %s", validKeys)
 	}
 	if bad, ok := errors.AsType[*toml.DecodeError](err); ok {
 		line, _ := bad.Position()
 		lines := strings.Split(string(text), "\n")
-		return Options{}, fmt.Errorf("bad option %q in %s (%w): correct that line", strings.TrimSpace(lines[min(line, len(lines))-1]), source, err)
+		option := strings.TrimSpace(lines[min(line, len(lines))-1])
+		return Options{}, problem.Causef("bad option %q in %s (%w)", option, source, err).Remedyf("correct that line")
 	}
 	if err != nil {
 		return Options{}, fmt.Errorf("%s: %w", source, err)
@@ -114,8 +121,9 @@ func decodeGeneric(value []byte) (Options, error) {
 	return decoded.Options, nil
 }
 
-// decodeLegacy reads what containerd 1.x clients send to any runtime but their
-// own. The message has no Go type in the 2.x API.
+// decodeLegacy reads the options that containerd 1.x clients send to every runtime except
+// containerd's own. The fields are read by number, because the 2.x API has no Go type for this
+// message.
 func decodeLegacy(value []byte) (Options, error) {
 	var options Options
 	for len(value) > 0 {

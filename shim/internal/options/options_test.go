@@ -63,14 +63,16 @@ func TestTheOptionsOfContainerd1ClientsDecode(t *testing.T) {
 }
 
 func TestMistakesAreNamed(t *testing.T) {
-	for table, complaint := range map[string]string{
-		"Root = '/'\nSystemdCgroups = true":  `unknown option "SystemdCgroups" in the runtime's options table`,
-		"Root = '/'\nSystemdCgroup = 'true'": `bad option "SystemdCgroup = 'true'"`,
-		"RestoreFrom = '/i'":                 `unknown option "RestoreFrom"`,
-		"IoUid = -1":                         `bad option "IoUid = -1"`,
+	for _, c := range []struct{ name, table, complaint string }{
+		{"a misspelled key is unknown", "Root = '/'\nSystemdCgroups = true", `unknown option "SystemdCgroups" in the runtime's options table`},
+		{"a value of the wrong type is quoted", "Root = '/'\nSystemdCgroup = 'true'", `bad option "SystemdCgroup = 'true'"`},
+		{"the table cannot name a checkpoint", "RestoreFrom = '/i'", `unknown option "RestoreFrom"`},
+		{"a value out of range is quoted", "IoUid = -1", `bad option "IoUid = -1"`},
 	} {
-		_, err := decode(t, &runtimeoptions.Options{ConfigBody: []byte(table)})
-		require.ErrorContains(t, err, complaint)
+		t.Run(c.name, func(t *testing.T) {
+			_, err := decode(t, &runtimeoptions.Options{ConfigBody: []byte(c.table)})
+			require.ErrorContains(t, err, c.complaint)
+		})
 	}
 	_, err := decode(t, &runcoptions.ProcessDetails{ExecID: "x"})
 	require.ErrorContains(t, err, "containerd.runc.v1.ProcessDetails")

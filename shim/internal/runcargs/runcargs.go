@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"nvshim/internal/problem"
 )
 
 // Call is one command line.
@@ -17,7 +19,7 @@ type Call struct {
 	Bundle string
 }
 
-// flagSet names flags without their dashes.
+// flagSet lists flags by name, without dashes and separated by spaces. Switches take no value.
 type flagSet struct {
 	switches, valued string
 }
@@ -45,9 +47,10 @@ func isHelp(arg string) bool {
 	return slices.Contains([]string{"-h", "--help", "-help", "-v", "--version", "-version"}, arg)
 }
 
-// Parse fails on an unknown flag only if a container may be made: a wrong guess at
-// its meaning could edit the wrong bundle, or none. The other commands are the real
-// runtime's to judge. Log and LogFormat are set even with an error.
+// Parse reads a command line. An unknown flag is an error only if the command may create a
+// container, because a wrong guess at its meaning could lead to editing the wrong bundle, or none.
+// Other commands are left for the real runtime to check. Log and LogFormat are set even if there
+// is an error.
 func Parse(args []string) (Call, error) {
 	values := map[string]string{}
 	rest, err := globalFlags.read(args, values)
@@ -85,8 +88,8 @@ func Parse(args []string) (Call, error) {
 	return call, nil
 }
 
-// read stores the leading flags in values. It returns the arguments from the first
-// that is not one of them.
+// read stores the leading flags in values, and returns the remaining arguments. After an error,
+// those begin with the flag that caused it.
 func (f flagSet) read(args []string, values map[string]string) ([]string, error) {
 	for ; len(args) > 0 && strings.HasPrefix(args[0], "-"); args = args[1:] {
 		if args[0] == "--" {
@@ -96,7 +99,7 @@ func (f flagSet) read(args []string, values map[string]string) ([]string, error)
 		switch {
 		case slices.Contains(strings.Fields(f.switches), name):
 		case !slices.Contains(strings.Fields(f.valued), name):
-			return args, fmt.Errorf("unknown flag %.80q: use only those of runc", args[0])
+			return args, problem.Causef("unknown flag %.80q", args[0]).Remedyf("use only those of runc")
 		case !joined && len(args) == 1:
 			return args, fmt.Errorf("the flag %s needs a value", args[0])
 		case !joined:

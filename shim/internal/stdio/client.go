@@ -18,13 +18,13 @@ import (
 // clientTimeout bounds the wait for the other end of a fifo or for a logger.
 const clientTimeout = 30 * time.Second
 
-// client is the far end of a process's streams. A stream that the client does
-// not want is nil.
+// client holds the files that lead to the client's side of a process's streams. The file of a
+// stream that the client does not want is nil.
 type client struct {
 	stdin, stdout, stderr *os.File
-	// stdinKeeper is a second writer on the stdin fifo, and outputKeepers are
-	// second readers on the others. With them, a client that restarts causes
-	// neither an end of input nor a broken pipe.
+	// stdinKeeper is a second writer on the stdin fifo, and outputKeepers are second readers on
+	// the output fifos. They keep the fifos open, so that the process sees neither an end of input
+	// nor a broken pipe when the client restarts.
 	stdinKeeper   *os.File
 	outputKeepers []*os.File
 	logger        *logger
@@ -49,10 +49,12 @@ func (c *client) openStdin(path string) (err error) {
 	if path == "" {
 		return nil
 	}
-	if c.stdin, err = os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0); err != nil {
+	c.stdin, err = os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	if err != nil {
 		return fmt.Errorf("stdin: %w", err)
 	}
-	if c.stdinKeeper, err = os.OpenFile(path, os.O_WRONLY|unix.O_NONBLOCK, 0); err != nil {
+	c.stdinKeeper, err = os.OpenFile(path, os.O_WRONLY|unix.O_NONBLOCK, 0)
+	if err != nil {
 		return fmt.Errorf("stdin: %w", err)
 	}
 	return nil
@@ -62,15 +64,18 @@ func (c *client) openOutputs(ctx context.Context, config Config) (err error) {
 	if !strings.HasPrefix(config.Stdout, "/") && strings.Contains(config.Stdout, ":") {
 		return c.openURI(ctx, config)
 	}
-	if c.stdout, err = c.openFifo(ctx, config.Stdout); err != nil {
+	c.stdout, err = c.openFifo(ctx, config.Stdout)
+	if err != nil {
 		return fmt.Errorf("stdout: %w", err)
 	}
 	switch {
 	case config.Terminal:
+		// A terminal has only one output.
 	case config.Stderr == config.Stdout:
 		c.stderr = c.stdout
 	default:
-		if c.stderr, err = c.openFifo(ctx, config.Stderr); err != nil {
+		c.stderr, err = c.openFifo(ctx, config.Stderr)
+		if err != nil {
 			return fmt.Errorf("stderr: %w", err)
 		}
 	}
@@ -87,7 +92,8 @@ func (c *client) openURI(ctx context.Context, config Config) error {
 		if err := os.MkdirAll(filepath.Dir(uri.Path), 0o755); err != nil {
 			return fmt.Errorf("log file: %w", err)
 		}
-		if c.stdout, err = os.OpenFile(uri.Path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644); err != nil {
+		c.stdout, err = os.OpenFile(uri.Path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
+		if err != nil {
 			return fmt.Errorf("log file: %w", err)
 		}
 		c.stderr = c.stdout
@@ -99,9 +105,9 @@ func (c *client) openURI(ctx context.Context, config Config) error {
 	}
 }
 
-// openFifo waits for the client to open its end. Otherwise a quick process could
-// be done before that, and the client would wait for a writer for ever. It polls
-// because a blocking open could not be given up.
+// openFifo opens a fifo for writing, and waits for the client to open it for reading. Otherwise a
+// quick process could finish first, and the client would wait for a writer for ever. openFifo
+// polls, because a blocking open cannot be cancelled.
 func (c *client) openFifo(ctx context.Context, path string) (*os.File, error) {
 	if path == "" {
 		return nil, nil

@@ -17,14 +17,14 @@ import (
 )
 
 const (
-	// A logger gets this long to end at the end of its input, and then this long
-	// to end on SIGTERM.
-	loggerEOFGrace  = time.Second
+	// loggerEOFGrace is how long a logger may run after the end of its input, before SIGTERM.
+	loggerEOFGrace = time.Second
+	// loggerTermGrace is how long a logger may run after SIGTERM, before SIGKILL.
 	loggerTermGrace = 12 * time.Second
 )
 
-// logger is the program behind a binary:// URI. It reads stdout on descriptor 3
-// and stderr on 4, and says on 5 when it is ready.
+// logger is the program that a binary:// URI names. It reads stdout on descriptor 3 and stderr on
+// descriptor 4, and reports on descriptor 5 that it is ready.
 type logger struct {
 	process *os.Process
 	exited  chan struct{}
@@ -40,13 +40,16 @@ func (c *client) startLogger(ctx context.Context, uri *url.URL, config Config) (
 
 	var stdout, stderr, ready, readyWriter *os.File
 	defer func() { closeFiles(stdout, stderr, ready, readyWriter) }()
-	if stdout, c.stdout, err = os.Pipe(); err != nil {
+	stdout, c.stdout, err = os.Pipe()
+	if err != nil {
 		return err
 	}
-	if stderr, c.stderr, err = os.Pipe(); err != nil {
+	stderr, c.stderr, err = os.Pipe()
+	if err != nil {
 		return err
 	}
-	if ready, readyWriter, err = os.Pipe(); err != nil {
+	ready, readyWriter, err = os.Pipe()
+	if err != nil {
 		return err
 	}
 	cmd.ExtraFiles = []*os.File{stdout, stderr, readyWriter}
@@ -73,7 +76,7 @@ func (c *client) startLogger(ctx context.Context, uri *url.URL, config Config) (
 	return fmt.Errorf("the logger %s did not report ready on descriptor 5: %w", uri.Path, err)
 }
 
-// stop expects the logger's input to be closed.
+// stop waits for the logger to exit, and signals it if it does not. Close its input first.
 func (l *logger) stop() {
 	for _, step := range []struct {
 		wait time.Duration

@@ -20,19 +20,20 @@ const (
 	floodPipeSize = 256 << 10
 	floodTime     = 5 * time.Second
 	usualPipeSize = 64 << 10
-	// maxBuffered is the most that a pipe holds, short of raising a sysctl.
+	// maxBuffered is the most that a pipe can hold, unless fs.pipe-max-size has been raised.
 	maxBuffered = 1 << 20
 )
 
 // output copies one stream of a process to the client.
 type output struct {
 	source      *os.File
-	destination *os.File // nil discards
+	destination *os.File // If it is nil, the output is discarded.
 	done        chan struct{}
 	// flooded counts the bytes spliced since the pipes last had their usual size.
 	flooded atomic.Int64
 
-	// moving is held while bytes are in neither file. It guards the rest.
+	// moving is held while bytes have left the source but not yet reached the destination. It also
+	// guards the fields below.
 	moving    sync.Mutex
 	buffer    []byte
 	canSplice bool
@@ -63,7 +64,7 @@ func (o *output) copy() {
 	}
 }
 
-// move passes on some of what the source holds, without waiting for more.
+// move passes some of the source's buffered bytes to the destination, without waiting for more.
 func (o *output) move(source int) (int, error) {
 	o.moving.Lock()
 	defer o.moving.Unlock()
@@ -85,8 +86,9 @@ func (o *output) move(source int) (int, error) {
 	return n, err
 }
 
-// splice moves a flood without copying it. A trickle is better copied: each piece that
-// is spliced takes a whole slot of the destination, however small it is.
+// splice moves bytes between the pipes without copying them. Use it only for large amounts,
+// because each spliced piece takes a whole page of the destination's capacity, however small the
+// piece is.
 func (o *output) splice(source, held int) (moved int) {
 	destination, err := o.destination.SyscallConn()
 	if err != nil {
@@ -133,7 +135,7 @@ func (o *output) ended() bool {
 	}
 }
 
-// caughtUp reports whether all that was written to a pipe has been passed on.
+// caughtUp reports whether everything in the source pipe has been passed to the destination.
 func (o *output) caughtUp() bool {
 	if !o.moving.TryLock() {
 		return false
@@ -142,7 +144,7 @@ func (o *output) caughtUp() bool {
 	return backlogOf(o.source) == 0
 }
 
-// backlogOf is 0 for a closed file.
+// backlogOf returns the number of unread bytes in a pipe, or 0 if the file is closed.
 func backlogOf(pipe *os.File) int {
 	var held int
 	_ = control(pipe, func(fd int) error {
@@ -162,7 +164,7 @@ func isPipe(file *os.File) bool {
 	return err == nil && info.Mode().Type() == fs.ModeNamedPipe
 }
 
-// finish makes copy end with what the source holds now.
+// finish tells copy to pass on the bytes that are in the source now, and then return.
 func (o *output) finish() {
 	_ = o.source.SetReadDeadline(time.Now())
 }
@@ -177,8 +179,8 @@ func (o *output) copyBuffered(source int) {
 	}
 }
 
-// write drops what the destination refuses. A full log disk should cost the
-// workload its output, not its life.
+// write drops the data if the destination returns an error. When the log's disk is full, the
+// workload should lose its output but keep running.
 func (o *output) write(data []byte) {
 	if o.destination == nil {
 		return

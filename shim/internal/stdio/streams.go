@@ -19,25 +19,25 @@ import (
 )
 
 const (
-	// eofGrace is how long Close waits for descendants of the process, which may
-	// hold its output open for ever. The stock shim waits as long.
+	// eofGrace is how long Close waits for the end of the output. The process's descendants may
+	// hold the output open for ever. The stock shim waits for the same time.
 	eofGrace = 10 * time.Second
-	// readerGrace is how long Close then waits for the client to make room.
+	// readerGrace is how long Close then waits for the client to read the remaining output.
 	readerGrace = 2 * time.Second
-	// settleGrace is how long an exit is held back for a client that does not read.
-	// One that does gets up to readerGrace.
+	// settleGrace is how long an exit is delayed for a client that has stopped reading. For a
+	// client that keeps reading, the limit is readerGrace.
 	settleGrace = 250 * time.Millisecond
 )
 
 // Config is what the client asked for.
 type Config struct {
-	// Stdin is a fifo. Stdout and Stderr are fifos, or Stdout is a file:// or
-	// binary:// URI that takes both. An empty one is /dev/null.
+	// Stdin is a fifo. Stdout and Stderr are fifos, or Stdout is a file:// or binary:// URI that
+	// receives both. An empty name stands for /dev/null.
 	Stdin, Stdout, Stderr string
 	Terminal              bool
 	// UID and GID own the pipes, so that the process can reopen /dev/stdout.
 	UID, GID uint32
-	// ID and Namespace are told to a logging program.
+	// ID and Namespace are passed to a logging program.
 	ID, Namespace string
 }
 
@@ -72,10 +72,10 @@ func Open(ctx context.Context, config Config) (*Streams, error) {
 	return s, nil
 }
 
-// Renew makes the streams fit for a second run of runc, by dropping what the
-// first has written. It must precede Start.
+// Renew prepares the streams for a second run of runc, and discards what the first run wrote. Call
+// it only before Start.
 func (s *Streams) Renew() error {
-	// A logger's pipes are the process's own, and have to last.
+	// The process writes directly to the logger's pipes, so those cannot be replaced.
 	if s.client.logger != nil && !s.config.Terminal {
 		return nil
 	}
@@ -97,22 +97,28 @@ func (s *Streams) openProcessSide() (err error) {
 }
 
 func (s *Streams) openPipes(config Config) (err error) {
-	if s.process.null, err = os.OpenFile(os.DevNull, os.O_RDWR, 0); err != nil {
+	s.process.null, err = os.OpenFile(os.DevNull, os.O_RDWR, 0)
+	if err != nil {
 		return err
 	}
 	if s.client.stdin != nil {
-		if s.process.stdin, s.input, err = os.Pipe(); err != nil {
+		s.process.stdin, s.input, err = os.Pipe()
+		if err != nil {
 			return err
 		}
 	}
-	if s.process.stdout, err = s.pipeTo(s.client.stdout); err != nil {
+	s.process.stdout, err = s.pipeTo(s.client.stdout)
+	if err != nil {
 		return err
 	}
 	if s.client.stderr == s.client.stdout {
 		// One pipe keeps the two streams in the order they were written.
 		s.process.stderr = s.process.stdout
-	} else if s.process.stderr, err = s.pipeTo(s.client.stderr); err != nil {
-		return err
+	} else {
+		s.process.stderr, err = s.pipeTo(s.client.stderr)
+		if err != nil {
+			return err
+		}
 	}
 	if config.UID == 0 && config.GID == 0 {
 		return nil
@@ -125,9 +131,9 @@ func (s *Streams) openPipes(config Config) (err error) {
 	return err
 }
 
-// pipeTo returns a pipe whose content ends up in destination.
+// pipeTo returns the write end of a pipe whose content is delivered to destination.
 func (s *Streams) pipeTo(destination *os.File) (*os.File, error) {
-	// A logger reads the process's own pipes, with no copying by us.
+	// The process writes directly to a logger's pipe, so there is nothing to copy.
 	if destination == nil || s.client.logger != nil {
 		return destination, nil
 	}
@@ -138,8 +144,8 @@ func (s *Streams) pipeTo(destination *os.File) (*os.File, error) {
 	return writer, err
 }
 
-// RuntimeIO returns what runc is to pass on to the process: pipes or a console
-// socket. The other is nil.
+// RuntimeIO returns either the pipes or the console socket that runc needs for the process. The
+// other result is nil.
 func (s *Streams) RuntimeIO() (runc.IO, runc.ConsoleSocket) {
 	if s.consoleSocket != nil {
 		return nil, s.consoleSocket
@@ -176,26 +182,27 @@ func (s *Streams) copyInput() {
 		return
 	}
 	_, _ = io.Copy(s.terminal.master, s.client.stdin)
-	// A terminal has no end of input but a hang-up. Clients count on it to end
-	// the shell of a user who has disconnected.
+	// On a terminal, the only way to signal the end of input is to hang up. Clients rely on that
+	// to end the shell of a user who has disconnected.
 	s.hangUp()
 }
 
-// hangUp closes the terminal, after copying what it holds.
+// hangUp copies the terminal's buffered output, and then closes the terminal.
 func (s *Streams) hangUp() {
 	s.outputs[0].finish()
 }
 
-// ProcessExited ends a terminal's output. A pipe's ends by itself.
+// ProcessExited ends a terminal's output. It does nothing for pipes, which end when their last
+// writer closes them.
 func (s *Streams) ProcessExited() {
 	if s.terminal != nil {
 		s.hangUp()
 	}
 }
 
-// Settle gives the client a moment to read what an exited process has written.
-// containerd's client closes its fifos as soon as it deletes the process, and
-// what they hold then is lost.
+// Settle waits briefly for the client to read what an exited process has written. containerd's
+// client closes its fifos as soon as it deletes the process, and loses any output that is still in
+// them.
 func (s *Streams) Settle() {
 	s.ProcessExited()
 	begun := time.Now()
@@ -211,7 +218,7 @@ func (s *Streams) Settle() {
 	}
 }
 
-// backlog counts the bytes that wait for the client in pipes.
+// backlog counts the bytes in pipes and fifos that the client has not read yet.
 func (s *Streams) backlog() (bytes int) {
 	for _, output := range s.outputs {
 		bytes += backlogOf(output.source)
@@ -224,7 +231,7 @@ func (s *Streams) backlog() (bytes int) {
 
 func (s *Streams) settled() bool {
 	for _, output := range s.outputs {
-		// A terminal cannot tell how much is on its way through it.
+		// A terminal does not report all the bytes that it buffers, so wait for its output to end.
 		if !output.ended() && (s.terminal != nil || !output.caughtUp()) {
 			return false
 		}
@@ -259,7 +266,8 @@ func (s *Streams) Close() {
 	if s.started {
 		s.drain()
 	}
-	// This comes first: it ends a write to the client, during which the source cannot close.
+	// Close the client's files first. That interrupts a blocked write to the client, which would
+	// keep the source from closing.
 	s.client.close()
 	s.closeProcessSide()
 }
@@ -300,17 +308,18 @@ func (s *Streams) awaitOutputs(limit time.Duration) bool {
 	return true
 }
 
-// processEnds is a runc.IO of which go-runc only uses Set.
+// processEnds holds the process's ends of the pipes. It implements only the Set method of runc.IO,
+// because go-runc calls no other.
 type processEnds struct {
 	runc.IO
 	stdin, stdout, stderr *os.File
-	null                  *os.File // stands in for those that are nil
+	null                  *os.File // /dev/null, used for any of the three that is nil
 }
 
 // Set gives runc the pipes.
 func (p *processEnds) Set(cmd *exec.Cmd) {
-	// Left unset, the outputs would be captured by go-runc, which would then wait
-	// for the container to close them.
+	// Always set the outputs. Otherwise go-runc would capture them, and wait for the container to
+	// close them.
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = cmp.Or(p.stdin, p.null), cmp.Or(p.stdout, p.null), cmp.Or(p.stderr, p.null)
 }
 

@@ -31,7 +31,7 @@ func open(t *testing.T, path string, mode int) *os.File {
 	return file
 }
 
-// spawn does what runc would.
+// spawn starts a script on the streams, as runc would.
 func spawn(t *testing.T, config Config, script string) (*Streams, *exec.Cmd) {
 	t.Helper()
 	streams, err := Open(t.Context(), config)
@@ -72,7 +72,8 @@ func TestInputNeedsNoWriterAndOutlivesOne(t *testing.T) {
 func TestCloseWaitsForOutputThatIsOnItsWay(t *testing.T) {
 	config := Config{Stdout: fifo(t)}
 	reader := open(t, config.Stdout, os.O_RDONLY)
-	// That is more than the fifo holds, so the rest is with us when the process ends.
+	// The output is more than the fifo holds, so the shim still has the rest when the process
+	// ends.
 	streams, cmd := spawn(t, config, "head -c 100000 /dev/zero")
 	require.NoError(t, cmd.Wait())
 	go streams.Close()

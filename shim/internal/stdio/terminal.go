@@ -16,8 +16,8 @@ type terminal struct {
 	slave *os.File
 }
 
-// receiveTerminal closes the socket. runc has sent the master by the time it
-// returns, so the timeout only guards against a runtime that never does.
+// receiveTerminal reads the terminal's master from the socket, and closes the socket. runc sends
+// the master before it exits, so the timeout only guards against a runtime that sends none.
 func receiveTerminal(socket *runc.Socket) (*terminal, error) {
 	defer socket.Close()
 	timeout := time.AfterFunc(clientTimeout, func() { _ = socket.Close() })
@@ -28,7 +28,7 @@ func receiveTerminal(socket *runc.Socket) (*terminal, error) {
 	}
 	defer console.Close()
 
-	// The console's own file is blocking, and so could not be interrupted.
+	// Make a non-blocking file, because a read of the console's own file could not be interrupted.
 	master, err := unix.FcntlInt(console.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return nil, err
@@ -38,8 +38,9 @@ func receiveTerminal(socket *runc.Socket) (*terminal, error) {
 		return nil, err
 	}
 	t := &terminal{master: os.NewFile(uintptr(master), "terminal")}
-	// Linux before 4.13 lacks the ioctl, and does without.
-	if slave, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(master), unix.TIOCGPTPEER, unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC); errno == 0 {
+	// Linux before 4.13 lacks this ioctl. The slave is then not kept open.
+	slave, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(master), unix.TIOCGPTPEER, unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC)
+	if errno == 0 {
 		t.slave = os.NewFile(slave, "terminal slave")
 	}
 	return t, nil

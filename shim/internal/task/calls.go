@@ -16,9 +16,9 @@ func (s *Service) Start(ctx context.Context, r *taskapi.StartRequest) (*taskapi.
 	if err != nil {
 		return nil, err
 	}
-	err = p.inTurn(ctx, func(turnCtx context.Context) error {
+	err = p.exclusively(ctx, func(graceCtx context.Context) error {
 		if p == c.init {
-			return c.startInit(turnCtx)
+			return c.startInit(graceCtx)
 		}
 		return c.startExec(ctx, p)
 	})
@@ -28,7 +28,7 @@ func (s *Service) Start(ctx context.Context, r *taskapi.StartRequest) (*taskapi.
 	return &taskapi.StartResponse{Pid: c.state(p).GetPid()}, nil
 }
 
-// State answers from memory.
+// State describes a process. It never runs runc.
 func (s *Service) State(_ context.Context, r *taskapi.StateRequest) (*taskapi.StateResponse, error) {
 	c, p, err := s.process(r.GetID(), r.GetExecID())
 	if err != nil {
@@ -122,13 +122,13 @@ func (s *Service) Checkpoint(ctx context.Context, r *taskapi.CheckpointTaskReque
 	return s.change(ctx, r.GetID(), func(c *container, ctx context.Context) error { return c.checkpoint(ctx, r) })
 }
 
-// change runs op in the turn of the container's init.
+// change runs op on a live container, when no other call is changing that container's init.
 func (s *Service) change(ctx context.Context, id string, op func(*container, context.Context) error) (*emptypb.Empty, error) {
 	c, err := s.live(id)
 	if err != nil {
 		return nil, err
 	}
-	return empty(c.init.inTurn(ctx, func(ctx context.Context) error { return op(c, ctx) }))
+	return empty(c.init.exclusively(ctx, func(ctx context.Context) error { return op(c, ctx) }))
 }
 
 // Pids lists a container's processes.
@@ -154,7 +154,7 @@ func (s *Service) Stats(_ context.Context, r *taskapi.StatsRequest) (*taskapi.St
 	group := c.cgroup
 	c.mu.Unlock()
 	if group == nil {
-		return nil, fmt.Errorf("the cgroup of container %s: %w", c.id, errdefs.ErrNotFound)
+		return nil, fmt.Errorf("cannot find the cgroup of container %s: %w", c.id, errdefs.ErrNotFound)
 	}
 	metrics, err := group.Stats()
 	if err != nil {

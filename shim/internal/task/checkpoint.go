@@ -26,8 +26,8 @@ func (c *container) checkpoint(ctx context.Context, r *taskapi.CheckpointTaskReq
 	}
 	var options runcoptions.CheckpointOptions
 	if packed := r.GetOptions(); len(packed.GetValue()) > 0 {
-		// containerd 1.x clients send the second type, whose fields are the same up
-		// to cgroups_mode. Its 8 and 9 are the other way round.
+		// containerd 1.x clients send the legacy type. Its fields are the same up to cgroups_mode,
+		// but fields 8 and 9, the image path and the work path, are swapped.
 		kind := path.Base(packed.GetTypeUrl())
 		legacy := kind == "containerd.linux.runc.CheckpointOptions"
 		if (kind != string(proto.MessageName(&options)) && !legacy) || proto.Unmarshal(packed.GetValue(), &options) != nil {
@@ -38,7 +38,7 @@ func (c *container) checkpoint(ctx context.Context, r *taskapi.CheckpointTaskReq
 		}
 	}
 
-	// containerd 1.x does not pass the client's choice on in the request.
+	// Prefer the path in the options, because containerd 1.x does not copy it into the request.
 	imageDir := cmp.Or(options.GetImagePath(), r.GetPath())
 	workDir := options.GetWorkPath()
 	if workDir == "" {

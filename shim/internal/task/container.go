@@ -34,7 +34,7 @@ type container struct {
 	id, bundle  string
 	init        *process
 	abortCreate context.CancelFunc
-	created     chan struct{} // closed when Create has ended, either way
+	created     chan struct{} // closed when Create has succeeded or failed
 
 	// These are set by create, and fixed once the container is live.
 	options          options.Options
@@ -44,12 +44,11 @@ type container struct {
 	ownsPIDNamespace bool
 	restoreFrom      *runc.CheckpointOpts // if Start is to restore a checkpoint
 
-	// starting counts Start calls under way, and running counts execs that have
-	// started and whose exit is not yet published. Init's exit waits for both.
-	// Starts are only admitted while initAlive lasts, so neither can rise during
-	// that wait.
+	// starting counts the Start calls in progress. running counts the execs that have started and
+	// whose exit is not yet published. Init's exit waits for both to reach zero. No Start is
+	// admitted once initAlive is done, so neither count can rise while it is waited for.
 	starting, running sync.WaitGroup
-	// initAlive ends, under mu, when init is reaped.
+	// initAlive is cancelled, with mu held, when init is reaped.
 	initAlive  context.Context
 	initReaped context.CancelFunc
 
@@ -60,7 +59,7 @@ type container struct {
 	mu        sync.Mutex
 	phase     phase
 	execs     map[string]*process
-	execCount int // of all time, to name files
+	execCount int // counts every exec ever launched, to give its files a unique name
 	cgroup    *cgroup.Group
 	oom       *cgroup.OOMWatch
 }
@@ -138,7 +137,7 @@ func (c *container) state(p *process) *taskapi.StateResponse {
 	}
 }
 
-// startInit must run in init's turn.
+// startInit must be called inside c.init.exclusively.
 func (c *container) startInit(ctx context.Context) error {
 	if err := c.admitStart(c.init); err != nil {
 		return err
@@ -194,15 +193,15 @@ func (c *container) watchCgroup() {
 	c.cgroup, c.oom = group, oom
 }
 
-// watchInit makes init's exit the container's last. Clients take it for the end
-// of the container, and drop what comes later.
+// watchInit waits for init to exit, and announces that after all other exits and OOM kills.
+// Clients treat init's exit as the end of the container, and ignore later events.
 func (c *container) watchInit(exited <-chan runc.Exit) {
 	exit := exitOf(<-exited)
 	c.mu.Lock()
 	c.initReaped()
 	oom := c.oom
 	c.mu.Unlock()
-	// systemd removes an empty cgroup at once, so this cannot wait.
+	// Check for an OOM kill now, because systemd removes a cgroup as soon as it is empty.
 	oom.Flush()
 
 	c.starting.Wait()
@@ -216,14 +215,16 @@ func (c *container) watchInit(exited <-chan runc.Exit) {
 	c.announceExit(c.init, exit)
 }
 
-// killSurvivors does what the end of a PID namespace would.
+// killSurvivors kills the processes that outlived init. The kernel does that only for a container
+// that has its own PID namespace.
 func (c *container) killSurvivors() {
 	ctx, cancel := context.WithTimeout(context.Background(), runtimeGrace)
 	defer cancel()
-	if err := c.runtime.Kill(ctx, c.id, int(unix.SIGKILL), &runc.KillOpts{All: true}); err != nil && !isGone(err) {
+	err := c.runtime.Kill(ctx, c.id, int(unix.SIGKILL), &runc.KillOpts{All: true})
+	if err != nil && !isGone(err) {
 		c.log().WithError(err).Warn("cannot kill the processes that outlived init")
 	}
-	// Init's exit waits for the execs, and must not depend on runc's success.
+	// Kill the execs directly too. Init's exit waits for them, and must not hang if runc failed.
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, p := range c.execs {
@@ -257,8 +258,8 @@ func (c *container) announceExit(p *process, exit bundle.Exit) {
 	p.markStopped(exit)
 }
 
-// saveRecord only logs a failure: the record matters only if the daemon dies,
-// and a full disk must not keep a container from ending.
+// saveRecord writes the task's record. It only logs a failure, because the record matters only if
+// the daemon dies, and a full disk must not prevent a container from ending.
 func (c *container) saveRecord(record bundle.Record) {
 	record.Runtime = c.runtimeConfig
 	if err := record.Write(c.bundle); err != nil && !bundle.IsGone(c.bundle) {

@@ -23,7 +23,7 @@ var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound
 
 func (c *container) kill(ctx context.Context, p *process, signal int, all bool) error {
 	err := c.signal(ctx, p, signal, all)
-	// As with runc, all of a container's processes may be none.
+	// As in runc, signalling all processes succeeds even if the container has none left.
 	if errors.Is(err, errFinished) && all && p == c.init && c.phaseNow() == live {
 		return nil
 	}
@@ -40,7 +40,8 @@ func (c *container) signal(ctx context.Context, p *process, signal int, all bool
 	case p.pid == 0:
 		err = fmt.Errorf("process %s has not started: %w", p.id, errdefs.ErrFailedPrecondition)
 	case direct:
-		if err = p.handle.Signal(unix.Signal(signal)); errors.Is(err, os.ErrProcessDone) {
+		err = p.handle.Signal(unix.Signal(signal))
+		if errors.Is(err, os.ErrProcessDone) {
 			err = errFinished
 		}
 	}
@@ -49,7 +50,8 @@ func (c *container) signal(ctx context.Context, p *process, signal int, all bool
 		return err
 	}
 
-	switch err := c.runtime.Kill(ctx, c.id, signal, &runc.KillOpts{All: all}); {
+	err = c.runtime.Kill(ctx, c.id, signal, &runc.KillOpts{All: all})
+	switch {
 	case err == nil:
 		return nil
 	case isGone(err):
@@ -59,9 +61,10 @@ func (c *container) signal(ctx context.Context, p *process, signal int, all bool
 	}
 }
 
-// signalsInitDirectly reports whether the runtime would do no more than signal the
-// pid. It does more for a paused container, which it thaws for SIGKILL, and for all
-// processes. Under a sandboxing runtime the pid is not the workload's. mu must be held.
+// signalsInitDirectly reports whether the shim can signal init itself, because runc would do
+// nothing more. runc does more when it signals all processes, and when it thaws a paused container
+// for SIGKILL. Any other runtime is always called, because in a sandboxing runtime the pid is not
+// the workload's. mu must be held.
 func (c *container) signalsInitDirectly(signal int, all bool) bool {
 	reachesAll := signal == int(unix.SIGKILL) && c.ownsPIDNamespace
 	return c.init.status == tasktypes.Status_RUNNING && !c.pausing.Load() &&
@@ -92,7 +95,7 @@ func (c *container) resume(ctx context.Context) error {
 	return nil
 }
 
-// moveTo does nothing if init has exited while runc ran.
+// moveTo sets init's status and publishes the event, unless init exited while runc was running.
 func (c *container) moveTo(status tasktypes.Status, topic string, event proto.Message) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -105,7 +108,7 @@ func (c *container) moveTo(status tasktypes.Status, topic string, event proto.Me
 func (c *container) update(ctx context.Context, r *taskapi.UpdateTaskRequest) error {
 	var resources specs.LinuxResources
 	if err := json.Unmarshal(r.GetResources().GetValue(), &resources); err != nil {
-		return fmt.Errorf("the resources (%w): %w", err, errdefs.ErrInvalidArgument)
+		return fmt.Errorf("cannot decode the resources (%w): %w", err, errdefs.ErrInvalidArgument)
 	}
 	if err := c.require(c.init, "update", tasktypes.Status_CREATED, tasktypes.Status_RUNNING, tasktypes.Status_PAUSED); err != nil {
 		return err
@@ -116,9 +119,9 @@ func (c *container) update(ctx context.Context, r *taskapi.UpdateTaskRequest) er
 	return nil
 }
 
-// listProcesses keeps listing an init that has exited, like a zombie, until it
-// is deleted. A restarting containerd deletes every task without processes, and
-// the exit status of one that ended while it was away would be lost.
+// listProcesses lists the container's processes. An init that has exited stays in the list, like a
+// zombie, until it is deleted. When containerd restarts, it deletes every task that has no
+// processes, and would lose the exit status of a task that ended while it was down.
 func (c *container) listProcesses(ctx context.Context) ([]*tasktypes.ProcessInfo, error) {
 	state := c.state(c.init)
 	if state.GetPid() == 0 {
@@ -127,7 +130,8 @@ func (c *container) listProcesses(ctx context.Context) ([]*tasktypes.ProcessInfo
 	var pids []int
 	if state.GetStatus() != tasktypes.Status_STOPPED {
 		var err error
-		if pids, err = c.runtime.Ps(ctx, c.id); err != nil && !isGone(err) {
+		pids, err = c.runtime.Ps(ctx, c.id)
+		if err != nil && !isGone(err) {
 			return nil, runtimeError("ps", err)
 		}
 	}
@@ -149,7 +153,8 @@ func (c *container) listProcesses(ctx context.Context) ([]*tasktypes.ProcessInfo
 		processes[i] = &tasktypes.ProcessInfo{Pid: uint32(pid)}
 		if id, ok := execIDs[pid]; ok {
 			var err error
-			if processes[i].Info, err = typeurl.MarshalAnyToProto(&runcoptions.ProcessDetails{ExecID: id}); err != nil {
+			processes[i].Info, err = typeurl.MarshalAnyToProto(&runcoptions.ProcessDetails{ExecID: id})
+			if err != nil {
 				return nil, err
 			}
 		}

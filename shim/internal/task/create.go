@@ -12,6 +12,7 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/containerd/go-runc"
 
+	"nvshim/internal/problem"
 	"nvshim/shim/internal/bundle"
 	"nvshim/shim/internal/options"
 )
@@ -20,15 +21,16 @@ func (c *container) create(ctx context.Context, r *taskapi.CreateTaskRequest) er
 	if err := c.configure(ctx, r); err != nil {
 		return err
 	}
-	// From here on there is something to clean up, and `delete` must know how.
+	// The next steps leave things to clean up, so first write the record that `delete` needs.
 	if err := (bundle.Record{Runtime: c.runtimeConfig}).Write(c.bundle); err != nil {
-		return fmt.Errorf("cannot record the task (%w): make room in containerd's state directory", err)
+		return problem.Causef("cannot record the task (%w)", err).Remedyf("make room in containerd's state directory")
 	}
 	exited, err := c.build(ctx, r)
-	// It holds on to the whole spec.
+	// Drop the callback, so that the parsed spec it refers to can be garbage-collected.
 	c.edited.Revise = nil
 	if err == nil {
-		// Nobody would learn of a container whose Create was given up.
+		// If the caller has given up, undo the work, because nobody would know that the container
+		// exists.
 		err = ctx.Err()
 	}
 	if err != nil {
@@ -54,9 +56,10 @@ func (c *container) create(ctx context.Context, r *taskapi.CreateTaskRequest) er
 	return nil
 }
 
-// configure does all that can fail without leaving anything to undo.
+// configure does the steps of Create that leave nothing to undo if they fail.
 func (c *container) configure(ctx context.Context, r *taskapi.CreateTaskRequest) (err error) {
-	if c.options, err = options.Decode(r.GetOptions()); err != nil {
+	c.options, err = options.Decode(r.GetOptions())
+	if err != nil {
 		return err
 	}
 	c.edited, err = c.config.EditBundle(ctx, c.bundle)
@@ -78,20 +81,23 @@ func (c *container) configure(ctx context.Context, r *taskapi.CreateTaskRequest)
 		return err
 	}
 	c.ownsPIDNamespace = spec.OwnsPIDNamespace()
-	// Docker, and CRI with an options table, send no owner.
+	// The pipes belong to the container's root user unless the options name an owner. Docker names
+	// none, and neither does CRI when the handler has an options table.
 	uid, gid := spec.RootOnHost()
 	c.init.stdio.UID, c.init.stdio.GID = cmp.Or(c.options.IoUID, uid), cmp.Or(c.options.IoGID, gid)
 
 	c.runtimeConfig = bundle.NewRuntime(c.options.BinaryName, c.options.Root, c.config.Namespace)
-	if c.runtimeConfig.SystemdCgroup, err = c.usesSystemd(spec); err != nil {
+	c.runtimeConfig.SystemdCgroup, err = c.usesSystemd(spec)
+	if err != nil {
 		return err
 	}
 	c.runtime = c.config.NewRuntime(c.runtimeConfig, c.bundle)
 	return nil
 }
 
-// usesSystemd goes by the cgroup path, because most clients cannot send the
-// option to a runtime other than containerd's own.
+// usesSystemd reports whether runc must use systemd's cgroup driver. The form of the cgroup path
+// decides, because most clients can send the SystemdCgroup option only to containerd's own
+// runtime.
 func (c *container) usesSystemd(spec bundle.Spec) (bool, error) {
 	path, fromPath, stated := spec.Linux.CgroupsPath, spec.HasSystemdCgroup(), c.options.SystemdCgroup
 	switch {
@@ -103,12 +109,13 @@ func (c *container) usesSystemd(spec bundle.Spec) (bool, error) {
 	case path == "":
 		return true, nil
 	default:
-		return false, fmt.Errorf("SystemdCgroup is set, but the cgroup path %q is not slice:prefix:name: remove the option, or switch the client (kubelet's cgroupDriver) to systemd", path)
+		return false, problem.Causef("SystemdCgroup is set, but the cgroup path %q is not slice:prefix:name", path).
+			Remedyf("remove the option, or switch the client (kubelet's cgroupDriver) to systemd")
 	}
 }
 
-// build mounts the root and has runc create the container. The channel is nil
-// unless a process was made.
+// build mounts the root and has runc create the container. The channel delivers init's exit. It is
+// nil if no process was created.
 func (c *container) build(ctx context.Context, r *taskapi.CreateTaskRequest) (<-chan runc.Exit, error) {
 	// Docker and `ctr run --rootfs` send no mounts: the spec names their root.
 	if len(r.GetRootfs()) > 0 {
@@ -137,7 +144,7 @@ func (c *container) build(ctx context.Context, r *taskapi.CreateTaskRequest) (<-
 }
 
 func (c *container) runCreate(ctx context.Context, l launchOptions) error {
-	ctx, cancel := outlast(ctx, runtimeGrace)
+	ctx, cancel := withGrace(ctx, runtimeGrace)
 	defer cancel()
 	return c.runtime.Create(ctx, c.id, c.bundle, &runc.CreateOpts{
 		IO:            l.io,
@@ -148,7 +155,8 @@ func (c *container) runCreate(ctx context.Context, l launchOptions) error {
 	})
 }
 
-// undoCreate publishes nothing, since nothing was announced.
+// undoCreate cleans up after a failed Create. It publishes no event, because the container was
+// never announced.
 func (c *container) undoCreate(ctx context.Context, exited <-chan runc.Exit) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), runtimeGrace)
 	defer cancel()

@@ -18,8 +18,8 @@ func (c *container) deletable(p *process) error {
 	return c.require(p, "delete", tasktypes.Status_CREATED, tasktypes.Status_STOPPED)
 }
 
-// delete must run in init's turn. After a failure it can be called again, and
-// after a success it does nothing.
+// delete must be called inside c.init.exclusively. It can be called again after a failure, and does
+// nothing after a success.
 func (c *container) delete(ctx context.Context) error {
 	if c.phaseNow() == deleted {
 		return nil
@@ -30,7 +30,8 @@ func (c *container) delete(ctx context.Context) error {
 	if err := c.removeFromRuntime(ctx); err != nil {
 		return err
 	}
-	// runc has just killed an init that was never started.
+	// If init was never started, runc has just killed it. If it was never even launched, no exit
+	// will arrive, so stop waiting for one.
 	c.mu.Lock()
 	c.init.abandon()
 	c.mu.Unlock()
@@ -44,7 +45,7 @@ func (c *container) delete(ctx context.Context) error {
 	if err := bundle.UnmountRootfs(c.bundle); err != nil {
 		return err
 	}
-	exit := c.init.exit // fixed since stopped was closed
+	exit := c.init.exit // This no longer changes once stopped is closed.
 	c.saveRecord(bundle.Record{Exit: &exit, Deleted: true})
 
 	c.mu.Lock()
@@ -62,9 +63,11 @@ func (c *container) delete(ctx context.Context) error {
 // removeFromRuntime succeeds if runc does not know the container, as after a
 // failed create or a checkpoint that ended it.
 func (c *container) removeFromRuntime(ctx context.Context) error {
-	// The client is made anew because the bundle may have gone since Create.
+	// Make a new client, because the bundle that holds runc's log may have been removed since
+	// Create.
 	runtime := c.config.NewRuntime(c.runtimeConfig, c.bundle)
-	// With force, runc waits 100 ms for even a dead container to die.
+	// Try without --force first, because with it runc waits 100 ms even for a container that is
+	// dead.
 	if c.state(c.init).GetStatus() == tasktypes.Status_STOPPED {
 		err := runtime.Delete(ctx, c.id, nil)
 		if err == nil {
@@ -74,14 +77,15 @@ func (c *container) removeFromRuntime(ctx context.Context) error {
 			c.log().WithError(err).Warn("the OCI runtime failed to delete the container, and will be forced to")
 		}
 	}
-	if err := runtime.Delete(ctx, c.id, &runc.DeleteOpts{Force: true}); err != nil && !isGone(err) {
+	err := runtime.Delete(ctx, c.id, &runc.DeleteOpts{Force: true})
+	if err != nil && !isGone(err) {
 		return runtimeError("delete", err)
 	}
 	return nil
 }
 
-// releaseProcesses also deletes the execs that the client left behind. They go
-// side by side, since each may wait for a reader that has gone.
+// releaseProcesses closes init's streams, and deletes the execs that the client left behind. It
+// handles them concurrently, because each may have to wait for a reader that has gone.
 func (c *container) releaseProcesses(ctx context.Context) {
 	c.mu.Lock()
 	execs := slices.Collect(maps.Values(c.execs))
@@ -90,7 +94,7 @@ func (c *container) releaseProcesses(ctx context.Context) {
 	var released sync.WaitGroup
 	for _, p := range execs {
 		released.Go(func() {
-			if err := p.inTurn(ctx, func(context.Context) error { return c.deleteExec(p) }); err != nil {
+			if err := p.exclusively(ctx, func(context.Context) error { return c.deleteExec(p) }); err != nil {
 				c.log().WithError(err).Warnf("cannot delete process %s", p.id)
 			}
 		})

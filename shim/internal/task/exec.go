@@ -24,7 +24,7 @@ func (c *container) addExec(r *taskapi.ExecProcessRequest) error {
 	config.ID = r.GetExecID()
 	p := newProcess(r.GetExecID(), config)
 	if err := json.Unmarshal(r.GetSpec().GetValue(), &p.spec); err != nil {
-		return fmt.Errorf("the spec of process %s (%w): %w", p.id, err, errdefs.ErrInvalidArgument)
+		return fmt.Errorf("cannot decode the spec of process %s (%w): %w", p.id, err, errdefs.ErrInvalidArgument)
 	}
 	p.spec.Terminal = r.GetTerminal()
 	for _, group := range c.edited.ExecGroups {
@@ -46,7 +46,8 @@ func (c *container) addExec(r *taskapi.ExecProcessRequest) error {
 	return nil
 }
 
-// startExec must run in p's turn. callCtx is the caller's own.
+// startExec must be called inside p.exclusively. callCtx is the context of the Start call itself,
+// without the grace that exclusively adds.
 func (c *container) startExec(callCtx context.Context, p *process) error {
 	if err := c.admitStart(p); err != nil {
 		return err
@@ -55,14 +56,14 @@ func (c *container) startExec(callCtx context.Context, p *process) error {
 	wanted, giveUp := context.WithCancel(callCtx)
 	defer giveUp()
 	defer context.AfterFunc(c.initAlive, giveUp)()
-	ctx, cancel := outlast(wanted, execGrace)
+	ctx, cancel := withGrace(wanted, execGrace)
 	defer cancel()
 	if err := c.launchExec(ctx, p); err != nil || callCtx.Err() == nil {
 		return err
 	}
 
-	// The caller takes the start for failed. It knows no pid to kill, and goes on to
-	// Delete, which has to find the process stopped.
+	// The process is running, but the caller has given up and assumes that the start failed. It
+	// knows no pid to kill, and calls Delete next, which needs the process to have stopped.
 	_ = c.kill(ctx, p, int(unix.SIGKILL), false)
 	select {
 	case <-p.stopped:
@@ -72,7 +73,8 @@ func (c *container) startExec(callCtx context.Context, p *process) error {
 }
 
 func (c *container) launchExec(ctx context.Context, p *process) error {
-	// The files are numbered because the id is the client's, and could be a path.
+	// The files are named by a number, because the client chooses the exec's id, which could be a
+	// path.
 	c.mu.Lock()
 	c.execCount++
 	stem := filepath.Join(c.bundle, "exec-"+strconv.Itoa(c.execCount))
@@ -82,7 +84,9 @@ func (c *container) launchExec(ctx context.Context, p *process) error {
 	defer os.Remove(files.logFile)
 
 	exited, err := c.launch(ctx, p, files, func(l launchOptions) error {
-		return c.runtime.Exec(ctx, c.id, p.spec, &runc.ExecOpts{IO: l.io, ConsoleSocket: l.console, PidFile: l.pidFile, LogFile: l.logFile, Detach: true})
+		return c.runtime.Exec(ctx, c.id, p.spec, &runc.ExecOpts{
+			IO: l.io, ConsoleSocket: l.console, PidFile: l.pidFile, LogFile: l.logFile, Detach: true,
+		})
 	})
 
 	c.mu.Lock()
@@ -102,7 +106,7 @@ func (c *container) launchExec(ctx context.Context, p *process) error {
 	return nil
 }
 
-// deleteExec must run in p's turn.
+// deleteExec must be called inside p.exclusively.
 func (c *container) deleteExec(p *process) error {
 	if err := c.deletable(p); err != nil {
 		return err

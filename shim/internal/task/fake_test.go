@@ -42,8 +42,8 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-// rig is a service on a scripted runtime. It lives in a synctest bubble, so
-// synctest.Wait shows the state in which a race has come to rest.
+// rig is a service with a scripted runtime. It runs in a synctest bubble, so synctest.Wait returns
+// once every goroutine of a race is blocked.
 type rig struct {
 	*testing.T
 	*require.Assertions
@@ -89,7 +89,7 @@ func withRig(t *testing.T, test func(*rig)) {
 			},
 		})
 		test(r)
-		// A bubble must end empty.
+		// No goroutine may be left when a synctest bubble ends.
 		r.exit(execPid, 0)
 		r.exit(r.initPid, 0)
 		time.Sleep(2 * runtimeGrace)
@@ -158,8 +158,8 @@ func (r *rig) exitDuring(verb string, pid, status int) {
 	})
 }
 
-// hold starts call, and returns while runc is running for it. release lets runc
-// end, and returns what call did.
+// hold starts call, and returns while runc is running for it. release lets runc finish, and
+// returns the error of call.
 func (r *rig) hold(verb string, call func() error) (release func() error) {
 	gate, result := make(chan struct{}), make(chan error, 1)
 	r.on(verb, func(ctx context.Context) error {

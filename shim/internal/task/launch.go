@@ -2,18 +2,18 @@ package task
 
 import (
 	"context"
-	"fmt"
 	"os"
 	"path/filepath"
 
 	"github.com/containerd/go-runc"
 	"golang.org/x/sys/unix"
 
+	"nvshim/internal/problem"
 	"nvshim/shim/internal/bundle"
 	"nvshim/shim/internal/stdio"
 )
 
-// launchFiles are where the runc command that makes a process reports.
+// launchFiles names a runc command that creates a process, and the files that it writes.
 type launchFiles struct {
 	verb             string
 	pidFile, logFile string
@@ -30,8 +30,8 @@ type launchOptions struct {
 	console runc.ConsoleSocket
 }
 
-// launch has run make the process p: runc create, exec or restore. When runc
-// exits, the process becomes our child. The channel yields its exit.
+// launch creates the process p by calling run, which runs runc create, exec or restore. When runc
+// exits, the process becomes the daemon's child. The channel delivers the process's exit.
 func (c *container) launch(ctx context.Context, p *process, files launchFiles, run func(launchOptions) error) (<-chan runc.Exit, error) {
 	c.config.AnticipateMove(p != c.init)
 	streams, err := stdio.Open(ctx, p.stdio)
@@ -50,7 +50,8 @@ func (c *container) launch(ctx context.Context, p *process, files launchFiles, r
 	pid, err := runc.ReadPidFile(files.pidFile)
 	if err != nil || pid <= 0 {
 		streams.Close()
-		return nil, fmt.Errorf("OCI runtime %s left no valid pid in %s: check that BinaryName is an OCI runtime", files.verb, files.pidFile)
+		return nil, problem.Causef("OCI runtime %s left no valid pid in %s", files.verb, files.pidFile).
+			Remedyf("check that BinaryName is an OCI runtime")
 	}
 	exited := launch.Claim(pid)
 	if err := streams.Start(); err != nil {
@@ -71,7 +72,7 @@ func (c *container) launch(ctx context.Context, p *process, files launchFiles, r
 	return exited, nil
 }
 
-// closeStreams may block until the client has taken the process's last output.
+// closeStreams may block until the client has read the process's last output.
 func (c *container) closeStreams(p *process) {
 	c.mu.Lock()
 	streams := p.streams

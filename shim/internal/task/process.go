@@ -17,39 +17,40 @@ import (
 )
 
 const (
-	// runtimeGrace is how long runc may go on after its caller has given up.
-	// Killing it can strand a cgroup or a half-made container, so that is the
-	// last resort.
+	// runtimeGrace is how long runc may keep running after its caller has given up. Killing runc
+	// is the last resort, because that can leave a cgroup or a half-created container behind.
 	runtimeGrace = 30 * time.Second
 
-	// execGrace is the same for runc exec, which strands nothing, and which init's
-	// exit has to wait for.
+	// execGrace replaces runtimeGrace for runc exec. It is short because killing that command
+	// leaves nothing behind, and because init's exit has to wait for it.
 	execGrace = time.Second
 
-	// neverRan is what Wait says of an abandoned process, which must not pass for a
-	// success. containerd uses it for "unknown".
+	// neverRan is the exit status that Wait reports for an abandoned process, which must not look
+	// like a success. containerd uses this value for "unknown".
 	neverRan = 255
 )
 
 // process is a container's init or one of its execs.
 type process struct {
-	id    string // the container's, for init
+	id    string // the exec's id, or the container's id for init
 	stdio stdio.Config
-	spec  specs.Process // of an exec
+	spec  specs.Process // set only for an exec
 
-	turn    chan struct{} // holds a token during inTurn
-	stopped chan struct{} // closed when it has stopped or is abandoned
+	busy    chan struct{} // a semaphore that exclusively holds
+	stopped chan struct{} // closed when the process has stopped or is abandoned
 
-	// The container's mu guards the rest.
+	// The container's mu guards the fields below.
 	status tasktypes.Status
 	pid    int
 	exit   bundle.Exit
-	// handle signals the process, from when it has a pid until it has stopped. It is a
-	// pidfd where the kernel has them, and so cannot hit a later bearer of the pid.
+	// handle is for signalling the process. It is set from the launch until the process has
+	// stopped. If the kernel supports pidfds, handle uses one, so a signal cannot reach another
+	// process that has reused the pid.
 	handle      *os.Process
 	streams     *stdio.Streams // set from the launch until Delete
 	stdinClosed bool
-	// abandoned means that it will never start. It stays CREATED, as clients expect.
+	// abandoned means that the process will never start. Its status stays CREATED, as clients
+	// expect.
 	abandoned bool
 }
 
@@ -57,26 +58,26 @@ func newProcess(id string, config stdio.Config) *process {
 	return &process{
 		id:      id,
 		stdio:   config,
-		turn:    make(chan struct{}, 1),
+		busy:    make(chan struct{}, 1),
 		stopped: make(chan struct{}),
 		status:  tasktypes.Status_CREATED,
 	}
 }
 
-// inTurn runs op when no other op on the process is running. If ctx ends while
-// op runs, inTurn returns and op goes on.
-func (p *process) inTurn(ctx context.Context, op func(context.Context) error) error {
+// exclusively waits until no other op is running on the process, and then runs op. If ctx is done
+// while op runs, exclusively returns at once, and op gets runtimeGrace to finish.
+func (p *process) exclusively(ctx context.Context, op func(context.Context) error) error {
 	select {
-	case p.turn <- struct{}{}:
+	case p.busy <- struct{}{}:
 	case <-ctx.Done():
 		return ctx.Err()
 	}
 	result := make(chan error, 1)
 	go func() {
-		ctx, cancel := outlast(ctx, runtimeGrace)
+		ctx, cancel := withGrace(ctx, runtimeGrace)
 		defer cancel()
 		err := op(ctx)
-		<-p.turn
+		<-p.busy
 		result <- err
 	}()
 	select {
@@ -87,8 +88,8 @@ func (p *process) inTurn(ctx context.Context, op func(context.Context) error) er
 	}
 }
 
-// outlast returns a context that ends the given time after parent.
-func outlast(parent context.Context, grace time.Duration) (context.Context, context.CancelFunc) {
+// withGrace returns a context that is cancelled when grace has passed since parent was done.
+func withGrace(parent context.Context, grace time.Duration) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancel(context.WithoutCancel(parent))
 	stop := context.AfterFunc(parent, func() { time.AfterFunc(grace, cancel) })
 	return ctx, func() {
@@ -106,7 +107,7 @@ func (p *process) require(action string, allowed ...tasktypes.Status) error {
 	return fmt.Errorf("cannot %s %s in a %s state: %w", action, p.id, strings.ToLower(p.status.String()), errdefs.ErrFailedPrecondition)
 }
 
-// markStopped is for a process that was launched. The container's mu must be held.
+// markStopped records the exit of a launched process. The container's mu must be held.
 func (p *process) markStopped(exit bundle.Exit) {
 	p.status, p.exit = tasktypes.Status_STOPPED, exit
 	if p.handle != nil {
@@ -119,8 +120,8 @@ func (p *process) markStopped(exit bundle.Exit) {
 	close(p.stopped)
 }
 
-// abandon releases those who wait for a process that will never start. The
-// container's mu must be held.
+// abandon marks a process as one that will never start, and wakes the callers that wait for it. It
+// does nothing if the process was launched. The container's mu must be held.
 func (p *process) abandon() {
 	if p.pid == 0 && !p.abandoned {
 		p.abandoned = true

@@ -148,8 +148,8 @@ func TestASlowRuncBlocksNoReadAndNoKill(t *testing.T) {
 	}
 }
 
-// No change of a plain file wakes the OOM watch. That stands for a watch which the
-// scheduler has not run yet, so only the handling of the exit can find the OOM kill.
+// Changing a plain file does not wake the OOM watch. That simulates a watch that the scheduler has
+// not run yet, so only the handling of the exit can find the OOM kill.
 func TestAnOOMEventPrecedesTheExitThatItCauses(t *testing.T) {
 	for _, c := range []struct {
 		name   string

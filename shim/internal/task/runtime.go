@@ -31,8 +31,8 @@ type Runtime interface {
 	Restore(ctx context.Context, id, bundle string, opts *runc.RestoreOpts) (int, error)
 }
 
-// runtimeError words failures as the stock shim does, since Docker and people's
-// alerts match on "OCI runtime <verb> failed".
+// runtimeError formats a failure as the stock shim does, because Docker and operators' alerts
+// match on "OCI runtime <verb> failed".
 func runtimeError(verb string, err error) error {
 	message := strings.TrimSpace(err.Error())
 	if isMissing(err) {
@@ -48,8 +48,8 @@ func isMissing(err error) bool {
 		strings.HasPrefix(err.Error(), "exec: ") || strings.HasPrefix(err.Error(), "fork/exec ")
 }
 
-// withLoggedCause replaces "exit status 1" by the last error in runc's log. For
-// commands that make a process, runc's stderr is that process's.
+// withLoggedCause replaces "exit status 1" with the last error in runc's log. A command that
+// creates a process shares its stderr with that process, so the error cannot be read from there.
 func withLoggedCause(err error, logFile string) error {
 	content, _ := os.ReadFile(logFile)
 	for _, line := range slices.Backward(bytes.Split(content, []byte("\n"))) {
@@ -61,8 +61,8 @@ func withLoggedCause(err error, logFile string) error {
 	return err
 }
 
-// isGone reports whether the runtime failed because the container or its process
-// no longer exists. Only the text tells, and it differs between runc and crun.
+// isGone reports whether the runtime failed because the container or its process no longer exists.
+// Only the error's text shows that, and runc and crun word it differently.
 func isGone(err error) bool {
 	text := strings.ToLower(err.Error())
 	return !isMissing(err) && slices.ContainsFunc(

@@ -2,13 +2,13 @@
 //
 // Three rules keep it free of races:
 //
-//   - No lock is held while runc runs. Calls that change a process take turns
-//     (process.inTurn); calls that read, and Kill, never wait for them.
-//   - A runc command that has begun gets time to end, even if the caller has gone,
-//     so that what the service believes is what runc did.
-//   - An event is queued under the same lock as the change that it announces, and
-//     an exit is only handled after the start was announced. Init's exit waits for
-//     all others (container.watchInit).
+//   - No mutex is held while runc runs. Calls that change a process run one at a time
+//     (process.exclusively). Kill, and calls that only read, never wait for them.
+//   - A runc command that has started gets time to finish, even if its caller has given up,
+//     so that the service's state matches what runc did.
+//   - An event is queued under the same mutex as the change that it announces. A process's
+//     exit is handled only after its start was announced, and init's exit is announced after
+//     those of all execs (container.watchInit).
 package task
 
 import (
@@ -31,11 +31,13 @@ import (
 	"nvshim/shim/internal/exits"
 )
 
-// Edited is what follows from a bundle's edits. The zero value means none.
+// Edited tells the service how a bundle's edits affect later calls for that container. The zero
+// value has no effect.
 type Edited struct {
 	// NoCheckpoint, if set, is the error for a checkpoint or a restore.
 	NoCheckpoint error
-	// ExecGroups are added to the user of each exec, whose spec comes from the client.
+	// ExecGroups are added to the groups of each exec. An exec's spec comes from the client, so it
+	// lacks the bundle's edits.
 	ExecGroups []uint32
 	// Revise, if set, is called when the OCI runtime has failed to create the
 	// container. If it reports that it changed the bundle, the runtime runs again.
@@ -65,10 +67,10 @@ type Config struct {
 type Service struct {
 	config Config
 
-	// mu guards the fields below. It is taken before a container's.
+	// mu guards the fields below. Lock it before any container's mu.
 	mu sync.Mutex
-	// containers includes those being created, and deleted ones until their
-	// Shutdown: a client that gave up on Delete asks for State, then tries again.
+	// containers includes those that are being created. A deleted container stays until its
+	// Shutdown, because a client whose Delete timed out calls State and then Delete again.
 	containers map[string]*container
 	stopped    bool
 }
@@ -80,8 +82,8 @@ func NewService(config Config) *Service {
 	return &Service{config: config, containers: map[string]*container{}}
 }
 
-// Create sets a container up, short of running its program. If it fails,
-// nothing is left of the container.
+// Create sets up a container, but does not run its program. If Create fails, nothing is left of
+// the container.
 func (s *Service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*taskapi.CreateTaskResponse, error) {
 	createCtx, cancel := context.WithCancel(log.WithLogger(ctx, log.G(ctx).WithField("id", r.GetID())))
 	defer cancel()
@@ -93,8 +95,9 @@ func (s *Service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*ta
 
 	if err := c.create(createCtx, r); err != nil {
 		s.forget(c)
-		// ttrpc cancels a call when its connection closes. If containerd has died, 1.6
-		// would come back and take a daemon that still answers for a task.
+		// ttrpc cancels a call when its connection closes, so containerd may have died. Stop the
+		// daemon, because a restarted containerd 1.6 assumes that any daemon that answers has a
+		// task.
 		if errors.Is(ctx.Err(), context.Canceled) {
 			s.stopIfIdle()
 		}
@@ -109,7 +112,8 @@ func (s *Service) add(c *container) error {
 	if s.stopped {
 		return fmt.Errorf("the shim is shutting down, try again: %w", errdefs.ErrUnavailable)
 	}
-	// containerd 1.7 sends no Shutdown for the members of a sandbox.
+	// Forget deleted containers here too, because containerd 1.7 sends no Shutdown for the
+	// containers of a sandbox.
 	maps.DeleteFunc(s.containers, func(_ string, other *container) bool { return other.phaseNow() == deleted })
 	if _, exists := s.containers[c.id]; exists {
 		return fmt.Errorf("container %s: %w", c.id, errdefs.ErrAlreadyExists)
@@ -149,13 +153,14 @@ func (s *Service) lookup(id string) *container {
 
 // live returns a container that has been created and not deleted.
 func (s *Service) live(id string) (*container, error) {
-	if c := s.lookup(id); c != nil && c.phaseNow() == live {
+	c := s.lookup(id)
+	if c != nil && c.phaseNow() == live {
 		return c, nil
 	}
 	return nil, noSuchContainer(id)
 }
 
-// process finds init if execID is empty. It also finds that of a deleted
+// process returns an exec, or init if execID is empty. It also finds the init of a deleted
 // container.
 func (s *Service) process(id, execID string) (*container, *process, error) {
 	c := s.lookup(id)
@@ -185,7 +190,7 @@ func (s *Service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskap
 	if err != nil {
 		return nil, err
 	}
-	err = p.inTurn(ctx, func(ctx context.Context) error {
+	err = p.exclusively(ctx, func(ctx context.Context) error {
 		if p != c.init {
 			return c.deleteExec(p)
 		}
@@ -198,8 +203,8 @@ func (s *Service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskap
 	return &taskapi.DeleteResponse{Pid: state.GetPid(), ExitStatus: state.GetExitStatus(), ExitedAt: state.GetExitedAt()}, nil
 }
 
-// Shutdown follows the Delete of each container. It stops the daemon after the
-// last.
+// Shutdown is what containerd calls after it has deleted a container. The daemon stops if no other
+// container is left.
 func (s *Service) Shutdown(_ context.Context, r *taskapi.ShutdownRequest) (*emptypb.Empty, error) {
 	if c := s.lookup(r.GetID()); c != nil && c.phaseNow() == deleted {
 		s.forget(c)
@@ -208,10 +213,12 @@ func (s *Service) Shutdown(_ context.Context, r *taskapi.ShutdownRequest) (*empt
 	return &emptypb.Empty{}, nil
 }
 
-// Sweep makes up for the Delete and Shutdown that containerd never sends, or sends
-// too early, when it gives a task up: after a timeout, a lost connection or a
-// failure of its own. All that it surely does then is to kill the container and
-// remove the bundle. daemonBundle is the one that the daemon was started for.
+// Sweep deletes the tasks that containerd has dropped, and stops the daemon if none is left.
+// daemonBundle is the bundle that the daemon was started for.
+//
+// containerd drops a task after a timeout, a lost connection or a failure of its own. It may then
+// send Delete and Shutdown too early, or never. But it always kills the container and removes the
+// bundle, so Sweep looks for tasks that are not running and have no bundle.
 func (s *Service) Sweep(daemonBundle string) {
 	s.mu.Lock()
 	containers := slices.Collect(maps.Values(s.containers))
@@ -222,7 +229,7 @@ func (s *Service) Sweep(daemonBundle string) {
 			continue
 		}
 		ctx, cancel := context.WithTimeout(context.Background(), runtimeGrace)
-		if err := c.init.inTurn(ctx, c.delete); err != nil {
+		if err := c.init.exclusively(ctx, c.delete); err != nil {
 			c.log().WithError(err).Warn("cannot delete a task that containerd has dropped")
 		} else {
 			s.forget(c)

@@ -78,7 +78,7 @@ func TestASweepEndsADroppedTaskUnlessItRuns(t *testing.T) {
 	})
 }
 
-func TestAHungRuncIsGivenUpAfterItsCaller(t *testing.T) {
+func TestAHungRuncIsCancelledSomeTimeAfterItsCaller(t *testing.T) {
 	withRig(t, func(r *rig) {
 		r.on("create", func(ctx context.Context) error {
 			<-ctx.Done()

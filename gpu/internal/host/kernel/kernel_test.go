@@ -19,13 +19,21 @@ func rootWith(t *testing.T, files map[string]string) Root {
 }
 
 func TestModuleVersion(t *testing.T) {
-	for line, expected := range map[string]string{
-		"NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.05  Tue Mar  5 22:23:56 UTC 2024":                                 "550.54.05",
-		"NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  565.77  Release Build  (nixbld@)  Sun Feb  9 11:08:26 UTC 2025": "565.77",
+	for _, c := range []struct{ name, line, expected string }{
+		{
+			"the proprietary module's version is read",
+			"NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.05  Tue Mar  5 22:23:56 UTC 2024", "550.54.05",
+		},
+		{
+			"the open module's version is read",
+			"NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  565.77  Release Build  (nixbld@)  Sun Feb  9 11:08:26 UTC 2025", "565.77",
+		},
 	} {
-		version, err := rootWith(t, map[string]string{driverDir + "/version": line + "\nGCC version:  gcc version 12.2.0\n"}).ModuleVersion()
-		require.NoError(t, err)
-		require.Equal(t, expected, version)
+		t.Run(c.name, func(t *testing.T) {
+			version, err := rootWith(t, map[string]string{driverDir + "/version": c.line + "\nGCC version:  gcc version 12.2.0\n"}).ModuleVersion()
+			require.NoError(t, err)
+			require.Equal(t, c.expected, version)
+		})
 	}
 
 	_, err := rootWith(t, nil).ModuleVersion()
