@@ -92,6 +92,16 @@ func TestLibrariesThatTheImageNeverIndexedAreFound(t *testing.T) {
 	})
 }
 
+func TestALibraryAddedAfterLdconfigIsFoundInAnImageWithOneTime(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		root := h.copyOfDebian()
+		h.compileLibrary(root+"/usr/local/lib/libdemo.so.1", "libdemo.so.1")
+		h.must("find", root, "-exec", "touch", "--no-dereference", "--date=2024-03-05", "{}", "+")
+		h.Equal("libdemo.so.1 => /usr/local/lib/libdemo.so.1\n",
+			h.run(gpus("0"), h.importRoot(root), "c", "check", "load", "libdemo.so.1"))
+	})
+}
+
 func TestRestrictedContainersGetTheDriver(t *testing.T) {
 	onGPUHost(t, func(h *host) {
 		running := h.start(task{id: "locked", spec: append(withGPUs("0"), oci.WithRootFSReadonly(), oci.WithUIDGID(65532, 65532), oci.WithCapabilities(nil))})

@@ -90,11 +90,15 @@ func (m *image) compatEntries() ([]ldcache.Entry, error) {
 	if m.compat.Library == "" {
 		return nil, nil
 	}
+	files, err := m.libraryFiles(compatFolder)
+	if err != nil {
+		return nil, err
+	}
 	known := map[string]string{}
-	entries, err := m.index(compatFolder, known)
+	entries := m.index(compatFolder, files, known)
 	// Otherwise one process could load both the image's libcuda and the host's.
 	if known[driver.CUDA] == "" {
 		entries = append(entries, ldcache.Native(driver.CUDA, path.Join(compatFolder, m.compat.Library)))
 	}
-	return entries, err
+	return entries, nil
 }

@@ -90,6 +90,25 @@ func (r tree) cache() []string {
 	return lines
 }
 
+// setTime sets the modification time of the given paths.
+func (r tree) setTime(modified time.Time, paths ...string) {
+	for _, path := range paths {
+		require.NoError(r, os.Chtimes(r.dir+path, time.Time{}, modified))
+	}
+}
+
+// writeCache writes a linker cache that has each library under its file's name.
+func (r tree) writeCache(libraries ...string) {
+	var cache ldcache.Cache
+	for _, library := range libraries {
+		cache.Prefer([]ldcache.Entry{ldcache.Native(filepath.Base(library), library)})
+	}
+	r.file(cachePath, string(cache.Marshal()))
+}
+
+// buildTime is when the tests' images ran ldconfig.
+var buildTime = time.Date(2024, time.March, 5, 12, 0, 0, 0, time.UTC)
+
 const cudaEntry = "libcuda.so.1 /usr/lib/nvidia-host/lib/libcuda.so.1"
 
 func TestAPlanSurvivesItsTripThroughArguments(t *testing.T) {
@@ -154,7 +173,7 @@ func TestAnEarlierRunIsReplacedAndTheImagesFilesAreKept(t *testing.T) {
 	require.Equal(t, "libcuda.so.1 libcuda.so.1.3 libmine.so", strings.ReplaceAll(strings.Join(names, " "), r.dir+"/usr/lib64/", ""))
 }
 
-func TestOnlyFoldersNewerThanTheCacheAreIndexed(t *testing.T) {
+func TestFoldersNewerThanTheCacheAreIndexedAndOlderOnesAreNot(t *testing.T) {
 	r := newTree(t)
 	r.file("/etc/ld.so.conf", "include ld.so.conf.d/*.conf /etc/ld.so.conf\n /old # comment\nrelative\n")
 	r.file("/etc/ld.so.conf.d/new.conf", "/new/\n/absent")
@@ -171,10 +190,9 @@ func TestOnlyFoldersNewerThanTheCacheAreIndexed(t *testing.T) {
 	r.link("/new/libb.so", "libb.so.2")
 	r.file("/new/libscript.so", "INPUT(-lc)")
 	require.NoError(t, unix.Mkfifo(r.dir+"/new/libfifo.so", 0o600))
-	r.file(cachePath, string((&ldcache.Cache{Entries: []ldcache.Entry{ldcache.Native("libknown.so.1", "/usr/libknown.so.1")}}).Marshal()))
-	for path, second := range map[string]int64{"/old": 1, confPath: 1, cachePath: 2} {
-		require.NoError(t, os.Chtimes(r.dir+path, time.Time{}, time.Unix(second, 0)))
-	}
+	r.writeCache("/usr/libknown.so.1")
+	r.setTime(buildTime.Add(-time.Second), "/old", confPath)
+	r.setTime(buildTime, cachePath)
 
 	r.install(planFor("1.2"))
 	require.Equal(t, []string{
@@ -192,12 +210,60 @@ func TestAStaleCacheDoesNotHideMovedOrNewlyConfiguredLibraries(t *testing.T) {
 	r := newTree(t)
 	r.file("/etc/ld.so.conf", "/old\n")
 	fixture.Library(t, r.dir+"/old/libmoved.so.1", "libmoved.so.1")
-	r.file(cachePath, string((&ldcache.Cache{Entries: []ldcache.Entry{ldcache.Native("libmoved.so.1", "/gone/libmoved.so.1")}}).Marshal()))
-	for path, second := range map[string]int64{"/old": 1, cachePath: 2} {
-		require.NoError(t, os.Chtimes(r.dir+path, time.Time{}, time.Unix(second, 0)))
-	}
+	r.writeCache("/gone/libmoved.so.1")
+	r.setTime(buildTime.Add(-time.Second), "/old")
+	r.setTime(buildTime, cachePath)
 	r.install(planFor("1.2"))
 	require.Equal(t, "libmoved.so.1 /old/libmoved.so.1", r.cache()[0])
+}
+
+func TestALibraryAddedAfterLdconfigIsFoundWhenTimesProveNothing(t *testing.T) {
+	epoch, earlier := time.Unix(0, 0), buildTime.Add(-time.Hour)
+	for _, c := range []struct {
+		name                string
+		cache, conf, folder time.Time
+	}{
+		{"all files have one time", buildTime, buildTime, buildTime},
+		{"all files have the time zero", epoch, epoch, epoch},
+		{"only the times of new files were clamped", buildTime, earlier, buildTime},
+		{"the folder was configured at the cache's time", buildTime, buildTime, earlier},
+		{"the last layer has the time zero", buildTime, earlier, epoch},
+		{"the last layer is dated 2000", buildTime, earlier, time.Date(2000, time.January, 1, 0, 0, 0, 0, time.UTC)},
+		{"the layer with the configuration has the time zero", buildTime, epoch, earlier},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			r := newTree(t)
+			r.file(confPath, "/usr/local/lib\n")
+			// A link named libdemo.so says nothing about the files whose names begin so.
+			fixture.Library(t, r.dir+"/usr/local/lib/libdemo.so.2.0", "libdemo.so.2")
+			r.file("/usr/local/lib/libdemo.so", "")
+			r.writeCache("/usr/local/lib/libdemo.so")
+			r.setTime(c.cache, cachePath)
+			r.setTime(c.conf, confPath)
+			r.setTime(c.folder, "/usr/local/lib")
+
+			r.install(planFor("1.2"))
+			require.Contains(t, r.cache(), "libdemo.so.2 /usr/local/lib/libdemo.so.2.0")
+		})
+	}
+}
+
+// Image layers keep times in whole seconds, so an ordinary image often has a folder
+// with the cache's time. Opening each library there would slow every start.
+func TestAFolderWithTheCachesTimeIsNotReadLibraryByLibrary(t *testing.T) {
+	const system = "/usr/lib/" + platform.Triplet
+	r := newTree(t)
+	r.file(confPath, "/opt/lib\n"+system+"\n/lib/"+platform.Triplet)
+	r.link("/lib", "usr/lib")
+	// Either SONAME would be in the cache if the hook had opened the file.
+	fixture.Library(t, r.dir+system+"/libsystem.so.1", "libopened.so.1")
+	fixture.Library(t, r.dir+"/opt/lib/liba.so.1.2.3", "libopened.so.2")
+	r.link("/opt/lib/liba.so.1", "liba.so.1.2.3")
+	r.writeCache("/opt/lib/liba.so.1")
+	r.setTime(buildTime, cachePath, confPath, system, "/opt/lib")
+
+	r.install(planFor("1.2"))
+	require.Equal(t, []string{cudaEntry, "liba.so.1 /opt/lib/liba.so.1"}, r.cache())
 }
 
 func TestFilesInThePlaceOfOptionalFoldersOnlyCauseWarnings(t *testing.T) {

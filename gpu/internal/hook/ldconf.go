@@ -22,8 +22,8 @@ const (
 // configuredFolder is a folder that the image's ld.so.conf names.
 type configuredFolder struct {
 	path string
-	// since is when the file that names it was last changed.
-	since time.Time
+	// configured is the modification time of the file that names the folder.
+	configured time.Time
 }
 
 // configuredFolders returns the folders in the order of the configuration.
@@ -73,7 +73,7 @@ func (r *confReader) read(file string) error {
 				}
 			}
 		} else if folder := path.Clean(line); path.IsAbs(folder) && r.isNew(folder) {
-			r.folders = append(r.folders, configuredFolder{path: folder, since: info.ModTime()})
+			r.folders = append(r.folders, configuredFolder{path: folder, configured: info.ModTime()})
 		}
 	}
 	return nil
