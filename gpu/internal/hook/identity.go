@@ -14,6 +14,9 @@ import (
 // id-mapped mount refuses its writes. The calling goroutine is tied to its
 // thread from then on.
 func writeAsRootOf(process string) error {
+	if sharesUserNamespace(process) {
+		return nil
+	}
 	uid, err := mappedRoot(process, "uid_map")
 	if err != nil {
 		return err
@@ -46,19 +49,23 @@ func writeAsRootOf(process string) error {
 	return nil
 }
 
-// mappedRoot returns what id 0 of a uid_map or gid_map is on the host.
+// sharesUserNamespace reports whether the process is in our user namespace. If so, its
+// id maps are of no use, because they show our ids as the parent namespace sees them.
+func sharesUserNamespace(process string) bool {
+	own, err := os.Readlink("/proc/self/ns/user")
+	if err != nil {
+		return os.IsNotExist(err) // The kernel has no user namespaces.
+	}
+	other, _ := os.Readlink(process + "/ns/user")
+	return other == own
+}
+
+// mappedRoot returns the host's id for id 0 in a uid_map or gid_map.
 func mappedRoot(process, mapName string) (int, error) {
 	mapPath := process + "/" + mapName
 	content, err := os.ReadFile(mapPath)
-	if os.IsNotExist(err) { // a kernel without user namespaces
-		return 0, nil
-	}
 	if err != nil {
 		return 0, err
-	}
-	// A process in our own namespace shows that namespace's map to its parent.
-	if own, err := os.ReadFile("/proc/self/" + mapName); err == nil && string(own) == string(content) {
-		return 0, nil
 	}
 	for line := range strings.Lines(string(content)) {
 		var inside, outside int

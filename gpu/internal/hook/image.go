@@ -23,6 +23,8 @@ type image struct {
 	// process is the container's folder in /proc, or empty to write as ourselves.
 	process string
 	compat  Compat
+	// driverHostPath is where this process sees the container's driver folder.
+	driverHostPath string
 	// earlierDropIn is the drop-in of an image that was saved from a GPU container.
 	earlierDropIn string
 	warnings      []error
@@ -45,6 +47,11 @@ func (m *image) install() error {
 			return err
 		}
 	}
+	var err error
+	m.driverHostPath, err = m.root.HostPath(driver.Folder)
+	if err != nil {
+		return err
+	}
 	earlier, _, _ := m.root.ReadFile(dropInPath, maxConfSize)
 	m.earlierDropIn = string(earlier)
 	m.compat = chooseCompat(m.root, m.plan)
@@ -63,7 +70,7 @@ func (m *image) install() error {
 	helper.warnings = nil
 	helped := make(chan error)
 	go func() { helped <- helper.installOthers(others) }()
-	err := m.installLibraries(loaders)
+	err = m.installLibraries(loaders)
 	err = cmp.Or(err, <-helped)
 	m.warnings = append(m.warnings, helper.warnings...)
 	return err

@@ -124,7 +124,7 @@ func (m *image) place(links folderLinks) error {
 		return err
 	}
 	defer dir.Close()
-	towardsDriver, err := m.root.RelativePath(dir, driver.Folder)
+	towardsDriver, err := dir.RelativePath(m.driverHostPath)
 	if err != nil {
 		return err
 	}

@@ -71,11 +71,13 @@ func (r *Root) makeLastElement(dir string, linksLeft *int) error {
 	}
 	defer parent.Close()
 
+	err = unix.Mkdirat(parent.fd, name, 0o755)
+	if !errors.Is(err, fs.ErrExist) {
+		return parent.wrap("mkdir", name, err)
+	}
+	// The name is a dangling link, or another process has just made the folder.
 	target := parent.LinkTarget(name)
 	if target == "" {
-		if err := unix.Mkdirat(parent.fd, name, 0o755); !errors.Is(err, fs.ErrExist) {
-			return parent.wrap("mkdir", name, err)
-		}
 		return nil
 	}
 	if *linksLeft--; *linksLeft < 0 {
@@ -91,24 +93,15 @@ func (r *Root) makeLastElement(dir string, linksLeft *int) error {
 	return made.Close()
 }
 
-// RelativePath returns the text of a link in d that leads to the folder
-// target. It starts from where the two really are, so it holds whatever links
-// led to them, and it holds from outside the root as well.
-func (r *Root) RelativePath(d *Dir, target string) (string, error) {
-	fd, err := resolve(r.fd, target, unix.O_PATH|unix.O_DIRECTORY, 0)
-	if err != nil {
-		return "", err
-	}
-	defer unix.Close(fd)
+// RelativePath returns the text for a link in d that leads to target, which is a
+// result of Root.HostPath. The text starts from where d really is, so it is right
+// whichever links led to d, and also when it is followed from outside the root.
+func (d *Dir) RelativePath(target string) (string, error) {
 	from, err := os.Readlink(procPath(d.fd))
 	if err != nil {
 		return "", err
 	}
-	to, err := os.Readlink(procPath(fd))
-	if err != nil {
-		return "", err
-	}
-	return filepath.Rel(from, to)
+	return filepath.Rel(from, target)
 }
 
 // LinkTarget returns the text of a link, or "" if name is no link.

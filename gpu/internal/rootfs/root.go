@@ -104,8 +104,8 @@ func (r *Root) OpenPath(path string) (*os.File, error) {
 	return os.NewFile(uintptr(fd), path), nil
 }
 
-// HostPath returns where the caller sees path, free of links. The answer holds only
-// while the tree does not change, so it is not for untrusted roots.
+// HostPath returns where the caller sees path, with all links resolved. The result
+// is true only until the tree changes, so never open it if the root is untrusted.
 func (r *Root) HostPath(path string) (string, error) {
 	fd, err := resolve(r.fd, path, unix.O_PATH, 0)
 	if err != nil {

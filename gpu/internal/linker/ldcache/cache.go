@@ -9,6 +9,7 @@ package ldcache
 import (
 	"cmp"
 	"slices"
+	"sort"
 
 	"nvshim/gpu/internal/linker/platform"
 )
@@ -48,15 +49,15 @@ func (c *Cache) Prefer(entries []Entry) {
 	added := slices.Clone(entries)
 	slices.SortStableFunc(added, func(a, b Entry) int { return CompareNames(b.Name, a.Name) })
 
-	merged := make([]Entry, 0, len(c.Entries)+len(added))
-	for _, present := range c.Entries {
-		for len(added) > 0 && CompareNames(added[0].Name, present.Name) >= 0 {
-			merged, added = append(merged, added[0]), added[1:]
-		}
-		merged = append(merged, present)
+	// Merge in place, from the end, because a second copy of a large cache costs page faults.
+	unmoved := len(c.Entries)
+	c.Entries = append(c.Entries, added...)
+	for i, entry := range slices.Backward(added) {
+		position := sort.Search(unmoved, func(j int) bool { return CompareNames(entry.Name, c.Entries[j].Name) >= 0 })
+		copy(c.Entries[position+i+1:], c.Entries[position:unmoved])
+		c.Entries[position+i] = entry
+		unmoved = position
 	}
-	merged = append(merged, added...)
-	c.Entries = merged
 }
 
 // CompareNames orders library names as glibc does: runs of digits compare as

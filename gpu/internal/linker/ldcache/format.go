@@ -11,6 +11,9 @@ import (
 // A cache of 10,000 libraries takes about 1 MiB.
 const MaxSize = 64 << 20
 
+// spareEntries is room for the driver's libraries, so that Prefer need not copy the entries.
+const spareEntries = 256
+
 const (
 	oldMagic       = "ld.so-1.7.0"
 	oldCountOffset = 12
@@ -111,7 +114,7 @@ func (d *decoder) newFormat(base int) *Cache {
 
 func (d *decoder) entries(offset, count, size, stringBase int) []Entry {
 	table := d.bytes(offset, count*size)
-	entries := make([]Entry, 0, len(table)/size)
+	entries := make([]Entry, 0, len(table)/size+spareEntries)
 	for ; len(table) > 0 && d.err == nil; table = table[size:] {
 		entry := Entry{
 			Flags: le.Uint32(table),
@@ -161,27 +164,31 @@ func (d *decoder) fail(err error) {
 // Marshal encodes the cache in the new format.
 func (c *Cache) Marshal() []byte {
 	textStart := newHeaderSize + len(c.Entries)*newEntrySize
-	// Growing a large cache's buffers step by step would take longer than filling them.
-	textSize := len(c.Generator) + 1024
+	// Allocate once, because growing a large buffer takes longer than filling it.
+	capacity := textStart + len(c.Generator) + 1024
 	for _, e := range c.Entries {
-		textSize += len(e.Path) + 1
+		capacity += len(e.Path) + 1
 	}
-	text := make([]byte, 0, textSize)
+	file := make([]byte, textStart, capacity)
 	addString := func(s string) uint32 {
-		offset := textStart + len(text)
-		text = append(append(text, s...), 0)
+		offset := len(file)
+		file = append(append(file, s...), 0)
 		return uint32(offset)
 	}
 
-	file := make([]byte, newHeaderSize, textStart+textSize)
-	for _, e := range c.Entries {
+	for i, e := range c.Entries {
 		path := addString(e.Path)
 		// A path usually ends in the name, which then needs no copy.
 		name := path + uint32(len(e.Path)-len(e.Name))
 		if !strings.HasSuffix(e.Path, e.Name) {
 			name = addString(e.Name)
 		}
-		file = le.AppendUint64(appendNumbers(file, e.Flags, name, path, e.OSVersion), e.HWCap)
+		record := file[newHeaderSize+i*newEntrySize:]
+		le.PutUint32(record, e.Flags)
+		le.PutUint32(record[4:], name)
+		le.PutUint32(record[8:], path)
+		le.PutUint32(record[12:], e.OSVersion)
+		le.PutUint64(record[16:], e.HWCap)
 	}
 	var hwcaps []byte
 	for _, name := range c.HWCaps {
@@ -190,9 +197,9 @@ func (c *Cache) Marshal() []byte {
 
 	copy(file, newMagic)
 	le.PutUint32(file[newCountOffset:], uint32(len(c.Entries)))
-	le.PutUint32(file[newCountOffset+4:], uint32(len(text)))
+	le.PutUint32(file[newCountOffset+4:], uint32(len(file)-textStart))
 	file[newByteOrderOffset] = byteOrderLittle
-	return appendExtensions(append(file, text...), hwcaps, c.Generator)
+	return appendExtensions(file, hwcaps, c.Generator)
 }
 
 func appendExtensions(file, hwcaps []byte, generator string) []byte {
