@@ -44,10 +44,7 @@ func newTree(t *testing.T) tree {
 
 func (r tree) file(path, content string) { fixture.File(r.T, r.dir+path, content) }
 
-func (r tree) link(path, target string) {
-	require.NoError(r, os.MkdirAll(filepath.Dir(r.dir+path), 0o755))
-	require.NoError(r, os.Symlink(target, r.dir+path))
-}
+func (r tree) link(path, target string) { fixture.Link(r.T, r.dir+path, target) }
 
 // read follows links as the host does, which suits the hook's relative ones.
 func (r tree) read(path string) string {
