@@ -34,16 +34,21 @@ func TestOtherFilesAreNotNative(t *testing.T) {
 		patched[offset] = value
 		return patched
 	}
-	for name, file := range map[string][]byte{
-		"empty":                nil,
-		"linker script":        []byte("GROUP ( libc.so.6 )"),
-		"32-bit":               patched(4, 1),
-		"other machine":        patched(18, 21),
-		"headers out of range": patched(39, 0xff),
-		"cut short":            content[:1024],
+	for _, c := range []struct {
+		name string
+		file []byte
+	}{
+		{"an empty file", nil},
+		{"a linker script", []byte("GROUP ( libc.so.6 )")},
+		{"a 32-bit library", patched(4, 1)},
+		{"a library for another machine", patched(18, 21)},
+		{"a file whose headers are out of range", patched(39, 0xff)},
+		{"a truncated library", content[:1024]},
 	} {
-		_, err := Soname(bytes.NewReader(file))
-		require.ErrorIs(t, err, ErrNotNative, name)
+		t.Run(c.name+" is refused", func(t *testing.T) {
+			_, err := Soname(bytes.NewReader(c.file))
+			require.ErrorIs(t, err, ErrNotNative)
+		})
 	}
 }
 
