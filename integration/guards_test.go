@@ -4,6 +4,7 @@ package integration
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -42,7 +43,7 @@ func (s scratch) untouched() {
 	s.h.Equal(s.before, s.state())
 }
 
-// writtenPlaces are the paths that the hook or runc makes for the driver.
+// writtenPlaces returns the paths that the hook or runc makes for the driver.
 func writtenPlaces() []string {
 	return []string{
 		"/etc/ld.so.cache", "/etc/ld.so.conf", "/etc/ld.so.conf.d", "/etc/ld.so.conf.d/0-nvidia-host.conf", "/etc/vulkan", "/etc/OpenCL/vendors", "/etc/nvidia",
@@ -61,7 +62,7 @@ func TestLinksThatPointOutOfTheImageLeadNowhereOutside(t *testing.T) {
 			for _, place := range writtenPlaces() {
 				root := h.copyOfDebian()
 				h.NoError(shell.Link(root+place, target))
-				// Starting and refusing are both fine.
+				// The container may start or be refused, as long as nothing outside changes.
 				output, err := ctrRun(gpus("0"), "--rootfs", root, "c", "/bin/cat", "/etc/ld.so.cache")
 				h.NotContains(output, "hosts/secret")
 				if err != nil {
@@ -122,7 +123,7 @@ func TestNothingOfTheImageRunsOnTheHost(t *testing.T) {
 		_, err := os.OpenFile("/proc/"+strings.TrimSpace(h.read(bundles+"/c/init.pid"))+"/root/usr/lib/nvidia-host/bin/nvidia-smi", os.O_WRONLY, 0)
 		h.ErrorIs(err, unix.EROFS)
 
-		// The same payload does leave its mark when something runs it on the host.
+		// Show that the test can fail: the payload does create its file when it runs on the host.
 		h.must(root + "/usr/sbin/ldconfig")
 		h.FileExists(outside.dir + "/ran")
 	})
@@ -163,20 +164,29 @@ func TestAnImageThatChangesUnderTheHookCannotRedirectIt(t *testing.T) {
 }
 
 func TestSpecialAndHugeFilesAreRefusedQuickly(t *testing.T) {
-	onGPUHost(t, func(h *host) {
-		for complaint, spoil := range map[string]func(root string){
-			"/etc/ld.so.cache is not a regular file": func(root string) {
-				h.NoError(os.Remove(root + "/etc/ld.so.cache"))
-				h.must("mkfifo", root+"/etc/ld.so.cache")
-			},
-			"/etc/ld.so.cache has 1099511627776 bytes, over the limit": func(root string) { h.NoError(os.Truncate(root+"/etc/ld.so.cache", 1<<40)) },
-			"/etc/ld.so.conf has 1099511627776 bytes, over the limit":  func(root string) { h.NoError(os.Truncate(root+"/etc/ld.so.conf", 1<<40)) },
-		} {
-			root := h.copyOfDebian()
-			spoil(root)
-			h.Contains(h.refused(gpus("0"), "--rootfs", root, "c", "/bin/true"), complaint)
-		}
+	makeFifo := func(path string) error { return errors.Join(os.Remove(path), unix.Mkfifo(path, 0o644)) }
+	makeHuge := func(path string) error { return os.Truncate(path, 1<<40) }
+	for _, c := range []struct {
+		name, file string
+		damage     func(path string) error
+		message    string
+	}{
+		{"a fifo as the cache is refused", "/etc/ld.so.cache", makeFifo, "is not a regular file"},
+		{"a huge cache is refused", "/etc/ld.so.cache", makeHuge, "has 1099511627776 bytes, over the limit"},
+		{"a huge configuration is refused", "/etc/ld.so.conf", makeHuge, "has 1099511627776 bytes, over the limit"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			onGPUHost(t, func(h *host) {
+				root := h.copyOfDebian()
+				h.NoError(c.damage(root + c.file))
+				h.Contains(h.refused(gpus("0"), "--rootfs", root, "c", "/bin/true"), c.file+" "+c.message)
+			})
+		})
+	}
+}
 
+func TestFifosInOptionalPlacesAreSkippedAndAHugeRequestIsRefused(t *testing.T) {
+	onGPUHost(t, func(h *host) {
 		root := h.copyOfDebian()
 		h.NoError(os.MkdirAll(root+"/usr/local/cuda/compat", 0o755))
 		h.must("mkfifo", root+"/usr/local/cuda/compat/libcuda.so.580.1.2", root+"/etc/ld.so.conf.d/0-nvidia-host.conf")

@@ -145,7 +145,8 @@ func TestVolumesAreNeverWritten(t *testing.T) {
 		h.eventuallyLogged("/etc/ld.so.conf.d: a volume is mounted there")
 		h.eventuallyLogged("/usr/bin/nvidia-smi: a volume is mounted there")
 
-		// Without the cache, the links in the image's library folder do.
+		// With a volume on /etc the hook cannot write the cache. The loader then finds the
+		// driver through the links in the image's library folder.
 		h.Contains(h.run(gpus("0"), bind(folder, "/etc"), debianImage, "c", "nvidia-smi"), simgpu.GPUs()[0].UUID)
 		h.Empty(h.must("ls", "-A", folder))
 	})

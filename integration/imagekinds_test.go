@@ -38,22 +38,27 @@ func TestAMuslImageLoadsTheDriverAndItsOwnLibraries(t *testing.T) {
 	if _, err := exec.LookPath("musl-gcc"); err != nil {
 		t.Skip("this needs musl-gcc")
 	}
-	onGPUHost(t, func(h *host) {
-		pathFile := "/etc/ld-musl-" + image.Arch() + ".path"
-		for folder, paths := range map[string]string{"/usr/local/lib": "", "/opt/lib": "/lib\n/opt/lib"} {
-			root := h.TempDir()
-			h.NoError(image.Musl(root))
-			h.compileLibrary(root+folder+"/libdemo.so.1", "libdemo.so.1")
-			if paths != "" {
-				h.write(root+pathFile, paths)
-			}
-			for range 2 {
-				h.Equal("libcuda.so.1 => /usr/lib/nvidia-host/lib/libcuda.so.1\nlibdemo.so.1 => "+folder+"/libdemo.so.1\n",
-					h.inRoot(root, "/bin/check", "load", "libcuda.so.1", "libdemo.so.1"))
-			}
-			h.Equal(1, strings.Count(h.read(root+pathFile), "nvidia-host"))
-		}
-	})
+	pathFile := "/etc/ld-musl-" + image.Arch() + ".path"
+	for _, c := range []struct{ name, folder, paths string }{
+		{"the default folders are kept", "/usr/local/lib", ""},
+		{"the folders of a path file are kept", "/opt/lib", "/lib\n/opt/lib"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			onGPUHost(t, func(h *host) {
+				root := h.TempDir()
+				h.NoError(image.Musl(root))
+				h.compileLibrary(root+c.folder+"/libdemo.so.1", "libdemo.so.1")
+				if c.paths != "" {
+					h.write(root+pathFile, c.paths)
+				}
+				for range 2 {
+					h.Equal("libcuda.so.1 => /usr/lib/nvidia-host/lib/libcuda.so.1\nlibdemo.so.1 => "+c.folder+"/libdemo.so.1\n",
+						h.inRoot(root, "/bin/check", "load", "libcuda.so.1", "libdemo.so.1"))
+				}
+				h.Equal(1, strings.Count(h.read(root+pathFile), "nvidia-host"))
+			})
+		})
+	}
 }
 
 func TestMinimalImagesStart(t *testing.T) {

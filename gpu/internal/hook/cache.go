@@ -38,7 +38,7 @@ func (m *image) mergedCache() (*ldcache.Cache, error) {
 }
 
 // isFromEarlierRun reports whether a library is in a folder that only this hook
-// puts on the search path.
+// puts on the search path. An image that was saved from a GPU container lists such folders.
 func (m *image) isFromEarlierRun(library string) bool {
 	return strings.HasPrefix(library, driver.Folder+"/") ||
 		(strings.HasPrefix(library, compatFolder+"/") && strings.Contains(m.earlierDropIn, compatFolder))

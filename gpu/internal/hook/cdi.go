@@ -2,7 +2,6 @@ package hook
 
 import (
 	"encoding/json"
-	"fmt"
 	"os"
 	"path"
 	"path/filepath"
@@ -16,10 +15,12 @@ import (
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/ocispec"
 	"nvshim/gpu/internal/rootfs"
+	"nvshim/internal/problem"
 )
 
-// openFromInside completes a plan that a CDI file holds for any container, and
-// opens the root of the one in whose namespaces the hook runs.
+// openFromInside opens the root of the container in whose namespaces the hook runs. It
+// also fills in the parts of the plan that a CDI file cannot know, since one file serves
+// all containers.
 func openFromInside(p *hookargs.Plan, bundle string) (*rootfs.Root, error) {
 	var spec struct {
 		Root   specs.Root
@@ -31,9 +32,11 @@ func openFromInside(p *hookargs.Plan, bundle string) (*rootfs.Root, error) {
 		err = json.Unmarshal(config, &spec)
 	}
 	base := "/"
-	switch p.Rootfs = spec.Root.Path; {
+	p.Rootfs = spec.Root.Path
+	switch {
 	case err != nil:
-		// A user namespace may be shut out of the bundle. runc starts hooks in the root.
+		// In a user namespace, the hook may lack permission to read the bundle. Use the
+		// working directory, which runc sets to the container's root.
 		base, p.Rootfs = ".", "."
 	case !filepath.IsAbs(p.Rootfs):
 		p.Rootfs = filepath.Join(bundle, p.Rootfs)
@@ -44,11 +47,13 @@ func openFromInside(p *hookargs.Plan, bundle string) (*rootfs.Root, error) {
 	}
 	if _, err := root.Stat(driver.Folder); err != nil {
 		_ = root.Close()
-		return nil, fmt.Errorf("%s is not the root of a container that has the driver (%w): regenerate the CDI file", p.Rootfs, err)
+		return nil, problem.Causef("%s is not the root of a container that has the driver (%w)", p.Rootfs, err).
+			Remedyf("regenerate the CDI file")
 	}
 
 	p.Log = filepath.Join(bundle, "log")
-	p.CoverParams, p.MountLabel = ocispec.OwnsMount(spec.Mounts, "/proc", "proc"), spec.Linux.MountLabel
+	p.CoverParams = ocispec.OwnsMount(spec.Mounts, "/proc", "proc")
+	p.MountLabel = spec.Linux.MountLabel
 	p.DRMLinks = slices.DeleteFunc(p.DRMLinks, func(link string) bool {
 		_, err := root.Stat("/dev/dri/" + path.Base(link))
 		return err != nil || !ocispec.OwnsMount(spec.Mounts, "/dev", "tmpfs")
@@ -59,11 +64,14 @@ func openFromInside(p *hookargs.Plan, bundle string) (*rootfs.Root, error) {
 	return root, nil
 }
 
+// gpuMinorsIn returns the minors of the GPU nodes in the container's /dev.
 func gpuMinorsIn(root *rootfs.Root) []int {
 	names, _ := root.Names("/dev")
 	var minors []int
 	for _, name := range names {
-		if minor, err := strconv.ParseUint(strings.TrimPrefix(name, "nvidia"), 10, 8); err == nil && strings.HasPrefix(name, "nvidia") {
+		suffix, isNVIDIA := strings.CutPrefix(name, "nvidia")
+		minor, err := strconv.ParseUint(suffix, 10, 8)
+		if isNVIDIA && err == nil {
 			minors = append(minors, int(minor))
 		}
 	}

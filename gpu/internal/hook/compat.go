@@ -21,11 +21,12 @@ import (
 const compatFolder = "/usr/local/cuda/compat"
 
 // Compat is the choice between the host's libcuda and the image's. The zero value
-// means that the image has none.
+// means that the image has no libcuda in its forward-compatibility folder.
 type Compat struct {
 	// Library is the name of the image's libcuda, if that is used.
 	Library string
-	Reason  string
+	// Reason explains the choice, for the log.
+	Reason string
 }
 
 func chooseCompat(root *rootfs.Root, plan hookargs.Plan) Compat {
@@ -34,29 +35,32 @@ func chooseCompat(root *rootfs.Root, plan hookargs.Plan) Compat {
 	if len(names) == 0 {
 		return Compat{}
 	}
-	objection := plan.CompatVeto
+	reason := plan.CompatVeto
 	if len(names) > 1 {
-		objection = fmt.Sprintf("there are %d versions of libcuda", len(names))
+		reason = fmt.Sprintf("there are %d versions of libcuda", len(names))
 	}
-	if objection == "" {
-		objection = compatObjection(root, names[0], plan.DriverVersion)
+	if reason == "" {
+		reason = whyUnusable(root, names[0], plan.DriverVersion)
 	}
-	if objection != "" {
-		return Compat{Reason: fmt.Sprintf("using the host's libcuda %s, not %s: %s", plan.DriverVersion, compatFolder, objection)}
+	if reason != "" {
+		return Compat{Reason: fmt.Sprintf("using the host's libcuda %s, not %s: %s", plan.DriverVersion, compatFolder, reason)}
 	}
 	return Compat{Library: names[0], Reason: fmt.Sprintf("using %s/%s: it is newer than the host's libcuda %s", compatFolder, names[0], plan.DriverVersion)}
 }
 
+// cudaVersionOf returns the version in the file name of a libcuda, or nil for any other name.
 func cudaVersionOf(name string) version.Version {
 	suffix, found := strings.CutPrefix(name, driver.CUDA+".")
-	if parsed, valid := version.Parse(suffix); found && valid {
+	parsed, valid := version.Parse(suffix)
+	if found && valid {
 		return parsed
 	}
 	return nil
 }
 
-// compatObjection returns "" if the library suits the host's driver.
-func compatObjection(root *rootfs.Root, name, driverVersion string) string {
+// whyUnusable says why the image's libcuda must not be used with the host's driver.
+// It returns "" if the library can be used.
+func whyUnusable(root *rootfs.Root, name, driverVersion string) string {
 	host, valid := version.Parse(driverVersion)
 	file, info, err := root.OpenRegular(path.Join(compatFolder, name))
 	if err != nil || !valid {
@@ -70,10 +74,11 @@ func compatObjection(root *rootfs.Root, name, driverVersion string) string {
 
 	offered := cudaVersionOf(name)
 	var note struct {
-		// Driver lists the major versions of the modules that the library runs on.
+		// Driver lists the major versions of the kernel modules that the library runs on.
 		Driver []uint32
 	}
-	switch hasNote := json.Unmarshal(elf.Note(content, ".note.cuda.fwd_compatibility"), &note) == nil; {
+	hasNote := json.Unmarshal(elf.Note(content, ".note.cuda.fwd_compatibility"), &note) == nil
+	switch {
 	case offered.Compare(host) <= 0:
 		return name + " is not newer"
 	case hasNote && !slices.Contains(note.Driver, host[0]):
@@ -84,8 +89,9 @@ func compatObjection(root *rootfs.Root, name, driverVersion string) string {
 	return ""
 }
 
-// compatEntries makes the image's libraries win by their place in the cache. They
-// are never mounted anywhere: a mount source must not come from the image.
+// compatEntries returns cache entries for the image's forward-compatibility libraries, if
+// they were chosen. They take effect by coming first in the cache. They are never
+// mounted, because a mount source must not come from the image.
 func (m *image) compatEntries() ([]ldcache.Entry, error) {
 	if m.compat.Library == "" {
 		return nil, nil
@@ -96,7 +102,8 @@ func (m *image) compatEntries() ([]ldcache.Entry, error) {
 	}
 	known := map[string]string{}
 	entries := m.index(compatFolder, files, known)
-	// Otherwise one process could load both the image's libcuda and the host's.
+	// The name libcuda.so must lead to the image's library too. Otherwise one process could
+	// load both the image's libcuda and the host's.
 	if known[driver.CUDA] == "" {
 		entries = append(entries, ldcache.Native(driver.CUDA, path.Join(compatFolder, m.compat.Library)))
 	}

@@ -7,12 +7,14 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"nvshim/internal/problem"
 )
 
 // writeAsRootOf makes new files belong to the root user of the process whose
-// /proc folder is given. In a user namespace the host's root is nobody, and an
-// id-mapped mount refuses its writes. The calling goroutine is tied to its
-// thread from then on.
+// /proc folder is given. Inside a user namespace, files of the host's root appear to
+// belong to nobody, and an id-mapped mount refuses writes by the host's root. If the ids
+// have to change, the calling goroutine stays locked to its thread.
 func writeAsRootOf(process string) error {
 	if sharesUserNamespace(process) {
 		return nil
@@ -41,8 +43,8 @@ func writeAsRootOf(process string) error {
 	if err := unix.Setfsuid(uid); err != nil {
 		return fmt.Errorf("write as user %d: %w", uid, err)
 	}
-	// Leaving uid 0 cleared CAP_DAC_OVERRIDE, and some images ship /usr/bin
-	// without write permission.
+	// Changing from uid 0 cleared CAP_DAC_OVERRIDE. Restore it, because some images ship
+	// /usr/bin without write permission.
 	if err := unix.Capset(&header, &capabilities[0]); err != nil {
 		return fmt.Errorf("restore capabilities: %w", err)
 	}
@@ -69,9 +71,10 @@ func mappedRoot(process, mapName string) (int, error) {
 	}
 	for line := range strings.Lines(string(content)) {
 		var inside, outside int
-		if _, err := fmt.Sscan(line, &inside, &outside); err == nil && inside == 0 {
+		_, err := fmt.Sscan(line, &inside, &outside)
+		if err == nil && inside == 0 {
 			return outside, nil
 		}
 	}
-	return 0, fmt.Errorf("%s does not map id 0: give the container's user namespace a root user", mapPath)
+	return 0, problem.Causef("%s does not map id 0", mapPath).Remedyf("give the container's user namespace a root user")
 }

@@ -20,12 +20,13 @@ const profilePath = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.c
 type image struct {
 	root *rootfs.Root
 	plan hookargs.Plan
-	// process is the container's folder in /proc, or empty to write as ourselves.
+	// process is the container's folder in /proc. If it is empty, files belong to our own user.
 	process string
 	compat  Compat
 	// driverHostPath is where this process sees the container's driver folder.
 	driverHostPath string
-	// earlierDropIn is the drop-in of an image that was saved from a GPU container.
+	// earlierDropIn is the content of the file at dropInPath before this run. Only an image
+	// that was saved from a GPU container has that file.
 	earlierDropIn string
 	warnings      []error
 }
@@ -95,21 +96,21 @@ func (m *image) installOthers(folders []folderLinks) error {
 
 func (m *image) run(folders []folderLinks, steps ...func() error) error {
 	for _, links := range folders {
-		if err := m.skipObstacle(m.place(links)); err != nil {
+		if err := m.warnIfBlocked(m.place(links)); err != nil {
 			return err
 		}
 	}
 	for _, step := range steps {
-		if err := m.skipObstacle(step()); err != nil {
+		if err := m.warnIfBlocked(step()); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// skipObstacle turns into a warning what rules out one step but not the others: a
-// volume, or a file where a folder should be.
-func (m *image) skipObstacle(err error) error {
+// warnIfBlocked turns two errors into warnings: a volume in the way, and a file where a
+// folder should be. Either blocks one step, but the others can still be done.
+func (m *image) warnIfBlocked(err error) error {
 	if errors.Is(err, rootfs.ErrVolume) || errors.Is(err, unix.ENOTDIR) {
 		m.warnings = append(m.warnings, err)
 		return nil
@@ -133,6 +134,7 @@ func (m *image) onOwnMount(mount, folder string, write func(*rootfs.Dir) error) 
 	return write(dir)
 }
 
+// fillFolder adds the links and manifests to a driver folder whose files were mounted one by one.
 func (m *image) fillFolder() error {
 	for _, f := range m.plan.Files {
 		if f.Content == "" && len(f.Aliases) == 0 {
@@ -154,11 +156,12 @@ func (m *image) fillFolder() error {
 	return nil
 }
 
-// linkDRM does what udev does on the host.
+// linkDRM makes the links in /dev/dri/by-path, as udev does on the host.
 func (m *image) linkDRM() error {
 	for _, link := range m.plan.DRMLinks {
 		name, node, _ := strings.Cut(link, "/")
-		if err := m.onOwnMount("/dev", "/dri/by-path", func(dir *rootfs.Dir) error { return dir.Link(name, "../"+node) }); err != nil {
+		err := m.onOwnMount("/dev", "/dri/by-path", func(dir *rootfs.Dir) error { return dir.Link(name, "../"+node) })
+		if err != nil {
 			return err
 		}
 	}
@@ -171,8 +174,9 @@ func (m *image) writeProfile() error {
 	if m.plan.EGLMask == "" {
 		return nil
 	}
-	return m.writeFile(profilePath, fmt.Appendf(nil,
-		`{"profiles":[{"name":"_container_","settings":["EGLVisibleDGPUDevices",%s]}],"rules":[{"pattern":[],"profile":"_container_"}]}`+"\n", m.plan.EGLMask))
+	const format = `{"profiles":[{"name":"_container_","settings":["EGLVisibleDGPUDevices",%s]}],` +
+		`"rules":[{"pattern":[],"profile":"_container_"}]}` + "\n"
+	return m.writeFile(profilePath, fmt.Appendf(nil, format, m.plan.EGLMask))
 }
 
 func (m *image) writeFile(file string, content []byte) error {

@@ -46,7 +46,7 @@ func (r tree) file(path, content string) { fixture.File(r.T, r.dir+path, content
 
 func (r tree) link(path, target string) { fixture.Link(r.T, r.dir+path, target) }
 
-// read follows links as the host does, which suits the hook's relative ones.
+// read follows links as the host does. That works for the hook's links, which are relative.
 func (r tree) read(path string) string {
 	r.Helper()
 	content, err := os.ReadFile(r.dir + path)

@@ -34,12 +34,13 @@ func configuredFolders(root *rootfs.Root) ([]configuredFolder, error) {
 }
 
 type confReader struct {
-	root    *rootfs.Root
-	seen    map[string]bool // files, patterns and folders; it also ends include loops
+	root *rootfs.Root
+	// seen holds the files, patterns and folders met so far, which also ends include loops.
+	seen    map[string]bool
 	folders []configuredFolder
 }
 
-// isNew records an item.
+// isNew marks an item as seen, and reports whether it was new.
 func (r *confReader) isNew(item string) bool {
 	if r.seen[item] {
 		return false
@@ -61,35 +62,47 @@ func (r *confReader) read(file string) error {
 		if len(r.seen) > maxConfItems {
 			return fmt.Errorf("%s names over %d files and folders", confPath, maxConfItems)
 		}
-		line, _, _ = strings.Cut(line, "#")
-		line = strings.TrimSpace(line)
-		if words := strings.Fields(line); len(words) > 1 && words[0] == "include" {
-			for _, pattern := range words[1:] {
-				if !path.IsAbs(pattern) {
-					pattern = path.Join(path.Dir(file), pattern)
-				}
-				if err := r.include(pattern); err != nil {
-					return err
-				}
-			}
-		} else if folder := path.Clean(line); path.IsAbs(folder) && r.isNew(folder) {
-			r.folders = append(r.folders, configuredFolder{path: folder, configured: info.ModTime()})
+		if err := r.readLine(line, file, info.ModTime()); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-// include expands wildcards in the last element of pattern.
+// readLine handles one line of file, which is a folder, an include or a comment.
+func (r *confReader) readLine(line, file string, modified time.Time) error {
+	line, _, _ = strings.Cut(line, "#")
+	words := strings.Fields(line)
+	if len(words) < 2 || words[0] != "include" {
+		folder := path.Clean(strings.TrimSpace(line))
+		if path.IsAbs(folder) && r.isNew(folder) {
+			r.folders = append(r.folders, configuredFolder{path: folder, configured: modified})
+		}
+		return nil
+	}
+	for _, pattern := range words[1:] {
+		if !path.IsAbs(pattern) {
+			pattern = path.Join(path.Dir(file), pattern)
+		}
+		if err := r.include(pattern); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// include reads the files that match pattern. Only its last element may have wildcards.
 func (r *confReader) include(pattern string) error {
 	if !r.isNew("include " + pattern) {
 		return nil
 	}
 	folder, filePattern := path.Split(pattern)
-	// ldconfig, too, goes on when it cannot list the folder.
+	// Like ldconfig, go on without a folder that cannot be listed.
 	names, _ := r.root.Names(folder)
 	slices.Sort(names)
 	for _, name := range names {
-		if matched, _ := path.Match(filePattern, name); matched && name[0] != '.' {
+		matched, _ := path.Match(filePattern, name)
+		if matched && name[0] != '.' {
 			if err := r.read(path.Join(folder, name)); err != nil {
 				return err
 			}

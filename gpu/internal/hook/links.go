@@ -21,8 +21,8 @@ type folderLinks struct {
 	forLoader bool
 }
 
-// links returns the places where programs look for the driver's files. A folder
-// may get none, so that those of an earlier run are removed from it.
+// links returns the links for each folder in which programs look for the driver's files.
+// It includes folders that get no link, so that place removes an earlier run's links there.
 func (m *image) links() []folderLinks {
 	libraries := m.libraryFolder()
 	kindFolders := map[driver.Kind]string{
@@ -35,7 +35,10 @@ func (m *image) links() []folderLinks {
 	xorg := m.firstExisting("/usr/lib/xorg/modules", "/usr/lib64/xorg/modules")
 
 	byFolder := map[string]map[string]string{}
-	for _, folder := range slices.Concat(slices.Collect(maps.Values(kindFolders)), slices.Collect(maps.Values(sharedFolders)), []string{libraries + "/gbm", libraries + "/vdpau"}) {
+	folders := []string{libraries + "/gbm", libraries + "/vdpau"}
+	folders = slices.AppendSeq(folders, maps.Values(kindFolders))
+	folders = slices.AppendSeq(folders, maps.Values(sharedFolders))
+	for _, folder := range folders {
 		byFolder[folder] = map[string]string{}
 	}
 	for _, f := range m.plan.Files {
@@ -44,15 +47,17 @@ func (m *image) links() []folderLinks {
 		case f.Kind == driver.Shared:
 			folder = sharedFolders[f.Name]
 		case f.Kind == driver.XorgModule && xorg != "":
-			// Without the folder, our ModulePath serves an Xorg that is installed later.
-			if folder = xorg + "/extensions"; strings.HasSuffix(f.Name, "_drv.so") {
+			// An image without Xorg gets no links. If Xorg is installed later, it finds the
+			// modules through the ModulePath in our configuration file.
+			folder = xorg + "/extensions"
+			if strings.HasSuffix(f.Name, "_drv.so") {
 				folder = xorg + "/drivers"
 			}
 		case f.Kind == driver.Library && m.plan.EGLMask != "" && strings.HasPrefix(f.Name, "libnvidia-allocator.so"):
 			// Mesa's libgbm loads this backend by path.
 			byFolder[libraries+"/gbm"]["nvidia-drm_gbm.so"] = f.Path()
 		case f.Kind == driver.Library && strings.HasPrefix(f.Name, "libvdpau_nvidia.so"):
-			// So does libvdpau.
+			// libvdpau loads this backend by path.
 			byFolder[libraries+"/vdpau"]["libvdpau_nvidia.so.1"] = f.Path()
 		}
 		if byFolder[folder] == nil {
@@ -71,8 +76,9 @@ func (m *image) links() []folderLinks {
 	return all
 }
 
-// linkNames leaves out the file names that nothing loads a library by. Scripts do
-// look for those of CUDA and NVML, to learn the driver's version.
+// linkNames returns the names under which a file is linked. A library gets only the names
+// that programs load it by. CUDA and NVML also get their versioned file names, because
+// scripts read the driver's version from those.
 func linkNames(f driver.File) []string {
 	isLibrary := f.Kind == driver.Library || f.Kind == driver.Library32
 	if !isLibrary || strings.HasPrefix(f.Name, driver.CUDA) || strings.HasPrefix(f.Name, driver.NVML) {
@@ -81,9 +87,9 @@ func linkNames(f driver.File) []string {
 	return f.LoadNames()
 }
 
-// libraryFolder returns a folder that the image's loader and linker search
-// without being told to. An image that has neither, as one built by Nix, gets
-// the one that NVIDIA's toolkit would use, which its LD_LIBRARY_PATH may name.
+// libraryFolder returns a folder that the image's loader and linker search by default.
+// Some images, such as those built by Nix, have no such folder. They get the folder that
+// NVIDIA's toolkit would use, because their LD_LIBRARY_PATH may name it.
 func (m *image) libraryFolder() string {
 	const multiarch = "/usr/lib/" + platform.Triplet
 	switch {
@@ -96,7 +102,8 @@ func (m *image) libraryFolder() string {
 	}
 }
 
-// library32Folder returns "" for an image that has no 32-bit programs.
+// library32Folder returns the folder for 32-bit libraries, or "" if the image has no
+// 32-bit programs.
 func (m *image) library32Folder(native string) string {
 	var rhelStyle string
 	if native == "/usr/lib64" && m.exists("/usr/lib/ld-linux.so.2") {
@@ -106,14 +113,16 @@ func (m *image) library32Folder(native string) string {
 }
 
 func (m *image) firstExisting(folders ...string) string {
-	if i := slices.IndexFunc(folders, m.exists); i >= 0 {
-		return folders[i]
+	for _, folder := range folders {
+		if m.exists(folder) {
+			return folder
+		}
 	}
 	return ""
 }
 
 // place makes one folder's links. In an image that was saved from a GPU
-// container, it also removes those that now lead nowhere.
+// container, place also removes the earlier run's links that now dangle.
 func (m *image) place(links folderLinks) error {
 	prune := m.earlierDropIn != ""
 	if len(links.targets) == 0 && (!prune || !m.exists(links.folder)) {
@@ -129,7 +138,7 @@ func (m *image) place(links folderLinks) error {
 		return err
 	}
 	for name, target := range links.targets {
-		if err := m.skipObstacle(dir.Link(name, path.Join(towardsDriver, target))); err != nil {
+		if err := m.warnIfBlocked(dir.Link(name, path.Join(towardsDriver, target))); err != nil {
 			return err
 		}
 	}
@@ -139,14 +148,16 @@ func (m *image) place(links folderLinks) error {
 	return m.prune(dir, links, towardsDriver)
 }
 
+// prune removes the dangling links into the driver folder that this run did not make.
 func (m *image) prune(dir *rootfs.Dir, links folderLinks, towardsDriver string) error {
 	present, err := m.root.Names(links.folder)
 	if err != nil {
 		return err
 	}
 	for _, name := range present {
-		if links.targets[name] == "" && strings.HasPrefix(dir.LinkTarget(name), towardsDriver+"/") && !m.exists(path.Join(links.folder, name)) {
-			if err := m.skipObstacle(dir.Remove(name)); err != nil {
+		isEarlier := links.targets[name] == "" && strings.HasPrefix(dir.LinkTarget(name), towardsDriver+"/")
+		if isEarlier && !m.exists(path.Join(links.folder, name)) {
+			if err := m.warnIfBlocked(dir.Remove(name)); err != nil {
 				return err
 			}
 		}

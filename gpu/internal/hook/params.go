@@ -16,8 +16,9 @@ import (
 
 const paramsPath = "/proc/driver/nvidia/params"
 
-// coverParams mounts over the container's params a copy that tells the driver's
-// libraries not to create device nodes. runc refuses such a mount in a spec.
+// coverParams mounts an edited copy over the container's params file. The copy tells the
+// driver's libraries not to create device nodes. The hook has to do this, because runc
+// refuses a spec that mounts anything there.
 func coverParams(root *rootfs.Root, process, label string) error {
 	proc, err := root.Mount("/proc")
 	if err != nil {
@@ -49,17 +50,20 @@ func coverParams(root *rootfs.Root, process, label string) error {
 
 	done := make(chan error)
 	go func() {
-		// The thread ends with the goroutine, as it is never unlocked.
+		// mountCopy changes the thread's mount namespace. The thread is never unlocked,
+		// so that Go ends it with this goroutine and does not reuse it.
 		runtime.LockOSThread()
 		done <- mountCopy(int(namespace.Fd()), proc.FD(), int(target.Fd()), covered, label)
 	}()
 	return <-done
 }
 
-// mountCopy moves the calling thread into the container's mount namespace. The
-// copy lives on a tmpfs of its own, so nothing is left when the container ends.
-// Before Linux 6.15 a file can only be bound from an attached mount, so the tmpfs
-// sits on the folder scratch for a moment, while no process of the image runs yet.
+// mountCopy moves the calling thread into the container's mount namespace, and mounts a
+// read-only file with the given content on target. The file is on a tmpfs of its own, so
+// nothing is left when the container ends.
+//
+// Before Linux 6.15, a file can only be bound from an attached mount. The tmpfs is
+// therefore mounted on the folder scratch for a moment. No process of the image runs yet.
 func mountCopy(namespace, scratch, target int, content, label string) error {
 	tmpfs, err := tmpfsWithFile("params", content, label)
 	if err != nil {
@@ -77,7 +81,8 @@ func mountCopy(namespace, scratch, target int, content, label string) error {
 		return fmt.Errorf("attach a tmpfs: %w", err)
 	}
 	cover := -1
-	err = unix.Mount("", ".", "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "")
+	const restrictions = unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+	err = unix.Mount("", ".", "", unix.MS_REMOUNT|unix.MS_BIND|restrictions, "")
 	if err == nil {
 		cover, err = unix.OpenTree(tmpfs, "params", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 		defer unix.Close(cover)
@@ -88,7 +93,7 @@ func mountCopy(namespace, scratch, target int, content, label string) error {
 	return unix.MoveMount(cover, "", target, "", byDescriptors)
 }
 
-// tmpfsWithFile returns a detached mount.
+// tmpfsWithFile returns the descriptor of a detached tmpfs that holds one file.
 func tmpfsWithFile(name, content, label string) (int, error) {
 	config, err := unix.Fsopen("tmpfs", unix.FSOPEN_CLOEXEC)
 	if err != nil {

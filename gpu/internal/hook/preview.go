@@ -16,8 +16,8 @@ type Link struct {
 	Target string `json:"target"`
 }
 
-// Preview returns the choices that depend on the image at the plan's Rootfs. It
-// writes nothing.
+// Preview returns the links that the hook would make in the image at the plan's Rootfs,
+// and the libcuda that it would choose. It writes nothing.
 func Preview(p hookargs.Plan) ([]Link, Compat, error) {
 	root, err := rootfs.Open("/", p.Rootfs)
 	if err != nil {

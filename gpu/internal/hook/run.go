@@ -1,8 +1,9 @@
-// Package hook is the prestart hook. It does what an OCI spec cannot say: it
-// links the driver into the places where programs look, enters it in the
-// image's linker cache, and covers the module's parameters.
+// Package hook is the prestart hook, which does what an OCI spec cannot express. It
+// links the driver's files into the folders where programs look for them, adds the
+// libraries to the image's linker cache, and mounts a copy over the kernel module's
+// parameters.
 //
-// runc runs it as root in the host's namespaces, after the container's mounts
+// runc runs the hook as root in the host's namespaces, after the container's mounts
 // and before pivot_root. The image is untrusted: nothing in it is run or
 // loaded, and all access goes through package rootfs.
 package hook
@@ -23,12 +24,14 @@ import (
 
 	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/rootfs"
+	"nvshim/internal/problem"
 )
 
-// Run is the hook's main function. It takes the arguments after Verb and the
-// container's state, and changes the process for good: exit afterwards.
+// Run is the hook's main function. It takes the arguments after hookargs.Verb, and reads
+// the container's state from stdin. The caller must exit afterwards, because Run changes
+// the umask, the garbage collector's settings and the thread's credentials.
 func Run(args []string, stdin io.Reader) error {
-	// A large linker cache would cause collections, and the process is about to end.
+	// A large linker cache would trigger garbage collection, which a process this short does not need.
 	debug.SetGCPercent(-1)
 	debug.SetMemoryLimit(256 << 20)
 	plan, err := hookargs.Parse(args)
@@ -40,7 +43,8 @@ func Run(args []string, stdin io.Reader) error {
 		return fmt.Errorf("read the container's state from stdin: %w", err)
 	}
 
-	// Only the container's mount namespace has the driver folder and the volumes.
+	// Open the root through the container's process, because only its mount namespace has
+	// the driver folder and the volumes.
 	var root *rootfs.Root
 	process := "/proc/" + strconv.Itoa(state.Pid)
 	if plan.Inside {
@@ -57,7 +61,8 @@ func Run(args []string, stdin io.Reader) error {
 	unix.Umask(0o022)
 	image := image{root: root, plan: plan, process: process}
 	if plan.CoverParams {
-		// Without the cover the driver's libraries make nodes, but open no more.
+		// A failure is only a warning. The driver's libraries may then create device nodes,
+		// but the device cgroup still decides which of them can be opened.
 		if err := coverParams(root, process, plan.MountLabel); err != nil {
 			image.warnings = append(image.warnings, fmt.Errorf("cover %s: %w", paramsPath, err))
 		}
@@ -65,7 +70,7 @@ func Run(args []string, stdin io.Reader) error {
 	err = image.install()
 	image.report(state.ID)
 	if err != nil {
-		return fmt.Errorf("cannot add the NVIDIA driver to the container (%w): %s", err, remedy(err))
+		return problem.Causef("cannot add the NVIDIA driver to the container (%w)", err).Remedyf("%s", remedy(err))
 	}
 	return nil
 }
@@ -81,12 +86,14 @@ func remedy(err error) string {
 	}
 }
 
-// report gives up on a fifo that nobody empties: a warning must not fail the start.
+// report logs the warnings and the choice of libcuda. If the log is a fifo that nobody
+// reads, report gives up after a second, because a warning must not fail the start.
 func (m *image) report(containerID string) {
 	if len(m.warnings) == 0 && m.compat.Reason == "" {
 		return
 	}
-	if file, err := os.OpenFile(m.plan.Log, os.O_WRONLY|os.O_APPEND|unix.O_NONBLOCK, 0); err == nil {
+	file, err := os.OpenFile(m.plan.Log, os.O_WRONLY|os.O_APPEND|unix.O_NONBLOCK, 0)
+	if err == nil {
 		defer file.Close()
 		_ = file.SetWriteDeadline(time.Now().Add(time.Second))
 		log.L.Logger.SetOutput(file)

@@ -18,11 +18,11 @@ const (
 
 	muslLoader = "/lib/ld-musl-" + platform.Arch + ".so.1"
 	muslPath   = "/etc/ld-musl-" + platform.Arch + ".path"
-	// muslDefault is searched only while there is no path file.
+	// muslDefault lists the folders that musl searches if there is no path file.
 	muslDefault = "/lib:/usr/local/lib:/usr/lib"
 )
 
-// searchPath returns the folders that go before the image's own.
+// searchPath returns the library folders that the loader must search before the image's own.
 func (m *image) searchPath() []string {
 	if m.compat.Library != "" {
 		return []string{compatFolder, driver.Library.Folder()}
@@ -30,7 +30,8 @@ func (m *image) searchPath() []string {
 	return []string{driver.Library.Folder()}
 }
 
-// writeDropIn keeps our entries first when someone runs ldconfig later.
+// writeDropIn adds our folders to ldconfig's configuration, so that their libraries stay
+// first in the cache if someone runs ldconfig later.
 func (m *image) writeDropIn() error {
 	folders := m.searchPath()
 	if slices.ContainsFunc(m.plan.Files, func(f driver.File) bool { return f.Kind == driver.Library32 }) {
@@ -45,7 +46,7 @@ func (m *image) writeDropIn() error {
 	return m.writeFile(confPath, []byte("include "+dropInFolder+"/*.conf\n"))
 }
 
-// writeMuslPath serves musl, which has a list of folders in place of a cache.
+// writeMuslPath puts our folders first in musl's path file. musl has no linker cache.
 func (m *image) writeMuslPath() error {
 	if !m.exists(muslLoader) {
 		return nil

@@ -38,14 +38,14 @@ func (r *Root) Mount(dir string) (*Root, error) {
 }
 
 // MakeDir opens the folder at the absolute path dir, creating what is missing,
-// including the targets of dangling links. It fails with ErrVolume if the way
-// there leaves the root's mount.
+// including the targets of dangling links. It fails with ErrVolume if the path
+// leaves the root's mount.
 func (r *Root) MakeDir(dir string) (*Dir, error) {
 	linksLeft := maxLinks
 	return r.makeDir(dir, &linksLeft)
 }
 
-// makeDir never cleans dir: after a link, ".." is not the lexical parent.
+// makeDir must not clean dir, because ".." after a link is the parent of the link's target.
 func (r *Root) makeDir(dir string, linksLeft *int) (*Dir, error) {
 	fd, err := resolve(r.fd, dir, unix.O_PATH|unix.O_DIRECTORY, unix.RESOLVE_NO_XDEV)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -60,6 +60,8 @@ func (r *Root) makeDir(dir string, linksLeft *int) (*Dir, error) {
 	return &Dir{fd: fd, path: dir}, nil
 }
 
+// makeLastElement creates the folder dir and its parents. If dir is a dangling link, it
+// creates the link's target.
 func (r *Root) makeLastElement(dir string, linksLeft *int) error {
 	parentPath, name := path.Split(strings.TrimRight(dir, "/"))
 	if name == "" {
@@ -80,7 +82,8 @@ func (r *Root) makeLastElement(dir string, linksLeft *int) error {
 	if target == "" {
 		return nil
 	}
-	if *linksLeft--; *linksLeft < 0 {
+	*linksLeft--
+	if *linksLeft < 0 {
 		return parent.wrap("open", name, unix.ELOOP)
 	}
 	if !path.IsAbs(target) {
@@ -104,7 +107,7 @@ func (d *Dir) RelativePath(target string) (string, error) {
 	return filepath.Rel(from, target)
 }
 
-// LinkTarget returns the text of a link, or "" if name is no link.
+// LinkTarget returns the text of a link, or "" if name is not a link.
 func (d *Dir) LinkTarget(name string) string {
 	var text [unix.PathMax]byte
 	n, err := unix.Readlinkat(d.fd, name, text[:])
@@ -125,26 +128,28 @@ func (d *Dir) Link(name, target string) error {
 	if err != nil {
 		return err
 	}
-	switch kind := present.Mode & unix.S_IFMT; {
+	kind := present.Mode & unix.S_IFMT
+	switch {
 	case kind == unix.S_IFLNK && d.LinkTarget(name) == target:
 		return nil
 	case kind != unix.S_IFLNK && (kind != unix.S_IFREG || present.Size > 0):
-		if err := unix.Renameat(d.fd, name, d.fd, "."+name+".image"); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		err := unix.Renameat(d.fd, name, d.fd, "."+name+".image")
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return d.wrap("move aside", name, err)
 		}
 	}
-	return d.replace("link", name, func(draft string) error { return unix.Symlinkat(target, d.fd, draft) })
+	return d.replace("link", name, func(temporary string) error { return unix.Symlinkat(target, d.fd, temporary) })
 }
 
 // WriteFile replaces name by a new, world-readable file. It never writes into
 // an existing one, which could be a link or share its inode with the host.
 func (d *Dir) WriteFile(name string, content []byte) error {
-	return d.replace("write", name, func(draft string) error {
-		fd, err := unix.Openat(d.fd, draft, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o644)
+	return d.replace("write", name, func(temporary string) error {
+		fd, err := unix.Openat(d.fd, temporary, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o644)
 		if err != nil {
 			return err
 		}
-		file := os.NewFile(uintptr(fd), draft)
+		file := os.NewFile(uintptr(fd), temporary)
 		_, err = file.Write(content)
 		return errors.Join(err, file.Close())
 	})
@@ -158,26 +163,26 @@ func (d *Dir) Remove(name string) error {
 	return d.wrap("remove", name, unix.Unlinkat(d.fd, name, 0))
 }
 
-// replace has makeDraft create an entry under another name, and renames it. That
-// name is random because several containers may share one root.
-func (d *Dir) replace(operation, name string, makeDraft func(draft string) error) error {
+// replace calls create to make an entry under a temporary name, and renames the entry to
+// name. The temporary name is random because several containers may share one root.
+func (d *Dir) replace(operation, name string, create func(temporary string) error) error {
 	if _, err := d.lstat(name); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	draft := ".nvshim-" + strconv.FormatUint(rand.Uint64(), 36)
-	err := makeDraft(draft)
+	temporary := ".nvshim-" + strconv.FormatUint(rand.Uint64(), 36)
+	err := create(temporary)
 	if err == nil {
-		err = unix.Renameat(d.fd, draft, d.fd, name)
+		err = unix.Renameat(d.fd, temporary, d.fd, name)
 	}
 	if err != nil {
-		_ = d.Remove(draft)
+		_ = d.Remove(temporary)
 	}
 	return d.wrap(operation, name, err)
 }
 
-// lstat fails with ErrVolume if a file is mounted on name. It has to precede
-// every rename and unlink: the kernel only protects the mount points of the
-// caller's own namespace, and would silently detach the container's mount.
+// lstat describes the entry name, and fails with ErrVolume if something is mounted on it.
+// Call lstat before every rename and unlink. The kernel protects only the mount points of
+// the caller's own namespace, and would silently detach the container's mount.
 func (d *Dir) lstat(name string) (unix.Stat_t, error) {
 	var stat unix.Stat_t
 	fd, err := resolve(d.fd, name, unix.O_PATH|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV)

@@ -2,8 +2,8 @@
 // behalf of a host process that must not trust it.
 //
 // The kernel resolves every path (openat2 with RESOLVE_IN_ROOT), so no link or
-// ".." leads out, even if the tree changes meanwhile. Writes go through a Dir,
-// which is a descriptor on the root's own mount, and name one entry of it.
+// ".." leads out, even if the tree changes meanwhile. Every write goes through a Dir,
+// which is an open folder on the root's own mount, and changes one entry of that folder.
 package rootfs
 
 import (
@@ -15,6 +15,8 @@ import (
 	"strconv"
 
 	"golang.org/x/sys/unix"
+
+	"nvshim/internal/problem"
 )
 
 // ErrVolume means that a write would have landed on another mount, which
@@ -34,7 +36,7 @@ type Root struct {
 }
 
 // Open opens the folder dir as seen from the folder base, which is usually
-// /proc/<pid>/root: absolute links in dir must not lead back to our own root.
+// /proc/<pid>/root. Absolute links on the way to dir start at base, not at our own root.
 func Open(base, dir string) (*Root, error) {
 	baseFD, err := unix.Open(base, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
@@ -43,7 +45,8 @@ func Open(base, dir string) (*Root, error) {
 	defer unix.Close(baseFD)
 	fd, err := resolve(baseFD, dir, unix.O_PATH|unix.O_DIRECTORY, 0)
 	if errors.Is(err, unix.ENOSYS) {
-		return nil, errors.New("this kernel lacks openat2, without which an image cannot be edited safely: use Linux 5.6 or later")
+		return nil, problem.Causef("this kernel lacks openat2, without which an image cannot be edited safely").
+			Remedyf("use Linux 5.6 or later")
 	}
 	if err != nil {
 		return nil, err
@@ -56,6 +59,7 @@ func (r *Root) Close() error {
 	return unix.Close(r.fd)
 }
 
+// resolve opens path as if rootFD were the root folder.
 func resolve(rootFD int, path string, flags, restrictions uint64) (int, error) {
 	how := unix.OpenHow{
 		Flags:   flags | unix.O_CLOEXEC,
@@ -79,7 +83,7 @@ func procPath(fd int) string {
 	return "/proc/self/fd/" + strconv.Itoa(fd)
 }
 
-// Stat follows links, and may cross into volumes.
+// Stat describes the file at path. It follows links, and may cross into volumes.
 func (r *Root) Stat(path string) (fs.FileInfo, error) {
 	fd, err := resolve(r.fd, path, unix.O_PATH, 0)
 	if err != nil {
@@ -115,8 +119,8 @@ func (r *Root) HostPath(path string) (string, error) {
 	return os.Readlink(procPath(fd))
 }
 
-// OpenRegular opens a regular file for reading. It checks the type before the
-// open proper, which on a fifo would block and on a device could act.
+// OpenRegular opens a regular file for reading. It checks the file's type first, because
+// opening a fifo would block, and opening a device could have side effects.
 func (r *Root) OpenRegular(path string) (*os.File, fs.FileInfo, error) {
 	fd, err := resolve(r.fd, path, unix.O_PATH, 0)
 	if err != nil {
@@ -148,8 +152,8 @@ func (r *Root) ReadFile(path string, limit int64) ([]byte, fs.FileInfo, error) {
 	if info.Size() > limit {
 		return nil, nil, fmt.Errorf("%s has %d bytes, %w of %d", path, info.Size(), ErrTooLarge, limit)
 	}
-	// Reading no more than the size also keeps us from the endless files of
-	// /proc, which claim to be empty.
+	// Read no more than the reported size. Some files in /proc report a size of zero
+	// and never end.
 	content := make([]byte, info.Size())
 	if _, err := io.ReadFull(file, content); err != nil {
 		return nil, nil, fmt.Errorf("read %s: %w", path, err)

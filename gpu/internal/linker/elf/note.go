@@ -9,6 +9,11 @@ const (
 	sectionSize    = 64
 	noteHeaderSize = 12
 
+	// These are the offsets of e_shoff, e_shentsize, e_shnum and e_shstrndx in the file's header.
+	sectionTableAt, sectionSizeAt, sectionCountAt, namesIndexAt = 40, 58, 60, 62
+	// These are the offsets of sh_offset and sh_size in a section's entry.
+	contentOffsetAt, contentSizeAt = 24, 32
+
 	maxSections  = 1024
 	maxTableSize = 64 << 10
 )
@@ -17,20 +22,22 @@ const (
 // the given name, or nil if there is none.
 func Note(file io.ReaderAt, section string) []byte {
 	header, err := native.readHeader(file)
-	if err != nil || le.Uint16(header[58:]) != sectionSize {
+	if err != nil || le.Uint16(header[sectionSizeAt:]) != sectionSize {
 		return nil
 	}
-	table := readUpTo(file, le.Uint64(header[40:]), min(uint64(le.Uint16(header[60:])), maxSections)*sectionSize)
+	count := min(uint64(le.Uint16(header[sectionCountAt:])), maxSections)
+	table := readUpTo(file, le.Uint64(header[sectionTableAt:]), count*sectionSize)
 	content := func(entry []byte) []byte {
-		return readUpTo(file, le.Uint64(entry[24:]), min(le.Uint64(entry[32:]), maxTableSize))
+		return readUpTo(file, le.Uint64(entry[contentOffsetAt:]), min(le.Uint64(entry[contentSizeAt:]), maxTableSize))
 	}
-	namesEntry := int(le.Uint16(header[62:])) * sectionSize
+	namesEntry := int(le.Uint16(header[namesIndexAt:])) * sectionSize
 	if namesEntry+sectionSize > len(table) {
 		return nil
 	}
 	names := content(table[namesEntry:])
 	for ; len(table) >= sectionSize; table = table[sectionSize:] {
-		if name := int(le.Uint32(table)); name < len(names) && bytes.HasPrefix(names[name:], []byte(section+"\x00")) {
+		name := int(le.Uint32(table))
+		if name < len(names) && bytes.HasPrefix(names[name:], []byte(section+"\x00")) {
 			return noteContent(content(table))
 		}
 	}

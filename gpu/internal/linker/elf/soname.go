@@ -1,6 +1,6 @@
 // Package elf reads the name that a shared library is loaded by, and its notes.
 //
-// It stands in for debug/elf, which would bring DWARF and two decompressors
+// This package replaces debug/elf, which would bring DWARF and two decompressors
 // into the shim and is not meant for files from an untrusted image.
 package elf
 
@@ -20,7 +20,7 @@ var ErrNotNative = errors.New("not a shared library for this architecture")
 
 const (
 	typeShared = 3
-	headerSize = 64 // a 32-bit header is shorter, but more follows it
+	headerSize = 64 // A 32-bit header is shorter, but no library ends right after it.
 
 	segmentLoad    = 1
 	segmentDynamic = 2
@@ -41,20 +41,28 @@ type segment struct {
 	offset, address, size uint64
 }
 
-// class describes the files of one word size, by the offsets of their fields.
+// class says where the 32-bit or the 64-bit format keeps the fields that we read.
 type class struct {
 	ident    string
 	machine  uint16
 	wordSize int
-	// In the file's header. The size and count of entries are neighbours.
-	segmentTable, segmentShape int
-	// In a segment's header, where the address follows the offset.
-	segmentSize, segmentOffset, segmentFileSize int
+	// segmentSize is the size of an entry in the segment table.
+	segmentSize int
+	// These are the offsets of e_phoff and e_phentsize in the file's header. e_phnum follows e_phentsize.
+	segmentTableAt, segmentSizeAt int
+	// These are the offsets of p_offset and p_filesz in a segment's entry. p_vaddr follows p_offset.
+	offsetAt, fileSizeAt int
 }
 
 var (
-	native = class{ident: "\x7fELF\x02\x01", machine: platform.ELFMachine, wordSize: 8, segmentTable: 32, segmentShape: 54, segmentSize: 56, segmentOffset: 8, segmentFileSize: 32}
-	i386   = class{ident: "\x7fELF\x01\x01", machine: platform.ELFMachine32, wordSize: 4, segmentTable: 28, segmentShape: 42, segmentSize: 32, segmentOffset: 4, segmentFileSize: 16}
+	native = class{
+		ident: "\x7fELF\x02\x01", machine: platform.ELFMachine, wordSize: 8,
+		segmentSize: 56, segmentTableAt: 32, segmentSizeAt: 54, offsetAt: 8, fileSizeAt: 32,
+	}
+	i386 = class{
+		ident: "\x7fELF\x01\x01", machine: platform.ELFMachine32, wordSize: 4,
+		segmentSize: 32, segmentTableAt: 28, segmentSizeAt: 42, offsetAt: 4, fileSizeAt: 16,
+	}
 )
 
 func (c class) word(field []byte) uint64 {
@@ -91,7 +99,7 @@ func (c class) readHeader(file io.ReaderAt) ([]byte, error) {
 	header := readUpTo(file, 0, headerSize)
 	if len(header) < headerSize || !bytes.HasPrefix(header, []byte(c.ident)) ||
 		le.Uint16(header[16:]) != typeShared || le.Uint16(header[18:]) != c.machine ||
-		int(le.Uint16(header[c.segmentShape:])) != c.segmentSize {
+		int(le.Uint16(header[c.segmentSizeAt:])) != c.segmentSize {
 		return nil, ErrNotNative
 	}
 	return header, nil
@@ -102,14 +110,15 @@ func (c class) readSegments(file io.ReaderAt) ([]segment, error) {
 	if err != nil {
 		return nil, err
 	}
-	count := min(int(le.Uint16(header[c.segmentShape+2:])), maxSegments)
+	count := min(int(le.Uint16(header[c.segmentSizeAt+2:])), maxSegments)
 	var segments []segment
-	for table := readUpTo(file, c.word(header[c.segmentTable:]), uint64(count*c.segmentSize)); len(table) >= c.segmentSize; table = table[c.segmentSize:] {
+	table := readUpTo(file, c.word(header[c.segmentTableAt:]), uint64(count*c.segmentSize))
+	for ; len(table) >= c.segmentSize; table = table[c.segmentSize:] {
 		segments = append(segments, segment{
 			kind:    le.Uint32(table),
-			offset:  c.word(table[c.segmentOffset:]),
-			address: c.word(table[c.segmentOffset+c.wordSize:]),
-			size:    c.word(table[c.segmentFileSize:]),
+			offset:  c.word(table[c.offsetAt:]),
+			address: c.word(table[c.offsetAt+c.wordSize:]),
+			size:    c.word(table[c.fileSizeAt:]),
 		})
 	}
 	return segments, nil
@@ -123,7 +132,8 @@ func (c class) sonameIn(file io.ReaderAt, dynamic segment, segments []segment) (
 		return "", ErrNotNative
 	}
 	for entrySize := 2 * c.wordSize; len(table) >= entrySize && c.word(table) != tagEnd; table = table[entrySize:] {
-		switch value := c.word(table[c.wordSize:]); c.word(table) {
+		tag, value := c.word(table), c.word(table[c.wordSize:])
+		switch tag {
 		case tagStrings:
 			stringTable = value
 		case tagSoname:
@@ -146,8 +156,8 @@ func (c class) sonameIn(file io.ReaderAt, dynamic segment, segments []segment) (
 	return "", ErrNotNative
 }
 
-// readUpTo returns what could be read. Callers take a short result for a
-// malformed file, whatever its cause.
+// readUpTo returns as many of the bytes as could be read. Callers treat a short result as
+// a malformed file, whatever its cause.
 func readUpTo(file io.ReaderAt, offset, size uint64) []byte {
 	if offset > math.MaxInt64-size {
 		return nil

@@ -43,8 +43,8 @@ type Cache struct {
 	Generator string
 }
 
-// Prefer adds entries so that they win over present entries of the same name.
-// Among themselves, the earlier wins. Present entries keep their order.
+// Prefer adds entries ahead of the cache's entries of the same name, so that the loader
+// takes the added ones. Added entries of one name keep their order, as do the cache's.
 func (c *Cache) Prefer(entries []Entry) {
 	added := slices.Clone(entries)
 	slices.SortStableFunc(added, func(a, b Entry) int { return CompareNames(b.Name, a.Name) })
@@ -96,8 +96,8 @@ func isDigit(c byte) bool {
 	return '0' <= c && c <= '9'
 }
 
-// cutNumber overflows as glibc's int does, so that names holding a hash sort
-// where the loader looks for them.
+// cutNumber parses the digits at the start of s. It overflows as glibc's int does, so that
+// a name with a long run of digits, such as a hash, sorts where the loader looks for it.
 func cutNumber(s string) (number int32, rest string) {
 	for s != "" && isDigit(s[0]) {
 		number, s = number*10+int32(s[0]-'0'), s[1:]

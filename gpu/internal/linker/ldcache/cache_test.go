@@ -77,21 +77,28 @@ func parse(t *testing.T, file []byte) *Cache {
 
 func TestLdconfigReadsARewrittenCacheAsTheOriginal(t *testing.T) {
 	files := in("/first", awkwardNames)
-	caches := map[string][]byte{}
+	type sample struct {
+		name    string
+		content []byte
+	}
+	var caches []sample
 	for _, format := range []string{"old", "compat", "new"} {
-		caches[format] = realCache(t, format, files...)
+		caches = append(caches, sample{"the " + format + " format", realCache(t, format, files...)})
 	}
 	if runtime.GOARCH == "amd64" {
-		caches["hwcaps"] = realCache(t, "new", append(files, "/first/glibc-hwcaps/x86-64-v2/libz.so.1", "/first/glibc-hwcaps/x86-64-v3/libz.so.1")...)
+		hwcaps := []string{"/first/glibc-hwcaps/x86-64-v2/libz.so.1", "/first/glibc-hwcaps/x86-64-v3/libz.so.1"}
+		caches = append(caches, sample{"a cache with hwcaps", realCache(t, "new", append(hwcaps, files...)...)})
 	}
 	machines, err := os.ReadFile("/etc/ld.so.cache")
 	require.NoError(t, err)
-	caches["this machine's"] = machines
+	caches = append(caches, sample{"this machine's cache", machines})
 
-	for name, original := range caches {
-		cache := parse(t, original)
-		require.GreaterOrEqual(t, len(cache.Entries), len(files), name)
-		require.Equal(t, printed(t, original), printed(t, cache.Marshal()), name)
+	for _, c := range caches {
+		t.Run(c.name+" survives", func(t *testing.T) {
+			cache := parse(t, c.content)
+			require.GreaterOrEqual(t, len(cache.Entries), len(files))
+			require.Equal(t, printed(t, c.content), printed(t, cache.Marshal()))
+		})
 	}
 }
 

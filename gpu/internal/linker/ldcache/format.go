@@ -56,10 +56,12 @@ func Parse(file []byte) (*Cache, error) {
 	return cache, nil
 }
 
-// decoder keeps its first error and then yields zero values.
+// decoder reads a cache file. It keeps its first error, and returns zero values for
+// fields that it cannot read, so that callers check for an error only at the end.
 type decoder struct {
 	file []byte
-	text string // file again, so that all strings share one allocation
+	// text is a copy of file. Names and paths are slices of it, and so need no allocation.
+	text string
 	// textBudget stops many entries that point at one long string from
 	// growing into gigabytes when they are written out.
 	textBudget int
@@ -76,16 +78,18 @@ func (d *decoder) cache() *Cache {
 	}
 	count := d.number(oldCountOffset)
 	end := oldHeaderSize + count*oldEntrySize
-	if nested := alignUp(end, newAlignment); nested < len(d.text) && strings.HasPrefix(d.text[nested:], newMagic) {
+	nested := alignUp(end, newAlignment)
+	if nested < len(d.text) && strings.HasPrefix(d.text[nested:], newMagic) {
 		return d.newFormat(nested)
 	}
 	return &Cache{Entries: d.entries(oldHeaderSize, count, oldEntrySize, end)}
 }
 
-// newFormat decodes the table whose header is at base. Strings are addressed
-// from there, extensions from the start of the file.
+// newFormat decodes the table whose header is at base. The offsets of strings count
+// from base, and those of extensions from the start of the file.
 func (d *decoder) newFormat(base int) *Cache {
-	if order := d.number(base+newByteOrderOffset) & byteOrderMask; order != byteOrderUnset && order != byteOrderLittle {
+	order := d.number(base+newByteOrderOffset) & byteOrderMask
+	if order != byteOrderUnset && order != byteOrderLittle {
 		d.fail(errors.New("written for another byte order"))
 	}
 	cache := &Cache{Entries: d.entries(base+newHeaderSize, d.number(base+newCountOffset), newEntrySize, base)}
@@ -149,7 +153,8 @@ func (d *decoder) stringAt(offset int) string {
 	if !terminated {
 		d.fail(errTruncated)
 	}
-	if d.textBudget -= len(s) + 1; d.textBudget < 0 {
+	d.textBudget -= len(s) + 1
+	if d.textBudget < 0 {
 		d.fail(fmt.Errorf("names and paths exceed %d bytes", MaxSize))
 	}
 	return s
@@ -207,7 +212,7 @@ func appendExtensions(file, hwcaps []byte, generator string) []byte {
 		tag     uint32
 		content []byte
 	}
-	// The loader wants the hwcaps array aligned, so it precedes the free text.
+	// The loader wants the hwcaps array aligned, so it precedes the generator's text.
 	var sections []section
 	for _, s := range []section{{tagHWCaps, hwcaps}, {tagGenerator, []byte(generator)}} {
 		if len(s.content) > 0 {

@@ -2,13 +2,13 @@
 // an NVIDIA driver. Both are 64-bit and little-endian.
 package platform
 
-// The driver has 32-bit libraries for one architecture only, so on arm64 these
-// match nothing.
+// These constants describe 32-bit x86 libraries. The driver has no 32-bit libraries for
+// arm64, so the constants match nothing there.
 const (
-	// Triplet32 names Debian's folder for them.
+	// Triplet32 names Debian's folder for 32-bit libraries.
 	Triplet32 = "i386-linux-gnu"
 	// ELFMachine32 is EM_386.
 	ELFMachine32 = 3
-	// CacheFlags32 marks them in the linker cache.
+	// CacheFlags32 marks a 32-bit library in the linker cache.
 	CacheFlags32 = 0x0003
 )
