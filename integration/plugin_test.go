@@ -162,8 +162,13 @@ func (k *fakeKubelet) allocate(resource string, ids ...string) (*api.ContainerAl
 
 func (k *fakeKubelet) prefer(available []string, size int32) []string {
 	k.h.Helper()
-	response, err := k.client(gpuResource).GetPreferredAllocation(k.h.ctx, &api.PreferredAllocationRequest{
-		ContainerRequests: []*api.ContainerPreferredAllocationRequest{{AvailableDeviceIDs: available, AllocationSize: size}},
+	return k.preferOf(gpuResource, available, nil, size)
+}
+
+func (k *fakeKubelet) preferOf(resource string, available, required []string, size int32) []string {
+	k.h.Helper()
+	response, err := k.client(resource).GetPreferredAllocation(k.h.ctx, &api.PreferredAllocationRequest{
+		ContainerRequests: []*api.ContainerPreferredAllocationRequest{{AvailableDeviceIDs: available, MustIncludeDeviceIDs: required, AllocationSize: size}},
 	})
 	k.h.NoError(err)
 	return response.GetContainerResponses()[0].GetDeviceIDs()
@@ -181,10 +186,7 @@ func TestThePluginWaitsForTheDriverAndForKubelet(t *testing.T) {
 	onPlainHost(t, func(h *host) {
 		p := h.startPlugin()
 		awaitUnready := func(reason string) {
-			h.eventually("/healthz says "+reason, func() bool {
-				status, body := httpGet(pluginHTTP + "/healthz")
-				return status == http.StatusServiceUnavailable && strings.Contains(body, reason)
-			})
+			p.awaitUnready(reason)
 			output, err := shell.Run("nvshim", "device-plugin", "ready")
 			h.Error(err)
 			h.Contains(output, reason)

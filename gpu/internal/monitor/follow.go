@@ -2,6 +2,7 @@ package monitor
 
 import (
 	"context"
+	"reflect"
 	"time"
 
 	"nvshim/gpu"
@@ -13,18 +14,26 @@ type probeResult struct {
 	settings  gpu.Settings
 	inventory *inventory.Inventory
 	err       error
+	// unreadable is set if err is about reading the settings. No probe has run in that case.
+	unreadable bool
 }
 
 // follow sends each new inventory and each failure, and closes results when ctx ends.
 // A value on probeDue makes it probe at once.
 func follow(ctx context.Context, config Config, probeDue <-chan struct{}, results chan<- probeResult) {
 	defer close(results)
-	follower := gpu.Follower{Interval: config.ProbeInterval, Always: true, UsesIndices: config.UsesIndices}
+	unused := gpu.Follower{Interval: config.ProbeInterval, Always: true, UsesIndices: config.UsesIndices}
+	follower := unused
 	var last probeResult
-	for {
+	for first := true; ; first = false {
 		settings, err := config.LoadSettings()
-		result := probeResult{settings: settings, err: err}
+		result := probeResult{settings: settings, err: err, unreadable: err != nil}
 		if err == nil {
+			if !first && (last.unreadable || !sameSettings(settings, last.settings)) {
+				// The follower would repeat its last answer, which was for the earlier settings.
+				follower = unused
+				follower.ProbeNext()
+			}
 			result.inventory, result.err = follower.Inventory(ctx, settings)
 		}
 		if ctx.Err() != nil {
@@ -41,4 +50,8 @@ func follow(ctx context.Context, config Config, probeDue <-chan struct{}, result
 		case <-time.After(tick):
 		}
 	}
+}
+
+func sameSettings(a, b gpu.Settings) bool {
+	return reflect.DeepEqual(a, b)
 }

@@ -7,7 +7,6 @@
 package monitor
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -60,8 +59,10 @@ type Monitor struct {
 	lastGood probeResult
 	// err becomes State.Err.
 	err error
-	// failingSince is zero unless the last probe has failed.
+	// failingSince is zero unless the last probe has failed. settingsFail is set if the settings
+	// are the likely cause.
 	failingSince time.Time
+	settingsFail bool
 
 	watcher *watcher
 	// nextWatcher is the earliest time at which a watcher may be started.
@@ -161,14 +162,22 @@ func (m *Monitor) takeProbe(result probeResult) {
 		return
 	}
 
-	m.failingSince = cmp.Or(m.failingSince, time.Now())
-	// The devices that an operator has released have failed this probe, so they stay out.
-	clear(m.health.released)
+	// Unreadable settings say nothing about the hardware. Nor do settings that have never worked,
+	// such as a mistyped driver_root. They stop new work, but no fault is stored for them, so the
+	// GPUs return as soon as the file is corrected.
+	settingsFail := result.unreadable || !sameSettings(result.settings, m.lastGood.settings)
+	if m.failingSince.IsZero() || settingsFail != m.settingsFail {
+		m.failingSince, m.settingsFail = time.Now(), settingsFail
+	}
+	if !result.unreadable {
+		// The devices that an operator has released have failed this probe, so they stay out.
+		clear(m.health.released)
+	}
 	graceOver := time.Since(m.failingSince) > failureGrace
 	if graceOver || m.err != nil {
 		m.err = result.err
 	}
-	if graceOver {
+	if graceOver && !settingsFail {
 		m.health.takeAllOut(result.err.Error())
 	}
 }

@@ -79,6 +79,8 @@ func whyUnhealthy(s State) string {
 func TestWhatAFailingProbeCosts(t *testing.T) {
 	good := probeResult{inventory: probed(nil)}
 	crashed := probeResult{err: errors.New("crashed")}
+	unreadable := probeResult{err: errors.New("unknown key"), unreadable: true}
+	wrongRoot := probeResult{err: errors.New("no driver there"), settings: gpu.Settings{DriverRoot: "/typo"}}
 	for _, c := range []struct {
 		claim string
 		// More than failureGrace passes between two probes.
@@ -90,6 +92,11 @@ func TestWhatAFailingProbeCosts(t *testing.T) {
 		{"failures with a success between them cost nothing", []probeResult{crashed, good, crashed}, "", 0},
 		{"repeated failures are stored as faults", []probeResult{crashed, crashed}, "crashed", 1},
 		{"those faults outlast a success", []probeResult{crashed, crashed, good}, "crashed", 1},
+		{"settings that are unreadable for a moment cost nothing", []probeResult{unreadable}, "", 0},
+		{"unreadable settings stop new work", []probeResult{unreadable, unreadable}, "unknown key", 0},
+		{"settings that never worked stop new work", []probeResult{wrongRoot, wrongRoot}, "no driver there", 0},
+		{"corrected settings return the GPUs at once", []probeResult{unreadable, unreadable, wrongRoot, good}, "", 0},
+		{"bad settings do not use up the hardware's grace", []probeResult{unreadable, unreadable, crashed}, "crashed", 0},
 	} {
 		t.Run(c.claim, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -163,6 +170,7 @@ func TestAnOperatorsReleaseIsDecidedByTheNextProbe(t *testing.T) {
 	}{
 		{"a passed probe returns the GPU", nil, nil},
 		{"a failed probe keeps it out", []probeResult{{err: errors.New("crashed")}}, ErrStillFaulty},
+		{"unreadable settings are no failed probe", []probeResult{{err: errors.New("unknown key"), unreadable: true}}, nil},
 	} {
 		t.Run(c.claim, func(t *testing.T) {
 			t.Parallel()
