@@ -3,6 +3,7 @@
 package integration
 
 import (
+	"fmt"
 	"net/http"
 	"strings"
 	"testing"
@@ -10,12 +11,28 @@ import (
 	"nvshim/integration/internal/simgpu"
 )
 
+const pluginConfigFile = "/tmp/plugin.yaml"
+
+func (h *host) startPluginWith(config string) (*fakeKubelet, plugin) {
+	h.Helper()
+	h.write(pluginConfigFile, config)
+	return h.startKubelet(), h.startPlugin("--config-file=" + pluginConfigFile)
+}
+
 func (p plugin) awaitUnready(reason string) {
 	p.h.Helper()
 	p.h.eventually("/healthz says "+reason, func() bool {
 		status, body := httpGet(pluginHTTP + "/healthz")
 		return status == http.StatusServiceUnavailable && strings.Contains(body, reason)
 	})
+}
+
+func (k *fakeKubelet) ids(resource string) []string {
+	var ids []string
+	for _, device := range k.listed(resource) {
+		ids = append(ids, device.GetID())
+	}
+	return ids
 }
 
 func TestATypoInTheSettingsIsNoHardwareFault(t *testing.T) {
@@ -53,5 +70,29 @@ func TestThePluginDoesNotProbeWithDefaultSettings(t *testing.T) {
 		h.Equal(probes, simgpu.Inits())
 		h.configure("load_modules = true")
 		kubelet.awaitHealth(gpuResource, "HHHH")
+	})
+}
+
+// The fake kubelet has gRPC's default limit on the size of a message, as the real one has.
+func TestReplicasAreOfferedUpToWhatKubeletCanReceive(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.NoError(simgpu.Plug(8))
+		for _, c := range []struct{ gpus, replicas int }{{1, 16384}, {8, 7168}} {
+			kubelet, p := h.startPluginWith(fmt.Sprintf("sharing: {timeSlicing: {resources: [{name: gpu, rename: mib, devices: %d, replicas: %d}]}}", c.gpus, c.replicas))
+			h.eventually("every replica is listed", func() bool { return len(kubelet.listed("nvidia.com/mib")) == c.gpus*c.replicas })
+			// An init container's devices come back as both available and required.
+			all := kubelet.ids("nvidia.com/mib")
+			preferred := kubelet.preferOf("nvidia.com/mib", all, all[1:], int32(len(all)))
+			h.Equal(len(all), len(preferred))
+			answer, err := kubelet.allocate("nvidia.com/mib", preferred...)
+			h.NoError(err)
+			h.ElementsMatch(allUUIDs()[:c.gpus], strings.Split(answer.GetEnvs()["NVIDIA_VISIBLE_DEVICES"], ","))
+			p.stop()
+		}
+
+		kubelet, p := h.startPluginWith("sharing: {timeSlicing: {resources: [{name: gpu, replicas: 16384}]}}")
+		defer p.stop()
+		p.awaitUnready("set replicas to 7168 or fewer")
+		h.Empty(kubelet.listed(gpuResource))
 	})
 }

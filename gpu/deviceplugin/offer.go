@@ -17,6 +17,13 @@ const (
 	// GPUResource is the name of whole GPUs, unless the Config gives them another.
 	GPUResource = resourcePrefix + "gpu"
 
+	// MaxUnits is the most that one resource can have on a node, counting each replica.
+	//
+	// kubelet receives a resource's whole list in one gRPC message, and leaves gRPC's limit at
+	// 4 MiB (https://github.com/kubernetes/kubernetes/issues/109304). The entry of a replica
+	// takes up to 69 bytes.
+	MaxUnits = 56 * 1024
+
 	replicaSeparator = "::"
 )
 
@@ -35,6 +42,8 @@ type offer struct {
 	resources map[string][]unit
 	// warnings say where the Config does not fit the host.
 	warnings []string
+	// refusals say which devices are not offered until the Config is corrected.
+	refusals []error
 	// replaced is closed when there is a newer offer.
 	replaced chan struct{}
 }
@@ -156,6 +165,14 @@ func (o *offer) share(sharing Sharing) {
 	}
 
 	units := o.resources[sharing.Rename]
+	most := (MaxUnits - len(units)) / len(picked)
+	if sharing.Replicas > most {
+		o.refusals = append(o.refusals, problem.Causef(
+			"not offering %d devices as %s: with %d replicas each, that resource would have more than the %d that kubelet can receive",
+			len(picked), sharing.Rename, sharing.Replicas, MaxUnits,
+		).Remedyf("under sharing.timeSlicing, set replicas to %d or fewer, or share fewer devices under one name", most))
+		return
+	}
 	units = slices.Grow(units, len(picked)*sharing.Replicas)
 	for _, u := range picked {
 		u.replicas = sharing.Replicas

@@ -1,12 +1,15 @@
 package deviceplugin
 
 import (
+	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/proto"
 
 	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/kernel"
@@ -90,6 +93,25 @@ func TestDevicesAreExcludedNamedAndShared(t *testing.T) {
 	}, o.summary())
 	require.Len(t, o.warnings, 2)
 	require.Equal(t, "NVIDIA-A100-test-SHARED", labelsOf(offerOf(shared(2), gpus(1)), MIGNone, "")["gpu.product"])
+}
+
+func TestTheLongestListFitsKubeletsMessage(t *testing.T) {
+	longest := unit{Device: device.Device{GPU: &device.GPU{NUMANode: new(1023)}}, id: fmt.Sprint("MIG-", strings.Repeat("f", 36), replicaSeparator, MaxUnits)}
+	require.LessOrEqual(t, proto.Size(listOf(slices.Repeat([]unit{longest}, MaxUnits))), 4<<20)
+}
+
+func TestTheLimitOnReplicasCoversAWholeResource(t *testing.T) {
+	require.Equal(t, MaxUnits, len(offerOf(shared(MaxUnits/8), gpus(8)).resources[GPUResource]))
+
+	o := offerOf(shared(MaxUnits/8+1), gpus(8))
+	require.Zero(t, len(o.resources))
+	require.ErrorContains(t, errors.Join(o.refusals...), "set replicas to 7168 or fewer")
+
+	config := shared(MaxUnits)
+	config.Sharing[0].Count = 1
+	o = offerOf(config, gpus(2))
+	require.Equal(t, 1, len(o.resources[GPUResource]), "the GPU that is not shared counts too, and stays on offer")
+	require.ErrorContains(t, errors.Join(o.refusals...), "set replicas to 57343 or fewer")
 }
 
 func TestWhichUnitsArePreferred(t *testing.T) {

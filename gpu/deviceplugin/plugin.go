@@ -111,7 +111,7 @@ func (p *plugin) loop(ctx context.Context, states <-chan monitor.State) {
 		if err == nil && len(o.resources) == 0 {
 			err = errors.New("the node has no device to offer")
 		}
-		err = cmp.Or(o.Err, err)
+		err = cmp.Or(o.Err, errors.Join(o.refusals...), err)
 		p.warnings.SetError("readiness", err)
 		p.notReady.Store(&err)
 	}

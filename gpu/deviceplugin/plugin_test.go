@@ -206,6 +206,17 @@ func TestThePluginRegistersAgain(t *testing.T) {
 	}
 }
 
+func TestARefusedResourceDoesNotStopTheOthers(t *testing.T) {
+	config := shared(0)
+	config.Sharing = []Sharing{{Name: GPUResource, Rename: GPUResource + ".shared", Replicas: MaxUnits, Count: 2}}
+	p := startPlugin(t, config)
+	kubelet := p.startKubelet()
+	p.states <- stateOf(gpus(3))
+	kubelet.accept(GPUResource).awaitHealth("H")
+	p.awaitReadiness("not offering 2 devices as nvidia.com/gpu.shared")
+	require.Empty(t, kubelet.registrations)
+}
+
 func TestMissingIMEXChannelsMakeEveryDeviceUnhealthy(t *testing.T) {
 	p := startPlugin(t, Config{IMEXChannels: []uint32{0}, IMEXRequired: true})
 	kubelet := p.startKubelet()

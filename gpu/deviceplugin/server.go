@@ -27,6 +27,9 @@ const (
 	// When any plugin of a resource disconnects, kubelet marks all devices of that resource as
 	// unhealthy, even if our plugin has just replaced the other one. So the list is repeated.
 	firstRepeat, laterRepeats = time.Second, 30 * time.Second
+	// maxReceiveBytes replaces gRPC's 4 MiB for what kubelet sends us. A request for a preferred
+	// allocation can name each of MaxUnits twice, and the list of pods covers every resource.
+	maxReceiveBytes = 64 << 20
 )
 
 // server serves one resource, from one registration with kubelet until the next.
@@ -79,7 +82,7 @@ func startServer(ctx context.Context, resource string, o *atomic.Pointer[offer],
 		return nil, problem.Causef("cannot serve %s (%w)", resource, err).Remedyf("run the plugin as root")
 	}
 	listener.SetUnlinkOnClose(false)
-	s.socket, s.grpc = identify(s.socketPath), grpc.NewServer()
+	s.socket, s.grpc = identify(s.socketPath), grpc.NewServer(grpc.MaxRecvMsgSize(maxReceiveBytes))
 	api.RegisterDevicePluginServer(s.grpc, s)
 	go func() { _ = s.grpc.Serve(listener) }()
 
@@ -92,7 +95,9 @@ func startServer(ctx context.Context, resource string, o *atomic.Pointer[offer],
 }
 
 func dial(socket string) (*grpc.ClientConn, error) {
-	return grpc.NewClient("unix:"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	return grpc.NewClient("unix:"+socket,
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReceiveBytes)))
 }
 
 func (s *server) register(ctx context.Context) error {

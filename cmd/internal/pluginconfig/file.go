@@ -128,9 +128,6 @@ func (f file) flagValues() (map[string]string, error) {
 	return values, nil
 }
 
-// maxReplicas keeps the list of 16 GPUs within what kubelet accepts in a message.
-const maxReplicas = 1024
-
 // addTo sets what no flag can.
 func (f file) addTo(config *deviceplugin.Config) (err error) {
 	config.Exclude = append(config.Exclude, texts(f.Exclude)...)
@@ -153,8 +150,8 @@ func (f file) addTo(config *deviceplugin.Config) (err error) {
 		if sharing.Name, err = resourceName(r.Name); err != nil {
 			return err
 		}
-		if r.Replicas < 2 || r.Replicas > maxReplicas {
-			return fmt.Errorf("the replicas of %s must be 2 to %d, not %d", r.Name, maxReplicas, r.Replicas)
+		if r.Replicas < 2 || r.Replicas > deviceplugin.MaxUnits {
+			return fmt.Errorf("the replicas of %s must be 2 to %d, not %d", r.Name, deviceplugin.MaxUnits, r.Replicas)
 		}
 		rename := r.Rename
 		if rename == "" {

@@ -82,7 +82,7 @@ func TestWhatCannotBeHonouredIsNamed(t *testing.T) {
 		"flags: {}\nflags: {}":               "not valid YAML",
 		"resources: {gpus: [{name: a}]}":     "has no pattern",
 		"imex: {channelIDs: [-1]}":           "is not an IMEX channel",
-		"sharing: {timeSlicing: {resources: [{name: gpu, replicas: 1}]}}":             "must be 2 to 1024",
+		"sharing: {timeSlicing: {resources: [{name: gpu, replicas: 1}]}}":             "must be 2 to 57344",
 		"sharing: {timeSlicing: {resources: [{name: gpu, replicas: two}]}}":           "replicas cannot be a string",
 		"sharing: {timeSlicing: {resources: [{name: a/b, replicas: 2}]}}":             "is not a resource name",
 		"sharing: {timeSlicing: {resources: [{name: gpu, replicas: 2, devices: x}]}}": `must be "all", a count or a list`,
