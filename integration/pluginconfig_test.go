@@ -73,6 +73,29 @@ func TestThePluginDoesNotProbeWithDefaultSettings(t *testing.T) {
 	})
 }
 
+func TestThePluginDropsNoRestrictionOfItsConfig(t *testing.T) {
+	for _, c := range []scenario{
+		{"a list in one item and a short PCI address are understood", func(h *host) {
+			kubelet, p := h.startPluginWith(`exclude: ["0,2", "3b:00.0"]`)
+			defer p.stop()
+			h.eventually("kubelet has the list", func() bool { return kubelet.health(gpuResource) != "" })
+			h.Equal(uuidsAt(3), kubelet.ids(gpuResource))
+		}},
+		{"a second document is refused", func(h *host) {
+			h.write(pluginConfigFile, "version: v1\n---\nexclude: [0]\n")
+			h.Contains(h.nvshimFails(1, "device-plugin", "--config-file="+pluginConfigFile), pluginConfigFile+", line 3, exclude: ")
+		}},
+		{"a pattern that matches nothing holds the GPUs back", func(h *host) {
+			kubelet, p := h.startPluginWith("resources:\n  gpus:\n    - {pattern: Simulatd, name: reserved}\n")
+			defer p.stop()
+			p.awaitUnready(pluginConfigFile + ", line 3, resources.gpus.pattern")
+			h.Empty(kubelet.listed(gpuResource))
+		}},
+	} {
+		t.Run(c.claim, func(t *testing.T) { onGPUHost(t, c.run) })
+	}
+}
+
 // The fake kubelet has gRPC's default limit on the size of a message, as the real one has.
 func TestReplicasAreOfferedUpToWhatKubeletCanReceive(t *testing.T) {
 	onGPUHost(t, func(h *host) {

@@ -4,6 +4,8 @@ import (
 	"time"
 
 	"nvshim/gpu"
+	"nvshim/gpu/internal/device"
+	"nvshim/internal/problem"
 )
 
 // The values of Config.MIGStrategy.
@@ -66,9 +68,11 @@ type Config struct {
 }
 
 // Naming gives a resource name to the devices that match a pattern, in which *
-// stands for any text.
+// stands for any text and case does not matter.
 type Naming struct {
 	Pattern, Name string
+	// Source tells the reader of a message where the pattern was written. It may be empty.
+	Source string
 }
 
 // Sharing offers the devices of a resource several times over.
@@ -80,4 +84,13 @@ type Sharing struct {
 	// IDs or Count pick some of the devices. With neither, all are shared.
 	IDs   []string
 	Count int
+}
+
+// CheckDeviceID fails if id cannot name a GPU or a MIG device on any host.
+func CheckDeviceID(id string) error {
+	if device.IsWellFormed(id) {
+		return nil
+	}
+	return problem.Causef("%.80q is not the id of a GPU or MIG device", id).
+		Remedyf(`write an index such as 0 or 0:1, a UUID, or a PCI address such as 47:00.0, as "nvshim list" shows them`)
 }

@@ -3,17 +3,58 @@ package deviceplugin
 import (
 	"cmp"
 	"regexp"
+	"slices"
 	"strings"
 
 	"nvshim/gpu/internal/device"
+	"nvshim/internal/problem"
 )
 
 // addByName adds each device to the resource that the Config names for it.
+//
+// A pattern that matches nothing here may be meant for other nodes, or it may be mistyped. The
+// difference matters only for a device that no pattern matches, which would go to any pod that
+// asks for nvidia.com/gpu. Such a device is not offered while a pattern is unmatched.
 func (o *offer) addByName(config Config, devices []device.Device) {
-	for _, d := range devices {
-		name := cmp.Or(config.resourceOf(d), GPUResource)
-		o.resources[name] = append(o.resources[name], unit{Device: d, id: d.UUID(), healthy: o.WhyUnhealthy(d) == ""})
+	var models, profiles []string
+	for _, d := range device.All(o.GPUs) {
+		if d.MIG == nil {
+			models = append(models, d.GPU.Model)
+		} else {
+			profiles = append(profiles, d.MIG.Profile)
+		}
 	}
+	unmatchedGPU := o.unmatched(config.GPUNames, models, Naming.matchesModel)
+	unmatchedMIG := o.unmatched(config.MIGNames, profiles, Naming.matchesProfile)
+
+	for _, d := range devices {
+		name := config.resourceOf(d)
+		suspects, text := unmatchedGPU, d.GPU.Model
+		if d.MIG != nil && len(unmatchedMIG) > 0 {
+			suspects, text = unmatchedMIG, d.MIG.Profile
+		}
+		if name != "" || len(suspects) == 0 {
+			name = cmp.Or(name, GPUResource)
+			o.resources[name] = append(o.resources[name], unit{Device: d, id: d.UUID(), healthy: o.WhyUnhealthy(d) == ""})
+			continue
+		}
+		refusal := problem.Causef("%s, so the devices that are %q are not offered", suspects[0], text).
+			Remedyf(`correct the pattern, or end resources.gpus with {pattern: "*", name: gpu} to offer them as %s`, GPUResource)
+		if !slices.ContainsFunc(o.refusals, func(err error) bool { return err.Error() == refusal.Error() }) {
+			o.refusals = append(o.refusals, refusal)
+		}
+	}
+}
+
+// unmatched warns of each pattern that matches none of the texts, and returns those warnings.
+func (o *offer) unmatched(namings []Naming, texts []string, matches func(Naming, string) bool) []string {
+	first := len(o.warnings)
+	for _, naming := range namings {
+		if !slices.ContainsFunc(texts, func(text string) bool { return matches(naming, text) }) {
+			o.warn("%s: %q matches no device of this node", cmp.Or(naming.Source, "a pattern"), naming.Pattern)
+		}
+	}
+	return o.warnings[first:]
 }
 
 // resourceOf returns "" if neither a pattern nor the MIG strategy gives the device a name.
@@ -47,7 +88,7 @@ func (n Naming) matchesProfile(profile string) bool {
 }
 
 func matchesWhole(pattern, text string) bool {
-	matched, _ := regexp.MatchString("^"+strings.ReplaceAll(regexp.QuoteMeta(pattern), `\*`, ".*")+"$", text)
+	matched, _ := regexp.MatchString("(?i)^"+strings.ReplaceAll(regexp.QuoteMeta(pattern), `\*`, ".*")+"$", text)
 	return matched
 }
 

@@ -85,16 +85,22 @@ func (o *offer) warn(format string, args ...any) {
 	o.warnings = append(o.warnings, fmt.Sprintf(format, args...))
 }
 
-// excludedUUIDs skips unknown ids, because one file may serve many nodes.
+// excludedUUIDs returns every device that an id could mean, so the start of several UUIDs
+// excludes them all. An id that names nothing here is no error, because one file may serve many
+// nodes, and a device that is absent is not offered either.
 func (o *offer) excludedUUIDs(ids []string) map[string]bool {
+	all := device.All(o.WithUsualIndices())
 	excluded := map[string]bool{}
 	for _, id := range ids {
-		d, err := device.Find(id, "the exclusions", o.WithUsualIndices())
-		if err != nil {
-			o.warn("skipping an id: %v", err)
-			continue
+		found := false
+		for _, d := range all {
+			if d.IsNamed(id) || device.Matches(id, d.Index(), d.UUID(), d.GPU.BusID) {
+				excluded[d.UUID()], found = true, true
+			}
 		}
-		excluded[d.UUID()] = true
+		if !found {
+			o.warn(`the exclusion %.80q names no working device of this node: if it should, compare it with "nvshim list"`, id)
+		}
 	}
 	return excluded
 }
@@ -105,6 +111,10 @@ func (o *offer) devicesOf(gpu *device.GPU, strategy string, excluded map[string]
 		return []device.Device{{GPU: gpu}}
 	}
 	if strategy == MIGNone {
+		if slices.ContainsFunc(gpu.MIG, func(mig device.MIGDevice) bool { return excluded[mig.UUID] }) {
+			o.warn("GPU %d is not offered, because it holds an excluded MIG device: set the MIG strategy to single or mixed", gpu.Index)
+			return nil
+		}
 		o.warn("GPU %d is in MIG mode, so CUDA cannot use it whole: set the MIG strategy to single or mixed", gpu.Index)
 		return []device.Device{{GPU: gpu}}
 	}

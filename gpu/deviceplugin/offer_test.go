@@ -1,6 +1,7 @@
 package deviceplugin
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -93,6 +94,81 @@ func TestDevicesAreExcludedNamedAndShared(t *testing.T) {
 	}, o.summary())
 	require.Len(t, o.warnings, 2)
 	require.Equal(t, "NVIDIA-A100-test-SHARED", labelsOf(offerOf(shared(2), gpus(1)), MIGNone, "")["gpu.product"])
+}
+
+func TestNoRestrictionIsDropped(t *testing.T) {
+	all := gpus(3)
+	all[0].UUID, all[1].UUID, all[1].Model = "GPU-aa", "GPU-ab", "Tesla T4"
+	all[2].MIGEnabled, all[2].MIG = true, []device.MIGDevice{{UUID: "MIG-a", Profile: "1g.5gb"}}
+	named := func(pattern, name string) Naming {
+		return Naming{Pattern: pattern, Name: resourcePrefix + name, Source: "line 7"}
+	}
+	type resources = map[string]string
+	for _, c := range []struct {
+		claim            string
+		config           Config
+		offered          resources
+		warning, refusal string
+	}{
+		{
+			claim: "a PCI address needs no domain", config: Config{Exclude: []string{"41:00.0"}},
+			offered: resources{"gpu": "GPU-aa GPU-c"},
+		},
+		{
+			claim: "the start of two UUIDs excludes both", config: Config{Exclude: []string{"GPU-a"}},
+			offered: resources{"gpu": "GPU-c"},
+		},
+		{
+			claim: "an excluded MIG device is not offered within its GPU", config: Config{Exclude: []string{"2:0"}},
+			offered: resources{"gpu": "GPU-aa GPU-ab"}, warning: "holds an excluded MIG device",
+		},
+		{
+			claim: "another node's id costs nothing", config: Config{Exclude: []string{"7"}},
+			offered: resources{"gpu": "GPU-aa GPU-ab GPU-c"}, warning: `the exclusion "7" names no working device`,
+		},
+		{
+			claim: "a pattern ignores case", config: Config{GPUNames: []Naming{named("t4", "t4")}},
+			offered: resources{"gpu": "GPU-aa GPU-c", "t4": "GPU-ab"},
+		},
+		{
+			claim:   "a pattern that matches nothing holds back the GPUs that it may have meant",
+			config:  Config{GPUNames: []Naming{named("T4", "t4"), named("A10O", "a100")}},
+			offered: resources{"t4": "GPU-ab"}, refusal: `line 7: "A10O" matches no device of this node, so the devices that are "NVIDIA A100 (test)"`,
+		},
+		{
+			claim:   "another node's pattern costs nothing if every GPU has a name",
+			config:  Config{GPUNames: []Naming{named("H100", "h100"), named("*", "gpu")}},
+			offered: resources{"gpu": "GPU-aa GPU-ab GPU-c"}, warning: `line 7: "H100" matches no device`,
+		},
+		{
+			claim:   "a MIG pattern that matches nothing keeps MIG devices out of nvidia.com/gpu",
+			config:  Config{MIGStrategy: MIGSingle, MIGNames: []Naming{named("1g.5g", "small")}},
+			offered: resources{"gpu": "GPU-aa GPU-ab"}, refusal: `the devices that are "1g.5gb" are not offered`,
+		},
+		{
+			claim:   "a MIG pattern for another layout leaves each profile its own name",
+			config:  Config{MIGStrategy: MIGMixed, MIGNames: []Naming{named("3g.*", "large")}},
+			offered: resources{"gpu": "GPU-aa GPU-ab", "mig-1g.5gb": "MIG-a"}, warning: `"3g.*" matches no device`,
+		},
+		{
+			claim:   "ids that this node lacks share nothing",
+			config:  Config{Sharing: []Sharing{{Name: GPUResource, Rename: GPUResource, Replicas: 2, IDs: []string{"7"}}}},
+			offered: resources{"gpu": "GPU-aa GPU-ab GPU-c"}, warning: `unknown GPU "7" in the devices to share`,
+		},
+	} {
+		t.Run(c.claim, func(t *testing.T) {
+			c.config.MIGStrategy = cmp.Or(c.config.MIGStrategy, MIGNone)
+			o := offerOf(c.config, all)
+			require.Equal(t, c.offered, o.summary())
+			require.Contains(t, strings.Join(o.warnings, "\n"), c.warning)
+			if c.refusal == "" {
+				require.Empty(t, o.refusals)
+				return
+			}
+			require.Len(t, o.refusals, 1)
+			require.ErrorContains(t, o.refusals[0], c.refusal)
+		})
+	}
 }
 
 func TestTheLongestListFitsKubeletsMessage(t *testing.T) {

@@ -1,186 +1,204 @@
 package pluginconfig
 
 import (
-	"bytes"
-	"encoding/json"
-	"errors"
+	"cmp"
 	"fmt"
 	"maps"
-	"os"
+	"math"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
-	"sigs.k8s.io/yaml"
+	"github.com/containerd/log"
 
 	"nvshim/gpu/deviceplugin"
+	"nvshim/internal/problem"
 )
 
-// file is NVIDIA's format, and one key of ours.
-type file struct {
-	Version string `json:"version"`
-	// Flags are matched with the command line's by fileKeys.
-	Flags     map[string]json.RawMessage `json:"flags"`
-	Exclude   []id                       `json:"exclude"`
-	Resources struct {
-		GPUs []deviceplugin.Naming `json:"gpus"`
-		MIG  []deviceplugin.Naming `json:"mig"`
-	} `json:"resources"`
-	Sharing struct {
-		TimeSlicing timeSlicing                `json:"timeSlicing"`
-		MPS         map[string]json.RawMessage `json:"mps"`
-	} `json:"sharing"`
-	IMEX struct {
-		ChannelIDs json.RawMessage `json:"channelIDs"`
-		Required   json.RawMessage `json:"required"`
-	} `json:"imex"`
-}
+// flagKeys maps each section of the file to its keys, and each key to the flag that it stands
+// for. A key without a flag has no effect here, because this plugin waits for the driver and
+// leaves the driver's files to the shim.
+func flagKeys() map[string]map[string]string {
+	return map[string]map[string]string{
+		"flags": {
+			"migStrategy":    "mig-strategy",
+			"gdsEnabled":     "gds-enabled",
+			"mofedEnabled":   "mofed-enabled",
+			"gdrcopyEnabled": "gdrcopy-enabled",
 
-type timeSlicing struct {
-	RenameByDefault            bool `json:"renameByDefault"`
-	FailRequestsGreaterThanOne bool `json:"failRequestsGreaterThanOne"`
-	Resources                  []struct {
-		Name     string          `json:"name"`
-		Rename   string          `json:"rename"`
-		Replicas int             `json:"replicas"`
-		Devices  json.RawMessage `json:"devices"`
-	} `json:"resources"`
-}
+			"failOnInitError": "", "nvidiaDriverRoot": "", "nvidiaDevRoot": "", "mpsRoot": "",
+			"useNodeFeatureAPI": "", "deviceDiscoveryStrategy": "",
+		},
+		"plugin": {
+			"passDeviceSpecs":               "pass-device-specs",
+			"deviceListStrategy":            "device-list-strategy",
+			"deviceIDStrategy":              "device-id-strategy",
+			"cdiAnnotationPrefix":           "cdi-annotation-prefix",
+			"sharedDevicesAllocationPolicy": "shared-devices-allocation-policy",
 
-// id is written as a string or as an index.
-type id string
+			"nvidiaCTKPath": "", "containerDriverRoot": "",
+		},
+		"gfd": {
+			"outputFile":      "labels-file",
+			"machineTypeFile": "machine-type-file",
+			"noTimestamp":     "no-timestamp",
 
-func (i *id) UnmarshalJSON(text []byte) error {
-	if _, err := strconv.Atoi(string(text)); err == nil {
-		*i = id(text)
-		return nil
+			"oneshot": "", "sleepInterval": "",
+		},
+		"imex": {"channelIDs": "imex-channel-ids", "required": "imex-required"},
 	}
-	return json.Unmarshal(text, (*string)(i))
 }
 
-func texts(ids []id) []string {
-	all := make([]string, len(ids))
-	for n, i := range ids {
-		all[n] = string(i)
+// addFile reads a config file in NVIDIA's format. Only the key exclude is our own.
+func (f *Flags) addFile() error {
+	file, err := readYAML(f.configFile)
+	if err != nil {
+		return err
+	}
+	top := file.fields("version", "flags", "exclude", "resources", "sharing", "imex")
+	if !slices.Contains([]string{"", "v1"}, top["version"].text()) {
+		top["version"].expected("v1")
+	}
+	flags := f.addSection(top["flags"], "flags", "plugin", "gfd")
+	f.addSection(flags["plugin"], "plugin")
+	f.addSection(flags["gfd"], "gfd")
+	f.addSection(top["imex"], "imex")
+
+	f.config.Exclude = append(f.config.Exclude, deviceIDs(top["exclude"])...)
+	resources := top["resources"].fields("gpus", "mig")
+	f.config.GPUNames, f.config.MIGNames = namings(resources["gpus"]), namings(resources["mig"])
+
+	sharing := top["sharing"].fields("timeSlicing", "mps")
+	mps := sharing["mps"]
+	if !mps.isEmpty() && len(mps.node.Content)+len(mps.node.Value) > 0 {
+		mps.fail(problem.Causef("MPS is not supported").Remedyf("use sharing.timeSlicing"))
+	}
+	slicing := sharing["timeSlicing"].fields("renameByDefault", "failRequestsGreaterThanOne", "resources")
+	f.config.OnePerContainer = slicing["failRequestsGreaterThanOne"].boolean()
+	renameByDefault := slicing["renameByDefault"].boolean()
+	for _, item := range slicing["resources"].items() {
+		f.config.Sharing = append(f.config.Sharing, sharedResource(item, renameByDefault))
+	}
+	return file.doc.err
+}
+
+// addSection sets the flags that a section's keys stand for, and returns all its fields.
+func (f *Flags) addSection(section value, name string, subsections ...string) map[string]value {
+	flagOf := flagKeys()[name]
+	keys := slices.Sorted(maps.Keys(flagOf))
+	fields := section.fields(slices.Concat(keys, subsections)...)
+	for _, key := range keys {
+		field := fields[key]
+		if field.isEmpty() {
+			continue
+		}
+		if flagOf[key] == "" {
+			log.L.Warnf("%s: this key is not supported, and has no effect", field.source())
+			continue
+		}
+		var texts []string
+		switch f.set.Lookup(flagOf[key]).Value.Type() {
+		case "bool":
+			texts = []string{strconv.FormatBool(field.boolean())}
+		case "string":
+			texts = []string{field.text()}
+		default:
+			for _, item := range field.items() {
+				texts = append(texts, item.text())
+			}
+		}
+		field.doc.err = cmp.Or(field.doc.err, f.setUnlessGiven(flagOf[key], strings.Join(texts, ","), field.source()))
+	}
+	return fields
+}
+
+// deviceIDs reads a list of ids. An item may hold several, as NVIDIA_VISIBLE_DEVICES does.
+func deviceIDs(list value) []string {
+	var ids []string
+	for _, item := range list.items() {
+		found, err := splitIDs(item.text())
+		item.fail(err)
+		ids = append(ids, found...)
+	}
+	return ids
+}
+
+// splitIDs fails unless text holds one or more ids, separated by commas or spaces.
+func splitIDs(text string) ([]string, error) {
+	ids := strings.Fields(strings.ReplaceAll(text, ",", " "))
+	if len(ids) == 0 {
+		return nil, deviceplugin.CheckDeviceID(text)
+	}
+	for _, id := range ids {
+		if err := deviceplugin.CheckDeviceID(id); err != nil {
+			return nil, err
+		}
+	}
+	return ids, nil
+}
+
+func namings(list value) []deviceplugin.Naming {
+	var all []deviceplugin.Naming
+	for _, item := range list.items() {
+		fields := item.fields("pattern", "name")
+		pattern := fields["pattern"]
+		if pattern.text() == "" || fields["name"].isEmpty() {
+			item.fail(problem.Causef("the item is incomplete").Remedyf("give it a pattern and a name"))
+			continue
+		}
+		name := resourceName(fields["name"], "")
+		all = append(all, deviceplugin.Naming{Pattern: pattern.text(), Name: name, Source: pattern.source()})
 	}
 	return all
 }
 
-func readFile(path string) (file, error) {
-	content, err := os.ReadFile(path)
-	if err != nil {
-		return file{}, err
+func sharedResource(item value, renameByDefault bool) deviceplugin.Sharing {
+	fields := item.fields("name", "rename", "replicas", "devices")
+	if fields["name"].isEmpty() || fields["replicas"].isEmpty() {
+		item.fail(problem.Causef("the item is incomplete").Remedyf("give it a name and replicas"))
+		return deviceplugin.Sharing{}
 	}
-	asJSON, err := yaml.YAMLToJSONStrict(content)
-	if err != nil {
-		return file{}, fmt.Errorf("not valid YAML (%s)", strings.Join(strings.Fields(err.Error()), " "))
-	}
-	var f file
-	decoder := json.NewDecoder(bytes.NewReader(asJSON))
-	decoder.DisallowUnknownFields()
-	if err := decoder.Decode(&f); err != nil {
-		if bad, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && bad.Field != "" {
-			return file{}, fmt.Errorf("%s cannot be a %s", bad.Field, bad.Value)
-		}
-		return file{}, errors.New(strings.NewReplacer("json: ", "", "unknown field", "unknown key").Replace(err.Error()))
-	}
+	sharing := deviceplugin.Sharing{Name: resourceName(fields["name"], "")}
 	switch {
-	case f.Version != "" && f.Version != "v1":
-		return file{}, fmt.Errorf(`the version is %q, not "v1"`, f.Version)
-	case len(f.Sharing.MPS) > 0:
-		return file{}, errors.New("sharing.mps is not supported: use sharing.timeSlicing")
-	}
-	return f, nil
-}
-
-// flagValues returns the keys that stand for flags, by their dotted paths, with their
-// values as a command line would spell them.
-func (f file) flagValues() (map[string]string, error) {
-	raw := map[string]json.RawMessage{"imex.channelIDs": f.IMEX.ChannelIDs, "imex.required": f.IMEX.Required}
-	for key, value := range f.Flags {
-		if key != "plugin" && key != "gfd" {
-			raw["flags."+key] = value
-			continue
-		}
-		var section map[string]json.RawMessage
-		if err := json.Unmarshal(value, &section); err != nil {
-			return nil, fmt.Errorf("flags.%s must hold keys", key)
-		}
-		for inner, value := range section {
-			raw["flags."+key+"."+inner] = value
-		}
-	}
-	values := map[string]string{}
-	for _, key := range slices.Sorted(maps.Keys(raw)) {
-		var one id
-		var list []id
-		switch text := raw[key]; {
-		case len(text) == 0 || string(text) == "null":
-		case json.Unmarshal(text, &one) == nil:
-			values[key] = string(one)
-		case json.Unmarshal(text, &list) == nil:
-			values[key] = strings.Join(texts(list), ",")
-		default:
-			values[key] = string(text)
-		}
-	}
-	return values, nil
-}
-
-// addTo sets what no flag can.
-func (f file) addTo(config *deviceplugin.Config) (err error) {
-	config.Exclude = append(config.Exclude, texts(f.Exclude)...)
-	config.GPUNames, config.MIGNames = f.Resources.GPUs, f.Resources.MIG
-	for _, namings := range [][]deviceplugin.Naming{config.GPUNames, config.MIGNames} {
-		for i, naming := range namings {
-			if naming.Pattern == "" {
-				return fmt.Errorf("the resource %q has no pattern", naming.Name)
-			}
-			if namings[i].Name, err = resourceName(naming.Name); err != nil {
-				return err
-			}
-		}
+	case fields["rename"].text() != "":
+		sharing.Rename = resourceName(fields["rename"], "")
+	case renameByDefault:
+		sharing.Rename = resourceName(fields["name"], ".shared")
+	default:
+		sharing.Rename = sharing.Name
 	}
 
-	slicing := f.Sharing.TimeSlicing
-	config.OnePerContainer = slicing.FailRequestsGreaterThanOne
-	for _, r := range slicing.Resources {
-		sharing := deviceplugin.Sharing{Replicas: r.Replicas}
-		if sharing.Name, err = resourceName(r.Name); err != nil {
-			return err
-		}
-		if r.Replicas < 2 || r.Replicas > deviceplugin.MaxUnits {
-			return fmt.Errorf("the replicas of %s must be 2 to %d, not %d", r.Name, deviceplugin.MaxUnits, r.Replicas)
-		}
-		rename := r.Rename
-		if rename == "" {
-			if rename = sharing.Name; slicing.RenameByDefault {
-				rename += ".shared"
-			}
-		}
-		if sharing.Rename, err = resourceName(rename); err != nil {
-			return err
-		}
-		var list []id
-		switch {
-		case len(r.Devices) == 0 || string(r.Devices) == `"all"`:
-		case json.Unmarshal(r.Devices, &list) == nil && len(list) > 0:
-			sharing.IDs = texts(list)
-		case json.Unmarshal(r.Devices, &sharing.Count) != nil || sharing.Count < 1:
-			return fmt.Errorf(`the devices of %s must be "all", a count or a list of ids`, r.Name)
-		}
-		config.Sharing = append(config.Sharing, sharing)
+	var valid bool
+	sharing.Replicas, valid = fields["replicas"].integer(2, deviceplugin.MaxUnits)
+	if !valid {
+		fields["replicas"].expected(fmt.Sprintf("a number from 2 to %d, without quotes", deviceplugin.MaxUnits))
 	}
-	return nil
+
+	devices := fields["devices"]
+	switch {
+	case devices.node == nil || strings.EqualFold(devices.node.Value, "all"):
+		return sharing
+	case devices.isList():
+		sharing.IDs = deviceIDs(devices)
+		valid = len(sharing.IDs) > 0
+	default:
+		sharing.Count, valid = devices.integer(1, math.MaxInt32)
+	}
+	if !valid {
+		devices.expected(`"all", a count, or a list of one or more ids`)
+	}
+	return sharing
 }
 
 var validResource = regexp.MustCompile(`^[A-Za-z0-9]([A-Za-z0-9._-]{0,50}[A-Za-z0-9])?$`)
 
-func resourceName(name string) (string, error) {
-	short := strings.TrimPrefix(name, "nvidia.com/")
+// resourceName returns the name in v with the given suffix. The file may leave out "nvidia.com/".
+func resourceName(v value, suffix string) string {
+	short := strings.TrimPrefix(v.text(), "nvidia.com/") + suffix
 	if !validResource.MatchString(short) {
-		return "", fmt.Errorf("%q is not a resource name: write one like nvidia.com/gpu, of at most 63 characters", name)
+		v.fail(problem.Causef("%.80q is not a resource name", v.text()+suffix).
+			Remedyf("write one like nvidia.com/gpu, of at most 63 characters"))
 	}
-	return "nvidia.com/" + short, nil
+	return "nvidia.com/" + short
 }
