@@ -97,8 +97,8 @@ type connection struct {
 	close context.CancelFunc
 }
 
-// accept waits for the next registration, and begins to receive its lists.
-func (k *fakeKubelet) accept(resource string) connection {
+// accept waits for the next registration of nvidia.com/gpu, and begins to receive its lists.
+func (k *fakeKubelet) accept() connection {
 	t := k.plugin.t
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
@@ -108,7 +108,7 @@ func (k *fakeKubelet) accept(resource string) connection {
 	case request = <-k.registrations:
 	case <-ctx.Done():
 	}
-	require.Equal(t, resource, request.GetResourceName())
+	require.Equal(t, GPUResource, request.GetResourceName())
 	conn, err := dial(filepath.Join(filepath.Dir(k.plugin.config.KubeletSocket), request.GetEndpoint()))
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
@@ -141,7 +141,7 @@ func TestThePluginSaysWhatItIsWaitingFor(t *testing.T) {
 	p.awaitReadiness("the node has no device to offer")
 	p.states <- stateOf(gpus(2))
 	p.awaitReadiness("waiting for kubelet")
-	p.startKubelet().accept(GPUResource).awaitHealth("HH")
+	p.startKubelet().accept().awaitHealth("HH")
 	p.awaitReadiness("")
 }
 
@@ -150,7 +150,7 @@ func TestKubeletHearsOfEachState(t *testing.T) {
 	kubelet := p.startKubelet()
 	state := stateOf(gpus(2))
 	p.states <- state
-	c := kubelet.accept(GPUResource)
+	c := kubelet.accept()
 	c.awaitHealth("HHHH")
 
 	state.Faults = map[string]string{"GPU-b": "Xid 48"}
@@ -198,10 +198,10 @@ func TestThePluginRegistersAgain(t *testing.T) {
 			p := startPlugin(t, shared(0))
 			kubelet := p.startKubelet()
 			p.states <- stateOf(gpus(1))
-			first := kubelet.accept(GPUResource)
+			first := kubelet.accept()
 			first.awaitHealth("H")
 			p.awaitReadiness("")
-			c.disturb(kubelet, first).accept(GPUResource).awaitHealth("H")
+			c.disturb(kubelet, first).accept().awaitHealth("H")
 		})
 	}
 }
@@ -212,7 +212,7 @@ func TestARefusedResourceDoesNotStopTheOthers(t *testing.T) {
 	p := startPlugin(t, config)
 	kubelet := p.startKubelet()
 	p.states <- stateOf(gpus(3))
-	kubelet.accept(GPUResource).awaitHealth("H")
+	kubelet.accept().awaitHealth("H")
 	p.awaitReadiness("not offering 2 devices as nvidia.com/gpu.shared")
 	require.Empty(t, kubelet.registrations)
 }
@@ -221,7 +221,7 @@ func TestMissingIMEXChannelsMakeEveryDeviceUnhealthy(t *testing.T) {
 	p := startPlugin(t, Config{IMEXChannels: []uint32{0}, IMEXRequired: true})
 	kubelet := p.startKubelet()
 	p.states <- stateOf(gpus(2))
-	kubelet.accept(GPUResource).awaitHealth("UU")
+	kubelet.accept().awaitHealth("UU")
 	p.awaitReadiness("IMEX channels are required")
 }
 
