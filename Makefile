@@ -202,9 +202,9 @@ conformance: build $(CONTAINERD)/containerd $(JUDGES)/runc $(JUDGES)/critest $(J
 soak: build $(BED_TOOLS) ## Run thousands of containers and execs, and look for leaks
 	$(BED_TEST) -tags integration,soak -run 'Soak$(RUN)' -parallel=1 -args $(BED) -limit=30m
 
-bench: build $(BED_TOOLS) $(TOOLKIT)/nvidia-ctk ## Measure beside the stock shim and NVIDIA's toolkit, and draw docs/start.svg; BENCH takes flags
+bench: build $(BED_TOOLS) $(TOOLKIT)/nvidia-ctk ## Measure beside the stock shim and NVIDIA's toolkit, and draw docs/start.svg; or run with the flags in BENCH, such as -only pods
 	$(GO) build -o $(TOOLS)/bench ./integration/bench
-	$(SUDO) $(TOOLS)/bench $(BED) -toolkit=$(TOOLKIT) -chart=docs/start.svg $(BENCH)
+	$(SUDO) $(TOOLS)/bench $(BED) -toolkit=$(TOOLKIT) $(or $(BENCH),-chart=docs/start.svg)
 
 lint: $(GOLANGCI_LINT) ## Run gofmt, go vet and golangci-lint
 	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l cmd gpu integration internal shim) && test -z "$$unformatted" || { echo "not gofmt-ed: $$unformatted"; exit 1; }

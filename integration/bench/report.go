@@ -15,7 +15,14 @@ func (s *samples) addTime(d time.Duration) {
 	*s = append(*s, d.Seconds()*1000)
 }
 
-// quantile goes by the nearest rank.
+// time runs work and adds its duration, in milliseconds.
+func (s *samples) time(work func() error) error {
+	elapsed, err := timed(work)
+	s.addTime(elapsed)
+	return err
+}
+
+// quantile uses the nearest-rank method, so its result is one of the samples.
 func (s samples) quantile(q float64) float64 {
 	return slices.Sorted(slices.Values(s))[int(math.Ceil(q*float64(len(s))))-1]
 }
@@ -27,6 +34,14 @@ func (s samples) versus(baseline samples) string {
 		digits = 1
 	}
 	return fmt.Sprintf("%.*f (%.*f) **%.2f**", digits, s.quantile(0.5), digits, s.quantile(0.9), s.quantile(0.5)/baseline.quantile(0.5))
+}
+
+const gpuCostTitle = "What a GPU adds to this shim's own start"
+
+// over gives the difference of the medians, in milliseconds and as a share of the baseline.
+func (s samples) over(baseline samples) string {
+	added := s.quantile(0.5) - baseline.quantile(0.5)
+	return fmt.Sprintf("%.1f ms, **%.0f%%**", added, 100*added/baseline.quantile(0.5))
 }
 
 func header(cells ...string) {
