@@ -18,7 +18,7 @@ import (
 	"nvshim/integration/internal/simgpu"
 )
 
-// install lays a driver out, and makes its tree a read-only mount if one is named.
+// install puts a driver's files in place. If a folder is named, it becomes a read-only mount.
 func (h *host) install(layout simgpu.Layout, readOnlyTree string) {
 	h.Helper()
 	h.NoError(layout.Install(simgpu.Version))
@@ -79,67 +79,70 @@ func (h *host) installAsNixOS() {
 }
 
 func TestEachHostLayoutServesADebianStyleImage(t *testing.T) {
-	for name, install := range map[string]func(h *host){
-		"NVIDIA's installer": (*host).installFullDriver,
-		"Debian":             func(h *host) { h.installAsDebian("") },
-		"Ubuntu": func(h *host) {
+	for _, c := range []struct {
+		name    string
+		install func(h *host)
+	}{
+		{"NVIDIA's installer", (*host).installFullDriver},
+		{"Debian", func(h *host) { h.installAsDebian("") }},
+		{"Ubuntu", func(h *host) {
 			layout := simgpu.Installer()
 			layout.Xorg = simgpu.LibraryDir() + "/nvidia/xorg"
 			h.install(layout, "")
-		},
-		"RHEL": func(h *host) {
+		}},
+		{"RHEL", func(h *host) {
 			h.install(simgpu.Layout{
 				Libraries: "/usr/lib64", Libraries32: "/usr/lib", Tools: "/usr/bin", Firmware: "/lib/firmware", Shared: "/usr/share",
 				Xorg: "/usr/lib64/xorg/modules/drivers", VulkanLibrary: "/usr/lib64/libGLX_nvidia.so.0", VulkanManifest: "nvidia_icd." + image.Arch() + ".json",
 			}, "")
-			// As some packagings ship it.
+			// Some packages ship the library under its SONAME only.
 			h.NoError(os.Rename("/usr/lib64/libGLX_nvidia.so."+simgpu.Version, "/usr/lib64/libGLX_nvidia.so.0"))
-		},
-		"driver container": func(h *host) {
+		}},
+		{"driver container", func(h *host) {
 			const root = "/run/nvidia/driver"
 			h.installAsDebian(root)
 			h.NoError(simgpu.MakeNode(root+"/dev/nvidia2", simgpu.Major, 2, 44, 0o660))
 			h.listen(root + "/run/nvidia-persistenced/socket")
 			h.Equal("44\n/run/nvidia-persistenced/socket: connected\n", h.sh("stat -c %g /dev/nvidia2; check dial /run/nvidia-persistenced/socket", gpus("0")))
-		},
-		"GKE": func(h *host) {
+		}},
+		{"GKE", func(h *host) {
 			const root = "/home/kubernetes/bin/nvidia"
 			h.install(simgpu.Layout{Root: root, Libraries: "lib64", Tools: "bin", Firmware: "firmware", Shared: "/", VulkanLibrary: "/usr/local/nvidia/lib64/libGLX_nvidia.so.0"}, root)
-		},
-		"a root named in NVIDIA's settings": func(h *host) {
+		}},
+		{"a root named in NVIDIA's settings", func(h *host) {
 			const root = "/opt/nvidia"
 			h.install(inPrefix(root), root)
 			h.Contains(h.refusal(gpus("0")), "say where they are in the driver_root or search_paths setting")
 			h.write("/etc/nvidia-container-runtime/config.toml", fmt.Sprintf("[nvidia-container-cli]\nroot = %q\n", root))
-		},
-		"a mount at /usr/local/nvidia": func(h *host) { h.install(inPrefix(cloudPrefix), cloudPrefix) },
-		"a mount at /usr/local/nvidia, in the linker cache": func(h *host) {
+		}},
+		{"a mount at /usr/local/nvidia", func(h *host) { h.install(inPrefix(cloudPrefix), cloudPrefix) }},
+		{"a mount at /usr/local/nvidia, in the linker cache", func(h *host) {
 			h.install(inPrefix(cloudPrefix), cloudPrefix)
 			h.addToLinkerCache(cloudPrefix + "/lib64")
-		},
-		"a read-only filesystem at /usr/local/nvidia, with another owner": func(h *host) {
+		}},
+		{"a read-only filesystem at /usr/local/nvidia, with another owner", func(h *host) {
 			h.NoError(sandbox.Mount("tmpfs", cloudPrefix, "tmpfs", 0, "uid=1000"))
 			h.install(inPrefix(cloudPrefix), "")
 			h.NoError(sandbox.Mount("", cloudPrefix, "", unix.MS_REMOUNT|unix.MS_RDONLY, ""))
-		},
-		"another prefix in the linker cache": func(h *host) {
+		}},
+		{"another prefix in the linker cache", func(h *host) {
 			h.install(inPrefix("/opt/nvidia"), "")
 			h.addToLinkerCache("/opt/nvidia/lib64")
-		},
-		"another prefix whose libraries are in search_paths": func(h *host) {
+		}},
+		{"another prefix whose libraries are in search_paths", func(h *host) {
 			h.install(inPrefix("/opt/nvidia"), "")
 			h.configure(`search_paths = ["/opt/nvidia/lib64"]`)
-		},
-		"Talos": func(h *host) {
+		}},
+		{"Talos", func(h *host) {
 			h.install(simgpu.Layout{Libraries: "/usr/local/glibc/usr/lib", Tools: "/usr/local/bin", Firmware: "/usr/lib/firmware", Shared: "/usr/local/share"}, "/usr/local")
 			h.NoError(errors.Join(simgpu.LoadUVM(simgpu.UVMMajor), os.Remove("/usr/bin/nvidia-modprobe"), os.Remove("/etc/ld.so.cache"), os.Remove("/bin/sh")))
-		},
-		"NixOS": (*host).installAsNixOS,
+		}},
+		{"NixOS", (*host).installAsNixOS},
 	} {
-		t.Run(name, func(t *testing.T) {
+		t.Run(c.name, func(t *testing.T) {
 			onPlainHost(t, func(h *host) {
 				h.NoError(simgpu.LoadModule(simgpu.Version))
-				install(h)
+				c.install(h)
 				running := h.start(task{id: "c", spec: withGPUs("0")})
 				h.Equal(driverLoaded, h.exec(running, loadDriver))
 				h.Contains(h.exec(running, "nvidia-smi"), simgpu.GPUs()[0].UUID)

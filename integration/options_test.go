@@ -105,15 +105,17 @@ func TestNoPivotRootIsAmongTheOptionsOfAGPUContainer(t *testing.T) {
 
 func TestBadOptionsAreReportedByName(t *testing.T) {
 	onPlainHost(t, func(h *host) {
-		for table, complaint := range map[string]string{
-			"SystemdCgroups = true":    `unknown option "SystemdCgroups" in /tmp/`,
-			"IoUid = 'root'":           `bad option "IoUid = 'root'" in /tmp/`,
-			"ShimCgroup = '/nonesuch'": "no cgroup /nonesuch exists",
+		for _, c := range []struct{ name, table, complaint string }{
+			{"an unknown key is named", "SystemdCgroups = true", `unknown option "SystemdCgroups" in /tmp/`},
+			{"a bad value is quoted", "IoUid = 'root'", `bad option "IoUid = 'root'" in /tmp/`},
+			{"a missing cgroup is named", "ShimCgroup = '/nonesuch'", "no cgroup /nonesuch exists"},
 		} {
-			output, err := ctrRun("--runtime-config-path", h.optionsFile(table), debianImage, "c", "true")
-			h.Error(err)
-			h.Contains(output, complaint)
-			h.nothingLeft()
+			h.runCase(c.name, func() {
+				output, err := ctrRun("--runtime-config-path", h.optionsFile(c.table), debianImage, "c", "true")
+				h.Error(err)
+				h.Contains(output, c.complaint)
+				h.nothingLeft()
+			})
 		}
 		h.Contains(h.refused("--runtime-config-path", "/nonesuch.toml", debianImage, "c", "true"), "correct the runtime's ConfigPath")
 	})

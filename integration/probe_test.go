@@ -86,7 +86,8 @@ func TestASecondStartRunsNoProbeAndNoLdconfig(t *testing.T) {
 		h.smi("0")
 		h.Equal(1, simgpu.Inits())
 
-		// Mounts leave the folders' times alone, where replacing the files would not.
+		// Use mounts, because replacing the files would change their folders' times and cause a
+		// probe.
 		h.write("/tmp/tripwire", "#!/bin/sh\necho $0 >>/tmp/tripped\nexit 1\n")
 		for _, program := range []string{node.Nvshim, "/sbin/ldconfig", "/usr/bin/nvidia-modprobe"} {
 			h.NoError(sandbox.Mount("/tmp/tripwire", program, "", unix.MS_BIND, ""))
@@ -164,11 +165,14 @@ func TestContainersStartThroughADriverUpgrade(t *testing.T) {
 }
 
 func TestFilesAreMountedOneByOneWhereNoViewCanBeBuilt(t *testing.T) {
-	for name, flags := range map[string]uintptr{"different mounts": 0, "noexec": unix.MS_NOEXEC} {
-		t.Run(name, func(t *testing.T) {
+	for _, c := range []struct {
+		reason string
+		flags  uintptr
+	}{{"different mounts", 0}, {"noexec", unix.MS_NOEXEC}} {
+		t.Run(c.reason, func(t *testing.T) {
 			onGPUHost(t, func(h *host) {
-				h.NoError(sandbox.Mount("tmpfs", views, "tmpfs", flags, ""))
-				h.Regexp("mounted one by one because .*"+name, h.must("nvshim", "list"))
+				h.NoError(sandbox.Mount("tmpfs", views, "tmpfs", c.flags, ""))
+				h.Regexp("mounted one by one because .*"+c.reason, h.must("nvshim", "list"))
 
 				root := h.copyOfDebian()
 				output := h.run(gpus("0"), "--rootfs", root, "c", "/bin/sh", "-c", loadDriver+"; /usr/bin/nvidia-smi; (: >/usr/lib/nvidia-host/new) 2>&1; true")

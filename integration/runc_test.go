@@ -71,7 +71,7 @@ func (w runcWrapper) holdDuring(verb string, call func() error) (result <-chan e
 	return done, release
 }
 
-// calls returns the arguments of the commands with this verb, and forgets none.
+// calls returns the arguments of every command so far that had this verb.
 func (w runcWrapper) calls(verb string) []string {
 	var matching []string
 	for line := range strings.Lines(w.h.read(filepath.Join(w.dir, "calls"))) {

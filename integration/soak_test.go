@@ -52,8 +52,8 @@ func (h *host) footprintOf(shim int) footprint {
 	return f
 }
 
-// soak runs job count times, so many at once. The shim has to come back to where it
-// started, and the second half of the load may leave next to nothing.
+// soak runs job count times, with atOnce of them running at a time. Afterwards the shim's
+// footprint must be close to what it was, and the second half of the load must add almost nothing.
 func (h *host) soak(shim, count, atOnce int, job func(name string) error) {
 	h.Helper()
 	start, began := h.footprintOf(shim), time.Now()

@@ -260,7 +260,7 @@ func describeEvent(packed typeurl.Any) string {
 	}
 }
 
-// through waits for the given event, and returns all up to it.
+// through waits for the given event, and returns all events up to and including it.
 func (l *eventLog) through(last string) []string {
 	l.h.Helper()
 	var lines []string

@@ -111,20 +111,22 @@ func TestTheWrapperLeavesTheBundleAloneOnAMistake(t *testing.T) {
 		setRequest("0")
 		before := h.read(dir + "/config.json")
 		h.write("/tmp/broken/config.json", `{"process": `)
-		for args, complaint := range map[string]string{
-			"create --bundle " + dir + " --frobnicate c": `unknown flag "--frobnicate"`,
-			"--frobnicate create -b " + dir + " c":       `unknown flag "--frobnicate"`,
-			"create -b " + dir:                           "create takes one container id",
-			"restore -b " + dir + "/root c":              "is not a bundle",
-			"run --bundle=/tmp/broken c":                 "parse /tmp/broken/config.json",
+		for _, c := range []struct{ name, args, complaint string }{
+			{"a flag of create is unknown", "create --bundle " + dir + " --frobnicate c", `unknown flag "--frobnicate"`},
+			{"a global flag is unknown", "--frobnicate create -b " + dir + " c", `unknown flag "--frobnicate"`},
+			{"there is no id", "create -b " + dir, "create takes one container id"},
+			{"the folder is not a bundle", "restore -b " + dir + "/root c", "is not a bundle"},
+			{"the spec is damaged", "run --bundle=/tmp/broken c", "parse /tmp/broken/config.json"},
 		} {
-			log := h.TempDir() + "/log.json"
-			output, err := exec.Command(node.Wrapper, append([]string{"--log", log, "--log-format=json"}, strings.Fields(args)...)...).CombinedOutput()
-			h.Error(err)
-			h.Contains(string(output), complaint)
-			var entry struct{ Level, Msg string }
-			h.NoError(json.Unmarshal([]byte(h.read(log)), &entry))
-			h.Equal("error "+strings.TrimSpace(string(output)), entry.Level+" "+entry.Msg)
+			h.runCase(c.name, func() {
+				log := h.TempDir() + "/log.json"
+				output, err := exec.Command(node.Wrapper, append([]string{"--log", log, "--log-format=json"}, strings.Fields(c.args)...)...).CombinedOutput()
+				h.Error(err)
+				h.Contains(string(output), c.complaint)
+				var entry struct{ Level, Msg string }
+				h.NoError(json.Unmarshal([]byte(h.read(log)), &entry))
+				h.Equal("error "+strings.TrimSpace(string(output)), entry.Level+" "+entry.Msg)
+			})
 		}
 		h.Contains(h.must(node.Wrapper, "create", "--bundle", dir, "--help"), "runc create")
 		h.Equal(before, h.read(dir+"/config.json"))

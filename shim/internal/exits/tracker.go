@@ -1,5 +1,4 @@
-// Package exits delivers each exit that the reaper sees to whoever owns the
-// process.
+// Package exits delivers each exit that the reaper sees to the owner of the process.
 //
 // The pid of a container's process is only known after runc has returned, and
 // by then the process may have exited and been reaped. So a Launch is opened

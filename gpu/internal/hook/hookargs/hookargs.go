@@ -24,30 +24,31 @@ const (
 	timeoutSeconds = 60
 )
 
-// Plan is all that the hook needs to know, and travels as its arguments. A
-// running shim calls whichever binary is installed, so later releases must
-// keep accepting these flags.
+// Plan is everything that the hook needs to know. It is passed as the hook's arguments. A running
+// shim calls whichever binary is installed at the time, so later releases must keep accepting
+// these flags.
 type Plan struct {
 	// Rootfs is the absolute path of the container's root on the host.
 	Rootfs string
-	// Inside is set for a createContainer hook, which a CDI file holds for any
-	// container. It finds out Rootfs, Log, CoverParams and MountLabel by itself, and
-	// narrows EGLMask and DRMLinks to the nodes that the container has.
+	// Inside is set for a createContainer hook, which is what a CDI file has. One such entry
+	// serves all containers. So the hook works out Rootfs, Log, CoverParams and MountLabel by
+	// itself, and limits EGLMask and DRMLinks to the nodes that the container has.
 	Inside bool
-	// Log is a file or fifo for warnings. runc drops the output of a hook that
-	// succeeds.
+	// Log is a file or fifo for warnings. It is needed because runc discards the output of a hook
+	// that succeeds.
 	Log           string
 	DriverVersion string
-	// Files lose their Source on the way, and their Content unless FillFolder is set.
+	// Files are the driver's files. Their Source is not passed to the hook, and their Content is
+	// passed only if FillFolder is set.
 	Files []driver.File
-	// FillFolder is set if the driver folder is a tmpfs of mounted files, which
-	// lacks the links and manifests that a view has.
+	// FillFolder is set if the driver's files are mounted one by one on a tmpfs. The hook must
+	// then add the links and manifests that a view would have.
 	FillFolder bool
 	// CompatVeto says why the image's forward-compatibility libraries must not be
 	// used. If it is empty, their version decides.
 	CompatVeto string
-	// CoverParams is set if the container's /proc is its own. The cover gets the
-	// SELinux context MountLabel.
+	// CoverParams is set if the container has its own /proc. The hook then mounts a copy over the
+	// module's params file, with the SELinux context MountLabel.
 	CoverParams bool
 	MountLabel  string
 	// EGLMask is a hex number with a bit for each GPU's minor, or "" without graphics.
@@ -68,7 +69,7 @@ func (p *Plan) switches() map[string]*bool {
 	return map[string]*bool{"fill-folder": &p.FillFolder, "cover-params": &p.CoverParams, "inside": &p.Inside}
 }
 
-// Hook returns the spec entry that has program carry out the plan.
+// Hook returns the spec entry that runs program as the hook, with this plan.
 func (p Plan) Hook(program string) specs.Hook {
 	var args []string
 	for name, text := range p.texts() {
@@ -85,7 +86,7 @@ func (p Plan) Hook(program string) specs.Hook {
 	for _, link := range p.DRMLinks {
 		args = append(args, "-drm-link="+link)
 	}
-	// No file name holds a slash.
+	// A slash is a safe separator, because no file name contains one.
 	for _, f := range p.Files {
 		if f.Content != "" && p.FillFolder {
 			args = append(args, "-manifest="+f.Name+"/"+f.Content)
@@ -106,7 +107,7 @@ func entry(program, verb string, args []string) specs.Hook {
 	return specs.Hook{
 		Path: program,
 		Args: append([]string{program, verb}, args...),
-		// With no environment of its own, a hook would inherit one.
+		// A hook whose Env is empty would inherit the runtime's environment.
 		Env:     []string{"PATH=/nonexistent"},
 		Timeout: new(timeoutSeconds),
 	}
@@ -154,7 +155,7 @@ func Parse(args []string) (Plan, error) {
 	return p, nil
 }
 
-// PlanIn returns the plan that one of the given hooks holds.
+// PlanIn finds our prestart hook among hooks, and returns its plan.
 func PlanIn(hooks []specs.Hook) (Plan, bool) {
 	for _, h := range hooks {
 		if IsOurs(h) && h.Args[1] == Verb {
