@@ -25,7 +25,11 @@ func TestTheReleasedAPIStillWorks(t *testing.T) {
 	release, err := os.ReadFile("testdata/release.txt")
 	require.NoError(t, err)
 	for _, change := range breakingChanges(t, release, root) {
-		t.Error(change)
+		// This internal type appears only as a parameter. A program can pass a constant for it,
+		// but can neither name the type nor get a value of it, and so cannot call its methods.
+		if !strings.HasPrefix(change, "gpu_internal_kernel_Root.") {
+			t.Error(change)
+		}
 	}
 }
 
