@@ -2,29 +2,17 @@ package gpu
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
-	"os"
-	"path/filepath"
-	"slices"
 
-	"github.com/moby/sys/atomicwriter"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"nvshim/gpu/internal/edits"
-	"nvshim/gpu/internal/grant"
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/hook"
 	"nvshim/gpu/internal/hook/hookargs"
-	"nvshim/gpu/internal/nodes"
+	"nvshim/gpu/internal/ocispec"
+	"nvshim/gpu/internal/pipeline"
 	"nvshim/gpu/internal/request"
-)
-
-const (
-	// recordFile, in an edited bundle, holds the Explanation of its edits.
-	recordFile   = "nvidia.json"
-	recordFormat = 1
 )
 
 // Unlimited is the hard memory limit of a request that sets none.
@@ -33,22 +21,26 @@ const Unlimited uint64 = request.Unlimited
 // Explanation says what a container got or would get, and why.
 type Explanation struct {
 	Format int `json:"format"`
-	// Recorded is set if the container was created, and this is what it got then.
+	// Recorded is set if this is what the container got when it was created.
 	Recorded bool `json:"recorded"`
+	// Bypassed is set if the container exists without the edits that this runtime would make.
+	// Only Request and Devices are filled in then.
+	Bypassed bool `json:"bypassed,omitempty"`
 	// Request is nil if the container is left untouched.
 	Request *request.Request `json:"request"`
 	// Refusal is the error with which the start would fail.
-	Refusal      string        `json:"refusal,omitempty"`
-	Denials      []string      `json:"denials,omitempty"`
-	Warnings     []string      `json:"warnings,omitempty"`
-	Driver       string        `json:"driver,omitempty"`
-	Capabilities string        `json:"capabilities,omitempty"`
-	Devices      []Device      `json:"devices,omitempty"`
-	Nodes        []Node        `json:"nodes,omitempty"`
-	Groups       []uint32      `json:"groups,omitempty"`
-	Mounts       []specs.Mount `json:"mounts,omitempty"`
-	MaskedPaths  []string      `json:"maskedPaths,omitempty"`
-	// Links and Compat depend on the image, and are empty without its root.
+	Refusal      string   `json:"refusal,omitempty"`
+	Denials      []string `json:"denials,omitempty"`
+	Warnings     []string `json:"warnings,omitempty"`
+	Driver       string   `json:"driver,omitempty"`
+	Capabilities string   `json:"capabilities,omitempty"`
+	// Devices are all that the container can open, including those that its spec had already.
+	Devices     []Device      `json:"devices,omitempty"`
+	Nodes       []Node        `json:"nodes,omitempty"`
+	Groups      []uint32      `json:"groups,omitempty"`
+	Mounts      []specs.Mount `json:"mounts,omitempty"`
+	MaskedPaths []string      `json:"maskedPaths,omitempty"`
+	// Links and Compat depend on the image. They are empty if its root was not given.
 	Links  []hook.Link `json:"links,omitempty"`
 	Compat string      `json:"compat,omitempty"`
 }
@@ -68,46 +60,70 @@ type Node struct {
 	Minor uint32 `json:"minor"`
 }
 
-// ExplainBundle explains the container in the bundle at the given absolute path.
-// It may probe, and changes nothing else.
+// ExplainBundle explains the container in the bundle at the given absolute path. It may probe,
+// and changes nothing else.
 func ExplainBundle(ctx context.Context, dir string, settings Settings) (Explanation, error) {
+	return explainBundle(ctx, dir, settings, false)
+}
+
+// ExplainContainer is ExplainBundle for a container that has been created. If the container
+// lacks the edits that it should have, the result says that this runtime was bypassed.
+func ExplainContainer(ctx context.Context, dir string, settings Settings) (Explanation, error) {
+	return explainBundle(ctx, dir, settings, true)
+}
+
+func explainBundle(ctx context.Context, dir string, settings Settings, created bool) (Explanation, error) {
 	b, err := readBundle(dir)
 	if err != nil {
 		return Explanation{}, err
 	}
-	image, edited := b.imagePlan()
-	explanation, err := readRecord(dir)
-	if !edited || errors.Is(err, fs.ErrNotExist) {
-		explanation = explainSpec(ctx, &b.spec, b.rootfs(), settings)
-		if minors, _ := b.spec.AllowedNodes(); explanation.Request == nil && len(minors) > 0 {
-			explanation.Warnings = append(explanation.Warnings, `its spec has GPUs already, from CDI or the like: see "nvshim ps"`)
-		}
-		return explanation, nil
+	inventory := func() *Inventory {
+		inv, _ := CurrentInventory(ctx, settings)
+		return inv
 	}
-	explanation.preview(image)
-	return explanation, err
+	if image, edited := b.spec.ImagePlan(); edited {
+		record, err := readRecord(dir)
+		if err == nil {
+			record.preview(image)
+			record.Devices = record.openDevices(&b.spec, inventory)
+		}
+		if !errors.Is(err, fs.ErrNotExist) {
+			return record, err
+		}
+		if err := b.revertEarlierEdits(); err != nil {
+			return Explanation{}, err
+		}
+	}
+	e := explainSpec(ctx, &b.spec, b.rootfs(), settings)
+	if created && !b.reverted && (e.Request != nil || e.Refusal != "") {
+		e = Explanation{Format: recordFormat, Bypassed: true, Request: e.Request}
+	}
+	// The edits for an allocation take all other GPUs away.
+	if e.Bypassed || e.Request == nil || len(e.Request.Allocated) == 0 {
+		e.Devices = e.openDevices(&b.spec, inventory)
+	}
+	return e, nil
 }
 
-// ExplainEnv explains an ordinary container with the given environment. rootfs
-// is the absolute path of its root, or "".
+// ExplainEnv explains an ordinary container with the given environment. rootfs is the absolute
+// path of its root, or "".
 func ExplainEnv(ctx context.Context, env []string, rootfs string, settings Settings) Explanation {
-	var spec request.Spec
+	var spec ocispec.Spec
 	spec.Process.Env = env
 	return explainSpec(ctx, &spec, rootfs, settings)
 }
 
-func explainSpec(ctx context.Context, spec *request.Spec, rootfs string, settings Settings) Explanation {
-	p, err := makePlan(ctx, spec, settings)
+func explainSpec(ctx context.Context, spec *ocispec.Spec, rootfs string, settings Settings) Explanation {
+	result, err := settings.plan(ctx, spec)
+	e := settings.explain(result)
 	if err != nil {
-		explanation := plan{reading: p.reading}.explain()
-		explanation.Refusal = err.Error()
-		return explanation
+		e.Refusal = err.Error()
 	}
-	explanation := p.explain()
-	if p.edits.Image.Rootfs = rootfs; rootfs != "" && p.reading.Request != nil {
-		explanation.preview(p.edits.Image)
+	if e.Driver != "" && rootfs != "" {
+		result.Edits.Image.Rootfs = rootfs
+		e.preview(result.Edits.Image)
 	}
-	return explanation
+	return e
 }
 
 func (e *Explanation) preview(image hookargs.Plan) {
@@ -118,68 +134,32 @@ func (e *Explanation) preview(image hookargs.Plan) {
 	e.Links, e.Compat = links, compat.Reason
 }
 
-func (p plan) explain() Explanation {
+func (s Settings) explain(result pipeline.Result) Explanation {
 	e := Explanation{
 		Format:       recordFormat,
-		Request:      p.reading.Request,
-		Denials:      p.reading.Denials,
-		Warnings:     p.warnings(),
-		Driver:       p.edits.Image.DriverVersion,
-		Capabilities: p.grant.Capabilities.String(),
-		Devices:      devicesOf(p.grant),
-		Groups:       p.edits.Groups,
-		Mounts:       p.edits.Mounts,
-		MaskedPaths:  p.edits.MaskedPaths,
+		Request:      result.Request,
+		Denials:      result.Denials,
+		Warnings:     s.warnings(result),
+		Driver:       result.Edits.Image.DriverVersion,
+		Capabilities: result.Grant.Capabilities.String(),
+		Devices:      listDevices(device.All(result.Grant.GPUs)),
+		Groups:       result.Edits.Groups,
+		Mounts:       result.Edits.Mounts,
+		MaskedPaths:  result.Edits.MaskedPaths,
 	}
-	for _, node := range slices.Concat(p.edits.Nodes, p.edits.MountedNodes) {
+	for _, node := range result.Edits.AllNodes() {
 		e.Nodes = append(e.Nodes, Node{Path: node.Path, Major: node.Major, Minor: node.Minor})
 	}
 	return e
 }
 
-func devicesOf(granted grant.Grant) []Device {
-	var devices []Device
-	for _, gpu := range granted.GPUs {
-		if len(gpu.MIG) == 0 {
-			devices = append(devices, Device{Index: fmt.Sprint(gpu.Index), UUID: gpu.UUID})
-		}
-		for _, mig := range gpu.MIG {
-			devices = append(devices, Device{Index: fmt.Sprint(gpu.Index, ":", mig.Index), UUID: mig.UUID})
+// listDevices leaves a GPU out if one of its MIG devices follows it.
+func listDevices(devices []device.Device) []Device {
+	var list []Device
+	for i, d := range devices {
+		if d.MIG != nil || i+1 == len(devices) || devices[i+1].MIG == nil {
+			list = append(list, Device{Index: d.Index(), UUID: d.UUID()})
 		}
 	}
-	return devices
-}
-
-// edits returns as much of the edits as it takes to revert them.
-func (e Explanation) edits() edits.Edits {
-	earlier := edits.Edits{Mounts: e.Mounts, MaskedPaths: e.MaskedPaths, Groups: e.Groups}
-	for _, node := range e.Nodes {
-		earlier.Nodes = append(earlier.Nodes, nodes.Node{Major: node.Major, Minor: node.Minor})
-	}
-	return earlier
-}
-
-func (e Explanation) save(bundle string) error {
-	e.Recorded = true
-	content, err := json.Marshal(e)
-	if err == nil {
-		err = atomicwriter.WriteFile(filepath.Join(bundle, recordFile), content, 0o600)
-	}
-	if err != nil {
-		return fmt.Errorf("cannot record the container's GPUs (%w): make room in its bundle", err)
-	}
-	return nil
-}
-
-func readRecord(bundle string) (Explanation, error) {
-	path := filepath.Join(bundle, recordFile)
-	content, err := os.ReadFile(path)
-	if err != nil {
-		return Explanation{}, err
-	}
-	var e Explanation
-	if err := json.Unmarshal(content, &e); err != nil || e.Format != recordFormat {
-		return Explanation{}, fmt.Errorf("%s is damaged or from a newer release: read config.json beside it", path)
-	}
-	return e, nil
+	return list
 }

@@ -1,20 +1,13 @@
-// Package gpu gives containers NVIDIA GPUs by editing their OCI bundles. It
-// knows nothing of how those containers are run.
+// Package gpu gives containers NVIDIA GPUs by editing their OCI bundles. It knows nothing of
+// how those containers are run.
 //
-// Data flows one way, as plain values, through one internal package per step:
-//
-//	request (what the spec asks for)
-//	  → grant (what the inventory allows)
-//	    → edits (nodes, mounts, hook)
-//	      → config.json
+// This package reads and writes the bundle. Package internal/pipeline decides on the edits, and
+// its comment shows the steps.
 package gpu
 
 import (
 	"context"
-	"errors"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -22,6 +15,8 @@ import (
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/inventory"
+	"nvshim/internal/problem"
+	"nvshim/internal/program"
 )
 
 const (
@@ -45,8 +40,8 @@ func CurrentInventory(ctx context.Context, settings Settings) (*Inventory, error
 	return settings.store().Current(ctx)
 }
 
-// RecentInventory is CurrentInventory for showing to a person. No cheap fact shows that MIG
-// mode was turned on or off, so as root on a host whose GPUs have that mode, it probes unless
+// RecentInventory is CurrentInventory for showing to a person. Only NVML shows that MIG mode
+// was turned on or off. So when root calls it on a host whose GPUs support MIG, it probes unless
 // the last probe is only seconds old.
 func RecentInventory(ctx context.Context, settings Settings) (*Inventory, error) {
 	inv, err := CurrentInventory(ctx, settings)
@@ -82,30 +77,18 @@ func (s Settings) store() inventory.Store {
 	return store
 }
 
+// findProbe and FindShim prefer the program that was installed with this executable.
 func findProbe() (string, error) {
-	if program := findProgram(probeProgram); program != "" {
-		return program, nil
+	if path := program.Find(probeProgram, program.OwnFolder()); path != "" {
+		return path, nil
 	}
-	return "", errors.New("cannot probe the GPUs because nvshim was not found: install it beside the shim or on containerd's PATH")
+	return "", problem.Causef("cannot probe the GPUs because nvshim was not found").Remedyf("install it beside the shim or on containerd's PATH")
 }
 
-// FindShim returns the path of the shim, which is the hook too.
+// FindShim returns the path of the shim, which is also the hook.
 func FindShim() (string, error) {
-	if program := findProgram(shimProgram); program != "" {
-		return program, nil
+	if path := program.Find(shimProgram, program.OwnFolder()); path != "" {
+		return path, nil
 	}
-	return "", errors.New(shimProgram + " was not found: install it beside nvshim or on PATH")
-}
-
-// findProgram prefers the one that was installed with this executable.
-func findProgram(name string) string {
-	if self, err := os.Executable(); err == nil {
-		if program, err := exec.LookPath(filepath.Join(filepath.Dir(self), name)); err == nil {
-			return program
-		}
-	}
-	if program, err := exec.LookPath(name); err == nil {
-		return program
-	}
-	return ""
+	return "", problem.Causef("%s was not found", shimProgram).Remedyf("install it beside nvshim or on PATH")
 }

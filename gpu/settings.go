@@ -6,7 +6,7 @@ import (
 	"nvshim/gpu/internal/edits"
 	"nvshim/gpu/internal/grant"
 	"nvshim/gpu/internal/host/kubelet"
-	"nvshim/gpu/internal/request"
+	"nvshim/gpu/internal/policy"
 	"nvshim/gpu/internal/request/capability"
 )
 
@@ -24,8 +24,8 @@ type Settings struct {
 	// KubeletDir is where kubelet meets device plugins. Empty means the usual place.
 	KubeletDir string
 
-	// Each step has a policy of its own.
-	Request request.Policy
+	// Request, Grant and Edits hold the settings of the pipeline's three deciding steps.
+	Request policy.Policy
 	Grant   grant.Policy
 	Edits   edits.Policy
 
@@ -52,7 +52,7 @@ const DefaultKubeletDir = kubelet.DefaultDir
 
 // DefaultTrustedNamespaces is what a nil Settings.Request.TrustedNamespaces stands for.
 func DefaultTrustedNamespaces() []string {
-	return request.DefaultTrustedNamespaces()
+	return policy.DefaultTrustedNamespaces()
 }
 
 // Daemons lists the names that Settings.Edits.OmittedSockets takes.

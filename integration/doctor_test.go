@@ -22,6 +22,9 @@ import (
 	"nvshim/integration/internal/simgpu"
 )
 
+// nvidiasCDIFile is the smallest file for GPUs that an engine accepts.
+const nvidiasCDIFile = `{"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": [{"name": "0", "containerEdits": {"env": ["A=b"]}}]}`
+
 const checkpoint = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 
 // runCase runs one case of a table as a subtest, in the sandbox of the parent test.
@@ -176,9 +179,9 @@ func TestDoctorNamesEachBreakOfTheChainAndItsFix(t *testing.T) {
 				return func() { h.startContainerd(config) }
 			}},
 			{"two CDI files in one folder", `fail CDI files: .* both describe`,
-				replacing("/var/run/cdi/nvidia.json", `{"kind": "nvidia.com/gpu"}`)},
+				replacing("/var/run/cdi/nvidia.json", nvidiasCDIFile)},
 			{"CDI files in two folders", `warn CDI files: .* both describe nvidia.com/gpu`,
-				replacing("/etc/cdi/nvidia.json", `{"kind": "nvidia.com/gpu"}`)},
+				replacing("/etc/cdi/nvidia.json", nvidiasCDIFile)},
 			{"a CDI file with a missing path", `fail CDI files: .* is stale: /old/550.990.07/1 is gone`,
 				replacing(cdiFile, strings.Replace(h.read(cdiFile), views+"/v1", "/old", 1))},
 			{"a CDI file with an old major", `fail CDI files: .* nvidia-uvm has the major number 508, not`,

@@ -292,7 +292,7 @@ func TestInstallAddsTheCDIFileAndTheOldNamesAndRestartsOnlyWhenAsked(t *testing.
 		h.NoError(os.MkdirAll("/run/systemd/system", 0o755))
 		h.write("/usr/local/bin/systemctl", "#!/bin/sh\necho \"$*\" >>/tmp/systemctl\n")
 		h.write("/usr/bin/nvidia-container-cli", "NVIDIA's")
-		h.write("/etc/cdi/nvidia.yaml", "kind: nvidia.com/gpu\n")
+		h.write("/etc/cdi/nvidia.yaml", nvidiasCDIFile)
 		h.Contains(h.nvshimFails(1, "install", "--cdi"), "/etc/cdi/nvidia.yaml describes nvidia.com/gpu already")
 		h.NoError(os.Remove("/etc/cdi/nvidia.yaml"))
 		before := h.must("ls", "/usr/local/bin")

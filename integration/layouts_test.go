@@ -194,7 +194,7 @@ func TestLibrariesWithUnusualNamesAreInjected(t *testing.T) {
 			h.compileLibrary(simgpu.LibraryDir()+"/"+file, soname)
 		}
 		const forManagement = "check load libnvsdm.so.1 libibmad.so.5 libibumad.so.3"
-		h.Equal(3, strings.Count(h.sh(forManagement, gpus("management.nvidia.com/gpu=all")), "=> /usr/lib/nvidia-host/lib/"))
+		h.Equal(3, strings.Count(h.sh(forManagement, gpus("management.nvidia.com/gpu=all"), sysAdmin), "=> /usr/lib/nvidia-host/lib/"))
 		h.Equal(3, strings.Count(h.sh("ldconfig; "+forManagement+"; true", gpus("all")), "cannot open"))
 
 		h.configure("strict_capabilities = true")

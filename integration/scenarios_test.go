@@ -351,7 +351,7 @@ func (h *host) warmStartTakesNoLock() {
 	h.Subset(read(), locking, "the probe reads them all")
 
 	h.Contains(h.sh("cat /proc/driver/nvidia/params", gpus("1")), "ModifyDeviceFiles: 0")
-	h.sh("true", gpus("management.nvidia.com/gpu=all"))
+	h.sh("true", gpus("management.nvidia.com/gpu=all"), sysAdmin)
 	h.Empty(read())
 	h.Equal(1, simgpu.Inits())
 

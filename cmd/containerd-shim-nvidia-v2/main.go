@@ -10,10 +10,13 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/containerd/errdefs"
+
 	"nvshim/cmd/internal/config"
 	"nvshim/cmd/internal/text"
 	"nvshim/cmd/internal/version"
 	"nvshim/gpu"
+	"nvshim/internal/problem"
 	"nvshim/shim"
 )
 
@@ -43,17 +46,22 @@ func run(name string, args []string) error {
 }
 
 func editBundle(ctx context.Context, dir string) (shim.Edited, error) {
-	edited, err := gpu.Editor{LoadSettings: config.Load, HookLog: shim.LogFifo}.Edit(ctx, dir)
+	edited, err := gpu.Editor{LoadSettings: config.Load, HookLog: shim.LogFifo}.Prepare(ctx, dir)
 	if err != nil && ctx.Err() == nil {
-		// It ends up on somebody's terminal, and may quote the spec.
-		return shim.Edited{}, errors.New(text.Printable(err.Error()))
+		// The message may quote the spec, and it ends up on somebody's terminal.
+		printable := errors.New(text.Printable(err.Error()))
+		if problem.IsInvalid(err) {
+			printable = errdefs.ErrInvalidArgument.WithMessage(printable.Error())
+		}
+		return shim.Edited{}, printable
 	}
-	if edited == nil {
+	if err != nil || !edited.UsesDriver() {
 		return shim.Edited{}, err
 	}
 	return shim.Edited{
-		NoCheckpoint: errors.New("a GPU container cannot be checkpointed or restored, because CRIU does not save the GPU's state: have the application save its own"),
-		ExecGroups:   edited.Groups(),
-		Revise:       edited.Revise,
+		NoCheckpoint: problem.Causef("a GPU container cannot be checkpointed or restored, because CRIU does not save the GPU's state").
+			Remedyf("have the application save its own"),
+		ExecGroups: edited.Groups(),
+		Revise:     edited.Revise,
 	}, nil
 }

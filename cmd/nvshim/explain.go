@@ -17,14 +17,16 @@ func explainCommand() *cobra.Command {
 	var env []string
 	var rootfs string
 	cmd := &cobra.Command{
-		Use:   "explain {CONTAINER | BUNDLE | --env KEY=VALUE...}",
+		Use:   "explain {CONTAINER | NAMESPACE/POD[/CONTAINER] | BUNDLE | --env KEY=VALUE...}",
 		Short: "Show what a container got or would get, and why",
 		Long: `Show what a container got or would get: its GPUs, nodes, mounts and links, which
 libcuda it uses, and what was denied or left out. CONTAINER is an id or the start
-of one. BUNDLE is a path with a slash in it. It changes nothing, but may probe.
+of one. BUNDLE is a path with a slash in it. The command may probe the GPUs, and
+changes nothing else.
 
 The exit status is 3 if such a container would be refused.`,
 		Example: `  sudo nvshim explain 3f2a9c
+  sudo nvshim explain default/trainer
   sudo nvshim explain ./bundle
   nvshim explain --env NVIDIA_VISIBLE_DEVICES=0 --env 'NVIDIA_REQUIRE_CUDA=cuda>=12.8'`,
 		Args: cobra.MaximumNArgs(1),
@@ -54,11 +56,14 @@ func explain(cmd *cobra.Command, args, env []string, rootfs string) (gpu.Explana
 		return gpu.Explanation{}, err
 	}
 	if len(args) == 1 {
-		dir, err := bundles.Resolve(args[0])
+		bundle, err := bundles.Resolve(args[0])
 		if err != nil {
 			return gpu.Explanation{}, err
 		}
-		return gpu.ExplainBundle(cmd.Context(), dir, settings)
+		if bundle.LivePid() != 0 {
+			return gpu.ExplainContainer(cmd.Context(), bundle.Dir, settings)
+		}
+		return gpu.ExplainBundle(cmd.Context(), bundle.Dir, settings)
 	}
 	for _, entry := range env {
 		if !strings.Contains(entry, "=") {
@@ -83,6 +88,10 @@ func tabulateExplanation(t *table, e gpu.Explanation) {
 	switch {
 	case e.Refusal != "":
 		section("Refused:", e.Refusal)
+	case e.Bypassed:
+		section("Result:", "this runtime was bypassed, or its settings have changed since: the container lacks the edits that it would get now")
+		section("Fix:", "create it again with runtimeClassName: nvidia, ctr run --runtime io.containerd.nvidia.v2, or the runtime nvshim-runc",
+			"or make this runtime the default with nvshim install --default")
 	case e.Request == nil:
 		section("Result:", "the container is left untouched")
 	case e.Recorded:
@@ -92,17 +101,16 @@ func tabulateExplanation(t *table, e gpu.Explanation) {
 	}
 	if r := e.Request; r != nil {
 		devices := r.List()
-		if len(r.Minors) > 0 {
+		if len(r.Minors) > 0 && len(r.IDs) == 0 {
 			devices = "the nodes in the spec"
 		}
 		section("Request:", devices+", from "+r.Source)
 	}
 	section("Denied:", e.Denials...)
 	section("Warnings:", e.Warnings...)
-	if e.Driver == "" {
-		return
+	if e.Driver != "" {
+		section("Driver:", e.Driver+" with "+cmp.Or(e.Capabilities, "no capabilities"))
 	}
-	section("Driver:", e.Driver+" with "+cmp.Or(e.Capabilities, "no capabilities"))
 	if e.Compat != "" {
 		section("Compat:", e.Compat)
 	}
@@ -122,8 +130,8 @@ func tabulateExplanation(t *table, e gpu.Explanation) {
 		links = append(links, link.Path+" -> "+link.Target)
 	}
 	section("GPUs:", devices...)
-	if memory := e.Request.Memory; memory != nil {
-		section("Memory:", describeLimits(memory.Soft, memory.Hard))
+	if e.Driver != "" && e.Request.Memory != nil {
+		section("Memory:", describeLimits(e.Request.Memory.Soft, e.Request.Memory.Hard))
 	}
 	section("Nodes:", nodes...)
 	if len(e.Groups) > 0 {

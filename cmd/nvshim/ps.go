@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"strconv"
@@ -12,6 +13,7 @@ import (
 
 	"nvshim/cmd/internal/bundles"
 	"nvshim/cmd/internal/config"
+	"nvshim/cmd/internal/text"
 	"nvshim/gpu"
 )
 
@@ -30,8 +32,9 @@ func psCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "ps",
 		Short: "List which container and pod holds which GPU",
-		Long: `List the live containers that were given GPUs, by this runtime or through CDI. It
-reads their bundles and processes, so it needs root, but no running containerd.`,
+		Long: `List the running containers that can open a GPU, whether they got it from this
+runtime, through CDI or as a device node. The command reads their bundles and
+processes. It needs root, but containerd does not have to be running.`,
 		Example: "  sudo nvshim ps\n  sudo nvshim ps --json | jq '.containers[].pod'",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -40,7 +43,12 @@ reads their bundles and processes, so it needs root, but no running containerd.`
 			}
 			// Without an inventory, GPUs are named by their nodes.
 			inventory := sync.OnceValue(func() *gpu.Inventory {
-				settings, _ := config.Load()
+				settings, err := config.Load()
+				if err != nil {
+					// A probe with the default settings might load modules that the operator forbids.
+					fmt.Fprintln(cmd.ErrOrStderr(), "nvshim: naming some GPUs by their nodes:", text.Printable(err.Error()))
+					return nil
+				}
 				inv, _ := gpu.CurrentInventory(cmd.Context(), settings)
 				return inv
 			})

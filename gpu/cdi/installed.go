@@ -1,11 +1,8 @@
 package cdi
 
 import (
-	"os"
-	"path/filepath"
-	"slices"
-
-	"sigs.k8s.io/yaml"
+	library "tags.cncf.io/container-device-interface/pkg/cdi"
+	"tags.cncf.io/container-device-interface/pkg/parser"
 	cdispec "tags.cncf.io/container-device-interface/specs-go"
 )
 
@@ -15,28 +12,17 @@ type File struct {
 	Spec cdispec.Spec
 }
 
-// Installed returns the files of Kind in the folders that engines read. Like an
-// engine, it passes over those that it cannot parse.
+// Installed returns the files of Kind in the folders that engines read, with those that take
+// precedence last. It uses the engines' own library, so it skips the files that they find invalid.
 func Installed() []File {
+	// NewCache never fails. It keeps the errors of single files to itself.
+	cache, _ := library.NewCache(library.WithAutoRefresh(false))
+	vendor, _ := parser.ParseQualifier(Kind)
 	var files []File
-	for _, folder := range []string{"/etc/cdi", "/var/run/cdi"} {
-		paths, _ := filepath.Glob(folder + "/*")
-		for _, path := range paths {
-			if extension := filepath.Ext(path); extension != ".yaml" && extension != ".json" {
-				continue
-			}
-			file := File{Path: path}
-			content, _ := os.ReadFile(path)
-			if yaml.Unmarshal(content, &file.Spec) == nil && file.Spec.Kind == Kind && !hasNulls(file.Spec) {
-				files = append(files, file)
-			}
+	for _, spec := range cache.GetVendorSpecs(vendor) {
+		if spec.Kind == Kind {
+			files = append(files, File{Path: spec.GetPath(), Spec: *spec.Spec})
 		}
 	}
 	return files
-}
-
-func hasNulls(spec cdispec.Spec) bool {
-	return slices.ContainsFunc(append(slices.Clip(spec.Devices), cdispec.Device{ContainerEdits: spec.ContainerEdits}), func(d cdispec.Device) bool {
-		return slices.Contains(d.ContainerEdits.DeviceNodes, nil) || slices.Contains(d.ContainerEdits.Mounts, nil) || slices.Contains(d.ContainerEdits.Hooks, nil)
-	})
 }

@@ -13,10 +13,10 @@ import (
 
 	"nvshim/gpu"
 	"nvshim/gpu/internal/device"
+	"nvshim/gpu/internal/host"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/inventory"
-	"nvshim/gpu/internal/nodes"
 	"nvshim/gpu/internal/rootfs"
 	"nvshim/internal/problem"
 )
@@ -173,16 +173,15 @@ func fabricManagerRuns() bool {
 
 // checkNodes must run after the probe, which tries to create the nodes.
 func checkNodes(check Check, inv *gpu.Inventory) Finding {
-	host, err := nodes.ReadHost(kernel.Host, inv.Driver.Root)
+	scope := host.Scope{DriverRoot: inv.Driver.Root}
+	for _, d := range device.All(inv.GPUs) {
+		scope.Cards = append(scope.Cards, kernel.Card{BusID: d.GPU.BusID, Minor: d.GPU.Minor})
+	}
+	snapshot, err := host.Read(kernel.Host, scope)
 	if err != nil {
 		return check.FailWith(err)
 	}
-	all := append(host.UVM(), host.Control())
-	for _, g := range inv.GPUs {
-		if g.Fault == "" {
-			all = append(all, host.GPU(g.Minor))
-		}
-	}
+	all := snapshot.ForCUDA()
 	for _, node := range all {
 		if !node.IsAt(node.Path) {
 			return check.Fail(fmt.Sprintf("%s is not the device %d:%d, and cannot be made so", node.Path, node.Major, node.Minor),
@@ -193,7 +192,7 @@ func checkNodes(check Check, inv *gpu.Inventory) Finding {
 				"remove it, and run nvshim probe")
 		}
 	}
-	if i := slices.IndexFunc(all, func(n nodes.Node) bool { return n.Mode&0o006 != 0o006 && (n.GID == 0 || n.Mode&0o060 != 0o060) }); i >= 0 {
+	if i := slices.IndexFunc(all, func(n host.Node) bool { return n.Mode&0o006 != 0o006 && (n.GID == 0 || n.Mode&0o060 != 0o060) }); i >= 0 {
 		return check.Warn(fmt.Sprintf("only root can open %s", all[i].Path), "load the module with NVreg_DeviceFileMode=0666, or give the nodes a group")
 	}
 	return check.OK(fmt.Sprintf("%d, each with its /dev/char link", len(all)))

@@ -4,10 +4,11 @@ import (
 	"cmp"
 	"errors"
 	"os/exec"
+	"slices"
 	"strings"
 
+	"nvshim/gpu/internal/host"
 	"nvshim/gpu/internal/host/kernel"
-	"nvshim/gpu/internal/nodes"
 	"nvshim/internal/problem"
 	"nvshim/internal/program"
 )
@@ -72,18 +73,10 @@ func (l loader) load(module string, helperArgs []string, loaded func() bool) err
 // createNodes creates the nodes that NVML opens. NVML usually creates them itself, but not if the
 // module was loaded with ModifyDeviceFiles=0.
 func createNodes(cards []kernel.Card, driverRoot string) error {
-	host, err := nodes.ReadHost(kernel.Host, driverRoot)
+	cards = slices.DeleteFunc(slices.Clone(cards), func(card kernel.Card) bool { return card.Excluded })
+	snapshot, err := host.Read(kernel.Host, host.Scope{DriverRoot: driverRoot, Cards: cards})
 	if err != nil {
 		return err
 	}
-	all := append(host.UVM(), host.Control())
-	for _, card := range cards {
-		if card.Minor >= 0 && !card.Excluded {
-			all = append(all, host.GPU(card.Minor))
-		}
-	}
-	for _, node := range all {
-		err = errors.Join(err, node.EnsureOnHost())
-	}
-	return err
+	return host.EnsureNodes(kernel.Host, snapshot.ForCUDA())
 }

@@ -2,7 +2,6 @@
 package bundles
 
 import (
-	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,6 +10,8 @@ import (
 	"time"
 
 	"nvshim/cmd/internal/process"
+	"nvshim/gpu"
+	"nvshim/internal/problem"
 )
 
 // Bundle is the folder that holds a container's config.json.
@@ -68,23 +69,26 @@ func (b Bundle) LivePid() int {
 		if parseErr != nil || statErr != nil {
 			continue
 		}
-		// A later bearer of the pid is younger than the file, unless the clock has been
-		// set since. Then the cgroup tells, which is usually named after the container.
-		if started := process.Process(pid).Started(); !started.IsZero() && (started.Before(info.ModTime().Add(time.Second)) || process.Process(pid).InCgroupOf(b.ID)) {
+		// A process that has reused the pid started after the file was written. Setting the clock
+		// can make the container's own process look like that too, so its cgroup also counts.
+		started := process.Process(pid).Started()
+		if !started.IsZero() && (started.Before(info.ModTime().Add(time.Second)) || process.Process(pid).InCgroupOf(b.ID)) {
 			return pid
 		}
 	}
 	return 0
 }
 
-// Resolve takes a bundle's path, which has a slash, or the start of a container's
-// id. It returns an absolute path.
-func Resolve(name string) (string, error) {
+// Resolve finds a bundle by its path, by namespace/pod or namespace/pod/container, or by the
+// start of a container's id. A path must have a slash in it. The result's Dir is absolute.
+func Resolve(name string) (Bundle, error) {
 	if strings.Contains(name, "/") || name == "." {
-		if _, err := os.Stat(filepath.Join(name, "config.json")); err != nil {
-			return "", fmt.Errorf("%s is not a bundle (%w): name the folder that holds config.json", name, err)
+		_, err := os.Stat(filepath.Join(name, "config.json"))
+		if err != nil {
+			return resolvePod(name, err)
 		}
-		return filepath.Abs(name)
+		dir, err := filepath.Abs(name)
+		return Bundle{ID: filepath.Base(dir), Dir: dir}, err
 	}
 	matches := slices.DeleteFunc(All(), func(b Bundle) bool { return name == "" || !strings.HasPrefix(b.ID, name) })
 	if slices.ContainsFunc(matches, func(b Bundle) bool { return b.ID == name }) {
@@ -92,10 +96,37 @@ func Resolve(name string) (string, error) {
 	}
 	switch len(matches) {
 	case 0:
-		return "", fmt.Errorf("no container has the id %q: run this as root while its task exists, or name its bundle as a path", name)
+		return Bundle{}, problem.Causef("no container has the id %q", name).Remedyf("run this as root while its task exists, or name its bundle as a path")
 	case 1:
-		return matches[0].Dir, nil
+		return matches[0], nil
 	default:
-		return "", fmt.Errorf("%d containers match %q: write more of the id, or name a bundle such as %s", len(matches), name, matches[0].Dir)
+		return Bundle{}, problem.Causef("%d containers match %q", len(matches), name).Remedyf("write more of the id, or name a bundle such as %s", matches[0].Dir)
+	}
+}
+
+// resolvePod finds a pod's running container. asPath says why name is not a bundle's path.
+func resolvePod(name string, asPath error) (Bundle, error) {
+	var match Bundle
+	var names []string
+	for _, b := range All() {
+		holding, _ := gpu.HoldingOf(b.Dir, func() *gpu.Inventory { return nil })
+		// The pause container has no name, or under CRI-O the name POD.
+		pod := holding.Pod
+		if pod == nil || pod.Container == "" || pod.Container == "POD" || b.LivePid() == 0 {
+			continue
+		}
+		podName := pod.Namespace + "/" + pod.Name
+		if fullName := podName + "/" + pod.Container; name == podName || name == fullName {
+			match, names = b, append(names, fullName)
+		}
+	}
+	switch len(names) {
+	case 0:
+		return Bundle{}, problem.Causef("%s is neither a bundle nor a pod that runs on this node (%w)", name, asPath).
+			Remedyf("run this as root, and name the folder that holds config.json, or namespace/pod")
+	case 1:
+		return match, nil
+	default:
+		return Bundle{}, problem.Causef("the pod %s has %d running containers", name, len(names)).Remedyf("name one of %s", strings.Join(names, ", "))
 	}
 }

@@ -4,6 +4,7 @@ package device
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
 )
 
@@ -28,6 +29,21 @@ func All(gpus []GPU) []Device {
 		}
 	}
 	return all
+}
+
+// BehindNodes returns the devices that a GPU's node gives access to, together with the nodes of
+// the given MIG capabilities: the GPU, then each MIG device whose two capabilities are among
+// them. It returns nil if no GPU that answers has that minor.
+func BehindNodes(minor uint32, capabilityMinors []uint32, gpus []GPU) []Device {
+	missing := func(minor uint32) bool { return !slices.Contains(capabilityMinors, minor) }
+	var found []Device
+	for _, d := range All(gpus) {
+		open := d.MIG == nil || (len(d.MIG.CapabilityMinors) == 2 && !slices.ContainsFunc(d.MIG.CapabilityMinors, missing))
+		if d.GPU.Minor == int(minor) && open {
+			found = append(found, d)
+		}
+	}
+	return found
 }
 
 // UUID returns the only name of the device that stays the same across reboots.

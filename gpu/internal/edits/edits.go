@@ -1,51 +1,30 @@
-// Package edits turns a grant into changes to an OCI spec, and applies them.
+// Package edits works out the nodes, mounts and hook that carry out a grant. It does no I/O:
+// Needs says what to read from the host, and For takes that snapshot.
+//
+// For returns the edits for any container, split into a common part and one part for each
+// device. A CDI file and kubelet's answer are rendered from those. Edits.Fit adapts them to the
+// spec of one container.
 package edits
 
 import (
 	"errors"
 	"fmt"
-	"os"
 	"slices"
-	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/grant"
 	"nvshim/gpu/internal/hook/hookargs"
+	"nvshim/gpu/internal/host"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/inventory"
-	"nvshim/gpu/internal/nodes"
-	"nvshim/gpu/internal/request"
 	"nvshim/gpu/internal/request/capability"
 )
 
-// Edits is all that a GPU container's spec gains.
-type Edits struct {
-	// Nodes each become a device and its cgroup rule. A rule that is in the spec
-	// survives resource updates and systemd reloads.
-	Nodes []nodes.Node
-	// MountedNodes arrive within one of the Mounts, and so need only their rule.
-	// Those without a Path do not exist yet.
-	MountedNodes []nodes.Node
-	Mounts       []specs.Mount
-	MaskedPaths  []string
-	// Groups are added to the container's user.
-	Groups   []uint32
-	Prestart []specs.Hook
-	// Env holds entries of the form KEY=value, each replacing those of its key.
-	Env []string
-
-	// Image is what the first Prestart hook will do.
-	Image hookargs.Plan
-	// Warnings tell of what was left out.
-	Warnings []string
-	// transient are the host paths in the edits that may vanish at any time.
-	transient []string
-}
-
-// Policy is the operator's say. The zero value gives all that the host has.
+// Policy holds the operator's settings on what containers get besides their GPUs. The zero
+// value gives all that the host has.
 type Policy struct {
 	NoDeviceGroups bool
 	NoCUDACompat   bool
@@ -64,91 +43,138 @@ const (
 	IgnoreChannels
 )
 
-// Target is what the edits are for.
-type Target struct {
-	Spec      *request.Spec
-	Kernel    kernel.Root
-	Inventory *inventory.Inventory
-	Policy    Policy
-}
+// Edits carry out a grant in any container.
+type Edits struct {
+	// Nodes, Mounts and OptionalMounts are common to all devices.
+	Nodes  []host.Node
+	Mounts []specs.Mount
+	// OptionalMounts are those that a container can do without.
+	OptionalMounts []specs.Mount
+	// Devices has each granted GPU, followed by its granted MIG devices.
+	Devices []ForDevice
+	// Image is what the hook does to the container's files.
+	Image hookargs.Plan
+	// Warnings say what was left out, and why.
+	Warnings []string
 
-// builder collects the edits for one grant.
-type builder struct {
-	Target
-	Edits
+	// Fit needs these again.
 	grant  grant.Grant
-	driver driver.Driver
-	host   nodes.Host
+	cards  []kernel.Card
+	host   host.Snapshot
+	policy Policy
 }
 
-// For returns the edits that carry out a grant, but for Prestart. It changes
-// nothing on the host.
-func For(granted grant.Grant, target Target) (Edits, error) {
-	if err := checkDriverFolder(target.Spec.Mounts); err != nil {
-		return Edits{}, err
+// ForDevice holds all the nodes that one device needs besides the common ones.
+type ForDevice struct {
+	device.Device
+	Nodes []host.Node
+}
+
+// Needs returns what For has to know about the host.
+func Needs(granted grant.Grant, inv *inventory.Inventory) host.Scope {
+	scope := host.Scope{
+		DriverRoot:     inv.Driver.Root,
+		Capabilities:   managementCapabilities(granted),
+		InstanceMinors: len(managementCapabilities(granted)) > 0,
+		IMEXChannels:   granted.IMEXChannels,
+		Sockets:        socketPaths(),
 	}
-	b := builder{Target: target, grant: granted, driver: target.Inventory.Driver.Only(granted.Capabilities)}
+	// The other GPUs matter only if the container gets them all, or may have to lose some.
+	if granted.Management || granted.Exclusive {
+		scope.Cards = slices.Clone(inv.Facts.Kernel.Cards)
+	}
+	for _, d := range device.All(granted.GPUs) {
+		scope.Capabilities = append(scope.Capabilities, instanceCapabilities(d)...)
+		if !slices.ContainsFunc(scope.Cards, func(card kernel.Card) bool { return card.Minor == d.GPU.Minor }) {
+			scope.Cards = append(scope.Cards, kernel.Card{BusID: d.GPU.BusID, Minor: d.GPU.Minor})
+		}
+	}
+	for _, module := range otherModules(granted) {
+		scope.NodePatterns = append(scope.NodePatterns, module.patterns...)
+	}
+	for _, mount := range mountsIfPresent(inv.Driver, granted.GDS) {
+		scope.Files = append(scope.Files, mount.Source)
+	}
+	return scope
+}
+
+// For returns the edits that carry out a grant.
+func For(granted grant.Grant, inv *inventory.Inventory, snapshot host.Snapshot, policy Policy) (Edits, error) {
+	e := Edits{grant: granted, cards: inv.Facts.Kernel.Cards, host: snapshot, policy: policy}
+	if err := e.addDevices(); err != nil || granted.NodesOnly {
+		return e, err
+	}
+	if granted.Memory != nil && !snapshot.CgroupV2 {
+		return Edits{}, grant.CannotLimitMemory(errors.New("that needs cgroup v2"))
+	}
+	files := inv.Driver.Only(granted.Capabilities)
 	if granted.Management {
-		b.driver = b.driver.ForManagement()
+		files = files.ForManagement()
 	}
-	var err error
-	if b.host, err = nodes.ReadHost(target.Kernel, b.driver.Root); err != nil {
+	if err := e.addIMEXChannels(files.Version); err != nil {
 		return Edits{}, err
 	}
-	if granted.Capabilities.Any(capability.Compute) && !b.driver.HasCUDA() {
-		b.warn("CUDA will not work in the container: the host lacks libcuda.so.%s", b.driver.Version)
+	e.addCommonNodes()
+	e.addDriver(files)
+	e.addSockets()
+	e.planHook(files)
+	return e, nil
+}
+
+// AllNodes returns the common nodes and those of every device. No node appears twice.
+func (e Edits) AllNodes() []host.Node {
+	all := slices.Clone(e.Nodes)
+	for _, d := range e.Devices {
+		all = appendNew(all, d.Nodes...)
 	}
-	if len(b.driver.Foreign) > 0 {
-		b.warn("leaving out %s: they belong to a driver upgrade, which a reboot will finish", strings.Join(b.driver.Foreign, ", "))
-	}
-	b.addDriver()
-	b.addSockets()
-	b.addExtras()
-	b.maskOtherGPUs()
-	for _, step := range []func() error{b.addGPUs, b.addMIGManagement, b.addIMEXChannels, b.giveAccess} {
-		if err := step(); err != nil {
-			return Edits{}, err
+	return all
+}
+
+func appendNew[E comparable](list []E, added ...E) []E {
+	for _, element := range added {
+		if !slices.Contains(list, element) {
+			list = append(list, element)
 		}
 	}
-	b.planHook()
-	return b.Edits, nil
+	return list
 }
 
-func (b *builder) warn(format string, args ...any) {
-	b.Warnings = append(b.Warnings, fmt.Sprintf(format, args...))
+func (e *Edits) warn(format string, args ...any) {
+	e.Warnings = append(e.Warnings, fmt.Sprintf(format, args...))
 }
 
-// maskOtherGPUs hides what /proc says of GPUs that the container cannot open.
-func (b *builder) maskOtherGPUs() {
-	if b.Spec.AllowsAllDevices() || b.grant.Management {
-		return
+// planHook fills in the part of the hook's plan that does not depend on the container.
+func (e *Edits) planHook(files driver.Driver) {
+	e.Image = hookargs.Plan{
+		DriverVersion: files.Version,
+		Files:         files.Files,
+		FillFolder:    files.View == "",
+		CompatVeto:    e.compatVeto(),
+		DRMLinks:      drmLinks(e.AllNodes()),
 	}
-	for _, card := range b.Inventory.Facts.Kernel.Cards {
-		granted := slices.ContainsFunc(b.grant.GPUs, func(gpu device.GPU) bool { return gpu.Minor == card.Minor })
-		if !granted && !slices.ContainsFunc(b.Spec.Linux.Devices, func(d specs.LinuxDevice) bool {
-			return d.Type == "c" && d.Major == int64(b.host.Majors.GPU) && d.Minor == int64(card.Minor)
-		}) {
-			b.MaskedPaths = append(b.MaskedPaths, kernel.CardFolder(card.BusID))
+	if files.HasGraphics() {
+		var minors []int
+		for _, gpu := range e.grant.GPUs {
+			minors = append(minors, gpu.Minor)
+		}
+		e.Image.EGLMask = hookargs.EGLMask(minors)
+	}
+}
+
+// compatVeto says why an image's forward-compatibility libraries cannot be used, whatever their
+// version is. It returns "" if they can.
+func (e *Edits) compatVeto() string {
+	switch {
+	case e.policy.NoCUDACompat:
+		return "the cuda_compat setting is false"
+	case !e.grant.Capabilities.Any(capability.Compute | capability.Video):
+		return "the container has no compute capability"
+	}
+	for _, gpu := range e.grant.GPUs {
+		// On these brands, CUDA would fail with error 804.
+		if slices.Contains([]string{"geforce", "geforcertx", "titan", "titanrtx", "nvs"}, gpu.Brand) {
+			return fmt.Sprintf("GPU %d is of the brand %s, which has no forward compatibility", gpu.Index, gpu.Brand)
 		}
 	}
-}
-
-// EnsureOnHost creates the nodes and links that the host lacks.
-func (e Edits) EnsureOnHost() error {
-	var errs []error
-	for _, node := range slices.Concat(e.Nodes, e.MountedNodes) {
-		if node.Path != "" {
-			errs = append(errs, node.EnsureOnHost())
-		}
-	}
-	return errors.Join(errs...)
-}
-
-// Outdated reports whether a socket's folder or a DRM node has vanished since the
-// edits were made, so that runc would fail on them.
-func (e Edits) Outdated() bool {
-	return slices.ContainsFunc(e.transient, func(path string) bool {
-		_, err := os.Stat(path)
-		return err != nil
-	})
+	return ""
 }

@@ -1,20 +1,22 @@
-// Package grant decides what a request gets.
+// Package grant works out which devices and which parts of the driver a request means on one
+// host. It does no I/O. Package policy has already decided that the request may be served.
 package grant
 
 import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
 
 	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/request"
 	"nvshim/gpu/internal/request/capability"
 	"nvshim/gpu/internal/request/requirement"
+	"nvshim/internal/problem"
 )
 
-// Policy is the operator's say. The zero value is as lenient as NVIDIA's default.
+// Policy holds the operator's settings on capabilities and requirements. The zero value is as
+// lenient as NVIDIA's default.
 type Policy struct {
 	// StrictCapabilities gives a container only the capabilities that it names.
 	StrictCapabilities bool
@@ -35,21 +37,23 @@ const (
 
 // Grant is what a container gets.
 type Grant struct {
-	// GPUs are in index order, each once, and list only the MIG devices granted.
+	// GPUs are in index order. Each lists only those of its MIG devices that are granted.
 	GPUs         []device.GPU
 	Capabilities capability.Set
 	Memory       *request.MemoryLimits
-	// Management is as in a request.
-	Management bool
+	// Management and NodesOnly are as in the request.
+	Management, NodesOnly bool
+	// Exclusive is set if the container must lose any other GPU that its spec has already.
+	Exclusive bool
 	request.Extras
-	// Warnings tell of what the container may miss.
+	// Warnings say why the container may not work as its user expects.
 	Warnings []string
 }
 
 // Decide resolves a request against the host. One id that cannot be served
 // fails the whole request.
 func Decide(req request.Request, inv *inventory.Inventory, policy Policy) (Grant, error) {
-	grant := Grant{Extras: req.Extras, Management: req.Management}
+	grant := Grant{Extras: req.Extras, Management: req.Management, NodesOnly: req.NodesOnly, Exclusive: len(req.Allocated) > 0}
 	if err := grant.choose(req, inv.GPUs); err != nil {
 		return Grant{}, err
 	}
@@ -62,57 +66,15 @@ func Decide(req request.Request, inv *inventory.Inventory, policy Policy) (Grant
 	}
 	if req.Memory != nil && len(grant.GPUs) > 0 {
 		if err := checkMemory(*req.Memory, grant.GPUs, inv); err != nil {
-			return Grant{}, fmt.Errorf("cannot limit the GPU memory, because %w: unset %s and %s", err, request.MemoryRequestVariable, request.MemoryLimitVariable)
+			return Grant{}, CannotLimitMemory(err)
 		}
 		grant.Memory = req.Memory
 	}
 	return grant, nil
 }
 
-func (g *Grant) choose(req request.Request, gpus []device.GPU) error {
-	var named []device.Device
-	for _, id := range req.IDs {
-		found, err := resolve(id, req.Source, gpus)
-		if err != nil {
-			return err
-		}
-		named = append(named, found)
-		if warning := shiftWarning(id, found.GPU, gpus); warning != "" {
-			g.Warnings = append(g.Warnings, warning)
-		}
-	}
-	present, err := resolveNodes(req, gpus)
-	if err != nil {
-		return err
-	}
-	for _, d := range present {
-		covered := slices.ContainsFunc(named, func(n device.Device) bool { return n == d || (d.MIG == nil && n.GPU == d.GPU) })
-		if len(req.IDs) > 0 && !covered {
-			return fmt.Errorf("the nodes of %s now belong to %s, another device: delete the pod", req.Source, d.UUID())
-		}
-	}
-	named = append(named, present...)
-	for i, gpu := range gpus {
-		switch {
-		case req.Management && gpu.Fault != "":
-		case req.All && gpu.Fault != "":
-			g.Warnings = append(g.Warnings, fmt.Sprintf(`leaving GPU %d out of "all": %s`, gpu.Index, gpu.Fault))
-		case req.All:
-			g.GPUs = append(g.GPUs, gpu)
-		case slices.ContainsFunc(named, func(d device.Device) bool { return d.GPU == &gpus[i] }):
-			gpu.MIG = slices.DeleteFunc(slices.Clone(gpu.MIG), func(mig device.MIGDevice) bool {
-				return !req.MIGConfig && !req.MIGMonitor && !slices.ContainsFunc(named, func(d device.Device) bool { return d.UUID() == mig.UUID })
-			})
-			if gpu.MIGEnabled && len(gpu.MIG) == 0 && !req.MIGConfig && !req.MIGMonitor {
-				g.Warnings = append(g.Warnings, fmt.Sprintf("GPU %d is in MIG mode, so CUDA needs one of its MIG devices, such as %[1]d:0", gpu.Index))
-			}
-			g.GPUs = append(g.GPUs, gpu)
-		}
-	}
-	if req.All && !req.Management && len(g.GPUs) == 0 {
-		return fmt.Errorf("%s asks for all GPUs, but this host has no usable one: %s", req.Source, device.NoGPURemedy)
-	}
-	return nil
+func (g *Grant) warn(format string, args ...any) {
+	g.Warnings = append(g.Warnings, fmt.Sprintf(format, args...))
 }
 
 func (p Policy) capabilities(requested string) (capability.Set, error) {
@@ -125,7 +87,7 @@ func (p Policy) capabilities(requested string) (capability.Set, error) {
 		return 0, fmt.Errorf("NVIDIA_DRIVER_CAPABILITIES: %w", err)
 	}
 	if denied := set &^ allowed; denied != 0 {
-		return 0, fmt.Errorf("NVIDIA_DRIVER_CAPABILITIES asks for %s: drop that, or add it to the allowed_capabilities setting", denied)
+		return 0, problem.Causef("NVIDIA_DRIVER_CAPABILITIES asks for %s", denied).Remedyf("drop that, or add it to the allowed_capabilities setting")
 	}
 	return cmp.Or(set, capability.Default&allowed), nil
 }
@@ -142,12 +104,17 @@ func (g *Grant) checkRequirements(requirements []request.Requirement, inv *inven
 		switch err := requirement.Check(r.Expression, host); {
 		case err == nil:
 		case mode == EnforceRequirements:
-			return fmt.Errorf("%.80q is not met (%w): use another image or driver, or set NVIDIA_DISABLE_REQUIRE=true", r.Variable, err)
+			return problem.Causef("%.80q is not met (%w)", r.Variable, err).Remedyf("use another image or driver, or set NVIDIA_DISABLE_REQUIRE=true")
 		default:
-			g.Warnings = append(g.Warnings, fmt.Sprintf("%.80q is not met (%s): the container may fail to use the GPU", r.Variable, err))
+			g.warn("%.80q is not met (%s): the container may fail to use the GPU", r.Variable, err)
 		}
 	}
 	return nil
+}
+
+// CannotLimitMemory returns the error for a host that cannot enforce a memory limit.
+func CannotLimitMemory(reason error) error {
+	return problem.Causef("cannot limit the GPU memory, because %w", reason).Remedyf("unset %s and %s", request.MemoryRequestVariable, request.MemoryLimitVariable)
 }
 
 func checkMemory(limits request.MemoryLimits, gpus []device.GPU, inv *inventory.Inventory) error {

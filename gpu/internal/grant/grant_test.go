@@ -109,18 +109,27 @@ func TestAGrantIsExactlyWhatWasNamed(t *testing.T) {
 	}
 }
 
-func TestNodesMustStillBeThoseOfTheAllocatedDevices(t *testing.T) {
+func TestAnAllocationCountsBeforeTheNodesInTheSpec(t *testing.T) {
 	live := split
-	live.MIG = []device.MIGDevice{{UUID: "MIG-new", CapabilityMinors: []uint32{21, 22}}, {Index: 1, UUID: "MIG-other", CapabilityMinors: []uint32{30, 31}}}
-	slice := request.Request{Minors: []uint32{0}, CapabilityMinors: []uint32{21, 22}}
-	for _, slice.IDs = range [][]string{nil, {"MIG-new"}} {
-		granted, err := decide(slice, whole, live)
-		require.NoError(t, err)
-		require.Equal(t, []string{"GPU-aa2", "MIG-new"}, granted)
-	}
-	for id, complaint := range map[string]string{"MIG-old": "MIG-old", "MIG-other": "now belong to MIG-new", "GPU-aa1": "now belong to GPU-aa2"} {
-		slice.IDs = []string{id}
-		_, err := decide(slice, whole, live)
-		require.ErrorContains(t, err, complaint)
+	live.MIG = []device.MIGDevice{{UUID: "MIG-a", CapabilityMinors: []uint32{21, 22}}, {Index: 1, UUID: "MIG-b", CapabilityMinors: []uint32{30, 31}}}
+	for _, c := range []struct {
+		name, allocated, granted, failure string
+		minor                             uint32
+	}{
+		{name: "without UUIDs, the nodes name the devices", granted: "GPU-aa2 MIG-a"},
+		{name: "a node of no GPU fails", minor: 7, failure: "/dev/nvidia7 of X is not a usable GPU"},
+		{name: "another MIG device's nodes give way", allocated: "MIG-b", granted: "GPU-aa2 MIG-b"},
+		{name: "another GPU's node gives way", allocated: "GPU-aa1", granted: "GPU-aa1"},
+		{name: "a device that is gone fails", allocated: "MIG-c", failure: "no longer a usable device"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			granted, err := decide(request.Request{Allocated: strings.Fields(c.allocated), Minors: []uint32{c.minor}, CapabilityMinors: []uint32{21, 22}}, whole, live)
+			if c.failure != "" {
+				require.ErrorContains(t, err, c.failure)
+				return
+			}
+			require.NoError(t, err)
+			require.Equal(t, strings.Fields(c.granted), granted)
+		})
 	}
 }

@@ -1,27 +1,31 @@
 package request
 
 import (
-	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
+
+	"nvshim/gpu/internal/ocispec"
+	"nvshim/internal/problem"
 )
 
+// The variables that ask for Extras.
 const (
-	imexVariable       = "NVIDIA_IMEX_CHANNELS"
-	migConfigVariable  = "NVIDIA_MIG_CONFIG_DEVICES"
-	migMonitorVariable = "NVIDIA_MIG_MONITOR_DEVICES"
-
-	// A channel's number is its node's minor, which has 20 bits.
-	channelBits = 20
+	IMEXVariable       = "NVIDIA_IMEX_CHANNELS"
+	MIGConfigVariable  = "NVIDIA_MIG_CONFIG_DEVICES"
+	MIGMonitorVariable = "NVIDIA_MIG_MONITOR_DEVICES"
 )
+
+// channelBits is the size of a minor number. A channel's number is its node's minor.
+const channelBits = 20
 
 // Extras are the devices that a container may get besides GPUs.
 type Extras struct {
-	// MIGConfig and MIGMonitor ask to manage and to watch all MIG instances.
+	// MIGConfig asks to create and destroy MIG instances, and MIGMonitor to watch them all.
 	MIGConfig  bool `json:"migConfig,omitempty"`
 	MIGMonitor bool `json:"migMonitor,omitempty"`
-	// IMEXChannels are sorted, each once.
+	// IMEXChannels are sorted, and hold no channel twice.
 	IMEXChannels []uint32 `json:"imexChannels,omitempty"`
 	GDS          bool     `json:"gds,omitempty"`
 	MOFED        bool     `json:"mofed,omitempty"`
@@ -29,78 +33,80 @@ type Extras struct {
 	GDRCopy      bool     `json:"gdrcopy,omitempty"`
 }
 
-func (e *Extras) switches() map[string]*bool {
+// Switches returns, by variable, the fields of e that the value "enabled" turns on.
+func Switches(e *Extras) map[string]*bool {
 	return map[string]*bool{"NVIDIA_GDS": &e.GDS, "NVIDIA_MOFED": &e.MOFED, "NVIDIA_NVSWITCH": &e.NVSwitch, "NVIDIA_GDRCOPY": &e.GDRCopy}
 }
 
-// splitOtherKinds takes out of a device list the CDI names that stand for a variable,
-// such as nvidia.com/mofed=all, and those of IMEX channels.
-func splitOtherKinds(ids []string) (gpus, variables, channels []string) {
+// ExtrasOnlyIn returns the variables that ask for Extras in env, but not in other.
+func ExtrasOnlyIn(env, other ocispec.Env) []string {
+	variables := append(slices.Sorted(maps.Keys(Switches(new(Extras)))), IMEXVariable, MIGConfigVariable, MIGMonitorVariable)
+	return slices.DeleteFunc(variables, func(name string) bool {
+		return slices.Contains([]string{"", "disabled", "none", "void", other.Get(name)}, env.Get(name))
+	})
+}
+
+// splitOtherKinds takes two kinds of CDI name out of a device list: those that stand for a
+// variable, such as nvidia.com/mofed=all, and those of IMEX channels.
+func splitOtherKinds(ids []string) (others, variables, channels []string) {
 	for _, id := range ids {
-		kind, name, _ := strings.Cut(id, "=")
-		vendor, class, _ := strings.Cut(kind, "/")
+		class, name := nvidiaName(id)
 		variable := "NVIDIA_" + strings.ToUpper(class)
-		switch isNVIDIAs := strings.HasSuffix("."+vendor, ".nvidia.com"); {
-		case isNVIDIAs && class == "imex-channel":
+		switch {
+		case class == "imex-channel":
 			channels = append(channels, name)
-		case isNVIDIAs && name == "all" && new(Extras).switches()[variable] != nil:
+		case name == "all" && Switches(new(Extras))[variable] != nil:
 			variables = append(variables, variable+"=enabled")
 		default:
-			gpus = append(gpus, id)
+			others = append(others, id)
 		}
 	}
-	return gpus, variables, channels
+	return others, variables, channels
 }
 
-func (e *Extras) readExtras(env environment, channels []string) error {
-	for variable, enabled := range e.switches() {
-		*enabled = env.get(variable) == "enabled"
+func (r *Request) readExtras(env ocispec.Env, channels []string) (err error) {
+	for variable, enabled := range Switches(&r.Extras) {
+		*enabled = env.Get(variable) == "enabled"
 	}
-	if len(channels) > MaxItems {
-		return fmt.Errorf("%s names %d channels, over the limit of %d: name each channel once", imexVariable, len(channels), MaxItems)
-	}
-	for _, channel := range channels {
-		// A channel isolates one job from the others, so there is no way to get them all.
-		if slices.Contains([]string{"all", "none", "void"}, strings.ToLower(channel)) {
-			e.IMEXChannels = nil
-			return nil
-		}
-		number, err := strconv.ParseUint(channel, 10, channelBits)
-		if err != nil {
-			return fmt.Errorf("unknown IMEX channel %.80q in %s: use numbers from 0 to %d", channel, imexVariable, 1<<channelBits-1)
-		}
-		e.IMEXChannels = append(e.IMEXChannels, uint32(number))
-	}
-	slices.Sort(e.IMEXChannels)
-	e.IMEXChannels = slices.Compact(e.IMEXChannels)
-	return nil
-}
-
-func (r *Request) readMIGManagement(env environment, allowed bool) (err error) {
-	if r.MIGConfig, err = r.managesMIG(env, migConfigVariable, allowed); err != nil {
+	if r.IMEXChannels, err = parseChannels(channels); err != nil {
 		return err
 	}
-	r.MIGMonitor, err = r.managesMIG(env, migMonitorVariable, allowed)
+	if r.MIGConfig, err = r.managesMIG(env, MIGConfigVariable); err != nil {
+		return err
+	}
+	r.MIGMonitor, err = r.managesMIG(env, MIGMonitorVariable)
 	return err
 }
 
-func (r *Request) managesMIG(env environment, variable string, allowed bool) (bool, error) {
-	switch value := strings.TrimSpace(env.get(variable)); {
+func parseChannels(channels []string) ([]uint32, error) {
+	if len(channels) > MaxItems {
+		return nil, problem.Invalidf("%s names %d channels, over the limit of %d", IMEXVariable, len(channels), MaxItems).Remedyf("name each channel once")
+	}
+	var numbers []uint32
+	for _, channel := range channels {
+		// A channel isolates one job from the others, so even "all" gives no channel.
+		if slices.Contains([]string{"all", "none", "void"}, strings.ToLower(channel)) {
+			return nil, nil
+		}
+		number, err := strconv.ParseUint(channel, 10, channelBits)
+		if err != nil {
+			return nil, problem.Invalidf("unknown IMEX channel %.80q in %s", channel, IMEXVariable).Remedyf("use numbers from 0 to %d", 1<<channelBits-1)
+		}
+		numbers = append(numbers, uint32(number))
+	}
+	slices.Sort(numbers)
+	return slices.Compact(numbers), nil
+}
+
+func (r *Request) managesMIG(env ocispec.Env, variable string) (bool, error) {
+	value := strings.TrimSpace(env.Get(variable))
+	switch {
 	case value == "":
 		return false, nil
 	case !strings.EqualFold(value, "all"):
-		return false, fmt.Errorf(`%s is %.80q: set it to "all", or unset it`, variable, value)
-	case !allowed:
-		return false, fmt.Errorf("%s needs CAP_SYS_ADMIN: give the container that capability, or unset the variable", variable)
+		return false, problem.Invalidf("%s is %.80q", variable, value).Remedyf(`set it to "all", or unset it`)
 	case r.NamesMIG():
-		return false, fmt.Errorf("%s covers whole GPUs, but %s names MIG devices: name their GPUs instead", variable, r.Source)
+		return false, problem.Invalidf("%s covers whole GPUs, but %s names MIG devices", variable, r.Source).Remedyf("name their GPUs instead")
 	}
 	return true, nil
-}
-
-// NamesMIG reports whether the request singles out a MIG device.
-func (r *Request) NamesMIG() bool {
-	return len(r.CapabilityMinors) > 0 || slices.ContainsFunc(r.IDs, func(id string) bool {
-		return strings.HasPrefix(strings.ToUpper(id), "MIG-") || strings.Count(id, ":") == 1
-	})
 }

@@ -1,12 +1,14 @@
 package request
 
 import (
-	"fmt"
 	"maps"
 	"math"
 	"slices"
 	"strconv"
 	"strings"
+
+	"nvshim/gpu/internal/ocispec"
+	"nvshim/internal/problem"
 )
 
 const (
@@ -16,13 +18,13 @@ const (
 
 	// MemoryRequestVariable holds the soft limit, in whole MiB.
 	MemoryRequestVariable = "NVIDIA_GPU_MEMORY_REQUEST"
-	// MemoryLimitVariable holds the hard limit.
+	// MemoryLimitVariable holds the hard limit, in whole MiB.
 	MemoryLimitVariable = "NVIDIA_GPU_MEMORY_LIMIT"
 	// Unlimited is NVML's value for no hard limit.
 	Unlimited = math.MaxUint64
 )
 
-// Requirement is an expression of package requirement, and where it came from.
+// Requirement is an expression for package requirement, with the variable that held it.
 type Requirement struct {
 	Variable   string `json:"variable"`
 	Expression string `json:"expression"`
@@ -34,29 +36,28 @@ type MemoryLimits struct {
 	Hard uint64 `json:"hard"`
 }
 
-// isLegacyImage recognises CUDA images from before the NVIDIA_ variables.
-func isLegacyImage(env environment) bool {
-	return env.get(legacyVariable) != "" && env.get(requirePrefix+"CUDA") == ""
+// isLegacyImage recognises the CUDA images that were built before the NVIDIA_ variables existed.
+func isLegacyImage(env ocispec.Env) bool {
+	return env.Get(legacyVariable) != "" && env.Get(requirePrefix+"CUDA") == ""
 }
 
-// readNeeds reads the variables that give the container no device, so that any
-// container may set them.
-func (r *Request) readNeeds(env environment) (err error) {
-	var set bool
-	if r.Capabilities, set = env.lookup(capabilitiesVariable); !set && isLegacyImage(env) {
-		r.Capabilities = "all"
+// readNeeds reads the variables that give access to no device. Any container may set them.
+func (r *Request) readNeeds(env ocispec.Env) (err error) {
+	capabilities, set := env.Lookup(capabilitiesVariable)
+	if !set && isLegacyImage(env) {
+		capabilities = "all"
 	}
-	r.Requirements = requirements(env)
+	r.Capabilities, r.Requirements = capabilities, requirements(env)
 	r.Memory, err = memoryLimits(env)
 	return err
 }
 
-func requirements(env environment) []Requirement {
-	if disabled, _ := strconv.ParseBool(env.get("NVIDIA_DISABLE_REQUIRE")); disabled {
+func requirements(env ocispec.Env) []Requirement {
+	if disabled, _ := strconv.ParseBool(env.Get("NVIDIA_DISABLE_REQUIRE")); disabled {
 		return nil
 	}
 	var all []Requirement
-	variables := env.withPrefix(requirePrefix)
+	variables := env.WithPrefix(requirePrefix)
 	for _, name := range slices.Sorted(maps.Keys(variables)) {
 		// Jetson's variables have a grammar of their own.
 		if !strings.HasPrefix(name, requirePrefix+"JETPACK") {
@@ -64,13 +65,13 @@ func requirements(env environment) []Requirement {
 		}
 	}
 	if isLegacyImage(env) {
-		fields := strings.SplitN(strings.TrimSpace(env.get(legacyVariable)), ".", 3)
+		fields := strings.SplitN(strings.TrimSpace(env.Get(legacyVariable)), ".", 3)
 		all = append(all, Requirement{Variable: legacyVariable, Expression: "cuda>=" + strings.Join(fields[:min(2, len(fields))], ".")})
 	}
 	return all
 }
 
-func memoryLimits(env environment) (*MemoryLimits, error) {
+func memoryLimits(env ocispec.Env) (*MemoryLimits, error) {
 	soft, hasSoft, err := mebibytes(env, MemoryRequestVariable)
 	if err != nil {
 		return nil, err
@@ -84,19 +85,20 @@ func memoryLimits(env environment) (*MemoryLimits, error) {
 	case !hasHard:
 		hard = Unlimited
 	case soft > hard:
-		return nil, fmt.Errorf("%s (%d MiB) exceeds %s (%d MiB): lower the first or raise the second", MemoryRequestVariable, soft>>20, MemoryLimitVariable, hard>>20)
+		return nil, problem.Invalidf("%s (%d MiB) exceeds %s (%d MiB)", MemoryRequestVariable, soft>>20, MemoryLimitVariable, hard>>20).
+			Remedyf("lower the first or raise the second")
 	}
 	return &MemoryLimits{Soft: soft, Hard: hard}, nil
 }
 
-func mebibytes(env environment, variable string) (bytes uint64, set bool, err error) {
-	value := strings.TrimSpace(env.get(variable))
+func mebibytes(env ocispec.Env, variable string) (bytes uint64, set bool, err error) {
+	value := strings.TrimSpace(env.Get(variable))
 	if value == "" {
 		return 0, false, nil
 	}
 	number, err := strconv.ParseUint(value, 10, 64-20)
 	if err != nil {
-		return 0, false, fmt.Errorf("%s is %.80q: set it to a whole number of MiB, such as 4096", variable, value)
+		return 0, false, problem.Invalidf("%s is %.80q", variable, value).Remedyf("set it to a whole number of MiB, such as 4096")
 	}
 	return number << 20, true, nil
 }

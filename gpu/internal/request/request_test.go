@@ -7,165 +7,155 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/require"
+
+	"nvshim/gpu/internal/ocispec"
+	"nvshim/internal/problem"
 )
 
 const devices = DevicesVariable + "="
 
-func specWith(env ...string) *Spec {
-	var spec Spec
+func specWith(env ...string) *ocispec.Spec {
+	var spec ocispec.Spec
 	spec.Process.Env = env
 	return &spec
 }
 
-func (s *Spec) mounting(source string, names ...string) *Spec {
+func mountsOf(source string, names ...string) []specs.Mount {
+	var mounts []specs.Mount
 	for _, name := range names {
-		s.Mounts = append(s.Mounts, specs.Mount{Source: source, Destination: MountFolder + "/" + name})
+		mounts = append(mounts, specs.Mount{Source: source, Destination: MountFolder + "/" + name})
 	}
-	return s
+	return mounts
 }
 
-func (s *Spec) withSysAdmin() *Spec {
-	s.Process.Capabilities.Bounding = []string{"CAP_SYS_ADMIN"}
-	return s
-}
-
-func read(t *testing.T, spec *Spec, policy Policy) *Request {
-	t.Helper()
-	reading, err := Read(spec, policy, nil)
-	require.NoError(t, err)
-	return reading.Request
+// fromEnv returns what the variables ask for if they are all trusted.
+func fromEnv(env ...string) (*Request, error) {
+	list := variableList(env, nil)
+	if !list.Asks() {
+		return nil, nil
+	}
+	return New(list, env, env)
 }
 
 func TestDeviceLists(t *testing.T) {
-	for value, expected := range map[string]*Request{
-		"":                   nil,
-		" , ":                nil,
-		"void":               nil,
-		"all,void":           nil,
-		"none":               {},
-		"none,0":             {},
-		"0,none,all":         {},
-		"all":                {All: true},
-		"ALL":                {All: true},
-		"nvidia.com/gpu=all": {All: true},
-		"1, 0,,GPU-a":        {IDs: []string{"1", "0", "GPU-a"}},
-		"runtime.nvidia.com/gpu=0:1,notnvidia.com/gpu=all,nvidia.com/gpu=": {IDs: []string{"0:1", "notnvidia.com/gpu=all", "nvidia.com/gpu="}},
+	for _, c := range []struct {
+		name     string
+		values   []string
+		expected *Request
+	}{
+		{"an empty list and void ask for nothing", []string{"", " , ", "void", "all,void"}, nil},
+		{"none asks for the driver alone", []string{"none", "none,0", "0,none,all"}, &Request{}},
+		{"all may be in capitals or a CDI name", []string{"all", "ALL", "nvidia.com/gpu=all"}, &Request{All: true}},
+		{"the management device is all and more", []string{ManagementDevice}, &Request{All: true, Management: true}},
+		{"spaces and empty items are dropped", []string{"1, 0,,GPU-a"}, &Request{IDs: []string{"1", "0", "GPU-a"}}},
+		{
+			"only NVIDIA's CDI names lose their kind", []string{"runtime.nvidia.com/gpu=0:1,notnvidia.com/gpu=all,nvidia.com/gpu="},
+			&Request{IDs: []string{"0:1", "notnvidia.com/gpu=all", "nvidia.com/gpu="}},
+		},
+		{
+			"CDI names can stand for extras", []string{"1,nvidia.com/mofed=all,nvidia.com/imex-channel=3"},
+			&Request{IDs: []string{"1"}, Extras: Extras{MOFED: true, IMEXChannels: []uint32{3}}},
+		},
 	} {
-		if expected != nil {
-			expected.Source = DevicesVariable
-		}
-		require.Equal(t, expected, read(t, specWith(devices+value), Policy{}), "%q", value)
-		require.Equal(t, expected != nil, Mentions(specWith(devices+value)), "%q", value)
+		t.Run(c.name, func(t *testing.T) {
+			if c.expected != nil {
+				c.expected.Source = DevicesVariable
+			}
+			for _, value := range c.values {
+				req, err := fromEnv(devices + value)
+				require.NoError(t, err)
+				require.Equal(t, c.expected, req, "%q", value)
+				require.Equal(t, c.expected != nil, Mentions(specWith(devices+value)), "%q", value)
+			}
+		})
 	}
 }
 
 func TestOnlyTheLastValueOfTheExactVariableCounts(t *testing.T) {
-	require.Equal(t, []string{"1"}, read(t, specWith(devices+"all", devices+"1", DevicesVariable+"_X=all", DevicesVariable), Policy{}).IDs)
-	require.False(t, Mentions(specWith("PATH=/bin", "NVIDIA_GDS=enabled", imexVariable+"=1")))
+	require.Equal(t, []string{"1"}, variableList([]string{devices + "all", devices + "1", DevicesVariable + "_X=all", DevicesVariable}, nil).IDs)
+	require.False(t, Mentions(specWith("PATH=/bin", "NVIDIA_GDS=enabled", IMEXVariable+"=1")))
 }
 
 func TestALegacyImageAsksForEverythingThatIsUnset(t *testing.T) {
 	const legacy = legacyVariable + "=9.2.148"
+	req, err := fromEnv(legacy)
+	require.NoError(t, err)
 	require.Equal(t, &Request{
 		Source: "the image's CUDA_VERSION", All: true, Capabilities: "all", Requirements: []Requirement{{legacyVariable, "cuda>=9.2"}},
-	}, read(t, specWith(legacy), Policy{}))
-	require.Equal(t, []string{"1"}, read(t, specWith(legacy, devices+"1"), Policy{}).IDs)
-	require.Nil(t, read(t, specWith(legacy, devices), Policy{}))
-	require.Nil(t, read(t, specWith(legacy, "NVIDIA_REQUIRE_CUDA=cuda>=9"), Policy{}))
+	}, req)
+	require.Equal(t, []string{"1"}, variableList([]string{legacy, devices + "1"}, nil).IDs)
+	require.False(t, Mentions(specWith(legacy, devices)))
+	require.False(t, Mentions(specWith(legacy, "NVIDIA_REQUIRE_CUDA=cuda>=9")))
 }
 
-func TestTheFirstSourceThatNamesDevicesCountsAlone(t *testing.T) {
-	policy := Policy{AcceptVolumeMounts: true, SwarmVariables: []string{"DOCKER_RESOURCE_A", "DOCKER_RESOURCE_B"}}
-	mounted := read(t, specWith(devices+"all", imexVariable+"=1").mounting("/dev/null", "0", "cdi/nvidia.com/gpu/1", "cdi/nvidia.com/gpu=2", "imex/7"), policy)
-	require.Equal(t, []string{"0", "1", "2"}, mounted.IDs)
-	require.Equal(t, []uint32{7}, mounted.IMEXChannels)
-
-	require.Nil(t, read(t, specWith(devices+"all").mounting("/dev/null", "void"), policy))
-	require.Nil(t, read(t, specWith().mounting("/var/lib/kubelet/pods/x/volumes/empty", "all"), policy))
-	require.Nil(t, read(t, specWith().mounting("/dev/null", "../all"), policy))
-	require.Equal(t, []string{"1", "2"}, read(t, specWith(devices+"all", "DOCKER_RESOURCE_B=2", "DOCKER_RESOURCE_A=1"), policy).IDs)
-	require.Nil(t, read(t, specWith(devices+"all", "DOCKER_RESOURCE_A="), policy))
+func TestMountsNameDevicesAndChannels(t *testing.T) {
+	list := mountedList(mountsOf("/dev/null", "0", "cdi/nvidia.com/gpu/1", "cdi/nvidia.com/gpu=2", "imex/7"))
+	require.Equal(t, []string{"0", "nvidia.com/gpu=1", "nvidia.com/gpu=2"}, list.IDs)
+	require.Equal(t, []string{"7"}, list.Channels)
+	require.Zero(t, mountedList(mountsOf("/var/lib/kubelet/pods/x/volumes/empty", "all")))
+	require.Zero(t, mountedList(mountsOf("/dev/null", "../all")))
 }
 
-func TestAnUnprivilegedEnvironmentCanBeIgnored(t *testing.T) {
-	policy := Policy{AcceptVolumeMounts: true, IgnoreUnprivilegedEnv: true}
-	reading, err := Read(specWith(devices+"0"), policy, nil)
-	require.NoError(t, err)
-	require.Nil(t, reading.Request)
-	require.Contains(t, reading.Denials[0], "accept_env_when_unprivileged")
-	require.Nil(t, read(t, specWith(legacyVariable+"=9.2"), policy))
-	require.Empty(t, read(t, specWith(imexVariable+"=1").mounting("/dev/null", "0"), policy).IMEXChannels)
-	require.NotNil(t, read(t, specWith(devices+"0").withSysAdmin(), policy))
+func TestSwarmsVariablesReplaceOurs(t *testing.T) {
+	swarm := []string{"DOCKER_RESOURCE_A", "DOCKER_RESOURCE_B"}
+	require.Equal(t, []string{"1", "2"}, variableList([]string{devices + "all", "DOCKER_RESOURCE_B=2", "DOCKER_RESOURCE_A=1"}, swarm).IDs)
+	require.True(t, variableList([]string{devices + "all", "DOCKER_RESOURCE_A="}, swarm).SaysVoid())
 }
 
 func TestRequirementsAreListedUnlessDisabled(t *testing.T) {
-	env := []string{devices + "0", "NVIDIA_REQUIRE_B=b", "NVIDIA_REQUIRE_A=old", "NVIDIA_REQUIRE_A=a", "NVIDIA_REQUIRE_JETPACK_X=csv"}
-	expected := []Requirement{{"NVIDIA_REQUIRE_A", "a"}, {"NVIDIA_REQUIRE_B", "b"}}
-	require.Equal(t, expected, read(t, specWith(append(env, "NVIDIA_DISABLE_REQUIRE=junk")...), Policy{}).Requirements)
-	require.Empty(t, read(t, specWith(append(env, "NVIDIA_DISABLE_REQUIRE=true")...), Policy{}).Requirements)
+	env := []string{"NVIDIA_REQUIRE_B=b", "NVIDIA_REQUIRE_A=old", "NVIDIA_REQUIRE_A=a", "NVIDIA_REQUIRE_JETPACK_X=csv"}
+	require.Equal(t, []Requirement{{"NVIDIA_REQUIRE_A", "a"}, {"NVIDIA_REQUIRE_B", "b"}}, requirements(append(env, "NVIDIA_DISABLE_REQUIRE=junk")))
+	require.Empty(t, requirements(append(env, "NVIDIA_DISABLE_REQUIRE=true")))
 }
 
-func TestBadValuesAreRefusedByVariable(t *testing.T) {
+func TestABadValueIsInvalidAndNamesItsVariable(t *testing.T) {
 	for _, entry := range []string{
-		imexVariable + "=-1", imexVariable + "=1048576", imexVariable + "=" + strings.Repeat("1,", MaxItems+1),
-		"NVIDIA_MIG_CONFIG_DEVICES=0", "NVIDIA_MIG_MONITOR_DEVICES=all",
-		MemoryLimitVariable + "=1.5", MemoryRequestVariable + "=-1", MemoryLimitVariable + "=17592186044416",
+		devices + strings.Repeat("1,", MaxItems+1),
+		IMEXVariable + "=-1", IMEXVariable + "=1048576", IMEXVariable + "=" + strings.Repeat("1,", MaxItems+1),
+		MIGConfigVariable + "=0", MemoryLimitVariable + "=1.5", MemoryRequestVariable + "=-1", MemoryLimitVariable + "=17592186044416",
 	} {
-		_, err := Read(specWith(devices+"0", entry), Policy{}, nil)
+		_, err := fromEnv(devices+"0", entry)
 		variable, _, _ := strings.Cut(entry, "=")
 		require.ErrorContains(t, err, variable)
+		require.True(t, problem.IsInvalid(err), err)
 	}
 }
 
-func TestASpecEditedThroughCDIMakesNoRequest(t *testing.T) {
-	for path, expected := range map[string]bool{"/usr/bin/nvidia-ctk": false, "/usr/bin/nvidia-cdi-hook": false, "/usr/bin/other": true} {
+func TestTheHookOfCtrIsARequest(t *testing.T) {
+	read := func(flags string) (*Request, error) {
 		spec := specWith(devices + "all")
-		spec.Hooks.CreateContainer = []specs.Hook{{Path: path}}
-		require.Equal(t, expected, Mentions(spec), path)
+		command := "containerd oci-hook -- /usr/bin/nvidia-container-cli --load-kmods configure " + flags + " --pid={{pid}} {{rootfs}}"
+		spec.Hooks.CreateRuntime = []specs.Hook{{Path: "/bin/containerd", Args: strings.Fields(command)}}
+		return hookRequest(spec)
 	}
+	req, err := read("--device=0,1 --compute --utility")
+	require.NoError(t, err)
+	require.Equal(t, &Request{Source: "--gpus", IDs: []string{"0", "1"}, Capabilities: "compute,utility"}, req)
+	req, err = read("--compute")
+	require.NoError(t, err)
+	require.Equal(t, "none", req.List())
+	_, err = read("--device 0")
+	require.ErrorContains(t, err, `unknown argument "0"`)
 }
 
 func FuzzRead(f *testing.F) {
 	f.Add("0, GPU-a,nvidia.com/gpu=all", "NVIDIA_IMEX_CHANNELS=1,2", "cdi/nvidia.com/gpu/0")
 	f.Add("none", "NVIDIA_GPU_MEMORY_LIMIT=10", "imex/1")
-	f.Fuzz(func(t *testing.T, list, entry, mount string) {
-		reading, err := Read(specWith(entry, devices+list).mounting("/dev/null", mount), Policy{AcceptVolumeMounts: true}, nil)
-		req := reading.Request
-		if err != nil || req == nil {
-			require.Nil(t, req)
-			return
+	f.Fuzz(func(t *testing.T, value, entry, mount string) {
+		spec := specWith(entry, devices+value)
+		spec.Mounts = mountsOf("/dev/null", mount)
+		sources, err := Read(spec, nil)
+		require.NoError(t, err)
+		for written, list := range map[string]List{value: sources.Variable, mount: sources.Mounts} {
+			req, err := New(list, spec.Process.Env, spec.Process.Env)
+			if err != nil {
+				require.True(t, problem.IsInvalid(err), err)
+				continue
+			}
+			require.True(t, !req.All || strings.Contains(strings.ToLower(written), "all"), "all was never written")
+			require.NotContains(t, req.IDs, "")
+			require.True(t, slices.IsSorted(req.IMEXChannels))
+			require.True(t, req.Memory == nil || req.Memory.Soft <= req.Memory.Hard)
 		}
-		written := strings.ToLower(list + "," + mount)
-		require.True(t, !req.All || strings.Contains(written, "all"), "all was never written")
-		for _, id := range req.IDs {
-			require.NotEmpty(t, id)
-		}
-		require.False(t, req.MIGConfig || req.MIGMonitor, "the container is unprivileged")
-		require.True(t, slices.IsSorted(req.IMEXChannels))
-		require.True(t, req.Memory == nil || req.Memory.Soft <= req.Memory.Hard)
 	})
-}
-
-func TestCDIAnnotationsComeBeforeTheEnvironment(t *testing.T) {
-	spec := specWith(devices + "all")
-	spec.Annotations = map[string]string{"cdi.k8s.io/a": "example.com/fpga=0"}
-	require.True(t, read(t, spec, Policy{}).All)
-	spec.Annotations["cdi.k8s.io/b"] = "nvidia.com/gpu=1,nvidia.com/mofed=all,nvidia.com/imex-channel=3"
-	req := read(t, spec, Policy{})
-	require.Equal(t, "1", req.List())
-	require.Equal(t, Extras{MOFED: true, IMEXChannels: []uint32{3}}, req.Extras)
-	require.Nil(t, read(t, spec, Policy{IgnoreUnprivilegedEnv: true}))
-}
-
-func TestTheHookOfCtrIsTheRequest(t *testing.T) {
-	withHook := func(flags string) *Spec {
-		spec := specWith(devices + "all")
-		spec.Hooks.CreateRuntime = []specs.Hook{{Path: "/bin/containerd", Args: strings.Fields("containerd oci-hook -- /usr/bin/nvidia-container-cli --load-kmods configure " + flags + " --pid={{pid}} {{rootfs}}")}}
-		return spec
-	}
-	require.Equal(t, &Request{Source: "--gpus", IDs: []string{"0", "1"}, Capabilities: "compute,utility"},
-		read(t, withHook("--device=0,1 --compute --utility"), Policy{IgnoreUnprivilegedEnv: true}))
-	require.Equal(t, "none", read(t, withHook("--compute"), Policy{}).List())
-	_, err := Read(withHook("--device 0"), Policy{}, nil)
-	require.ErrorContains(t, err, `unknown argument "0"`)
 }

@@ -1,25 +1,25 @@
-// Package kubelet reads which devices kubelet has allocated to a container.
+// Package kubelet reads from kubelet's checkpoint which devices it has allocated to a container.
 package kubelet
 
 import (
 	"cmp"
 	"encoding/json"
 	"errors"
-	"fmt"
+	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
-
-	"github.com/opencontainers/runtime-spec/specs-go"
-	"google.golang.org/protobuf/encoding/protowire"
+	"slices"
 
 	"nvshim/gpu/internal/request"
+	"nvshim/internal/problem"
 )
 
-// DefaultDir is where kubelet meets device plugins, whatever its --root-dir.
+// DefaultDir is where kubelet meets device plugins, whatever its --root-dir is.
 const DefaultDir = "/var/lib/kubelet/device-plugins"
 
-// Dir is a folder like DefaultDir.
+// Dir is the folder in which kubelet meets device plugins.
 type Dir string
 
 // At returns the given folder, or DefaultDir for an empty path.
@@ -33,125 +33,94 @@ func (d Dir) Present() bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-type checkpoint struct {
-	Data *struct {
-		PodDeviceEntries []struct {
-			PodUID, ContainerName string
-			// AllocResp is the plugin's ContainerAllocateResponse.
-			AllocResp []byte
-		}
-		// RegisteredDevices are the healthy ones, by resource.
-		RegisteredDevices map[string][]string
-	}
-}
-
 func (d Dir) checkpointPath() string {
 	return filepath.Join(string(d), "kubelet_internal_checkpoint")
 }
 
-// HealthyDevices counts those of each resource. It is empty if the file is unreadable.
+// HealthyDevices counts the healthy devices of each resource. The result is empty if the
+// checkpoint is unreadable.
 func (d Dir) HealthyDevices() map[string]int {
+	var file struct {
+		Data struct{ RegisteredDevices map[string][]string }
+	}
+	content, _ := os.ReadFile(d.checkpointPath())
+	_ = json.Unmarshal(content, &file)
 	counts := map[string]int{}
-	var file checkpoint
-	if content, _ := os.ReadFile(d.checkpointPath()); json.Unmarshal(content, &file) == nil && file.Data != nil {
-		for resource, ids := range file.Data.RegisteredDevices {
-			counts[resource] = len(ids)
-		}
+	for resource, ids := range file.Data.RegisteredDevices {
+		counts[resource] = len(ids)
 	}
 	return counts
 }
 
-// Allocations returns what each device plugin answered for the container. kubelet
-// replaces the file atomically, and does so before it creates the container.
-func (d Dir) Allocations(podUID, container string) ([]request.Allocation, error) {
-	path := d.checkpointPath()
-	content, err := os.ReadFile(path)
-	// kubelet first writes it when a plugin registers.
+// Allocations returns what each device plugin answered for the container. kubelet replaces the
+// checkpoint atomically, and does so before it creates the container.
+func (d Dir) Allocations(podUID, container string) ([]request.Answer, error) {
+	file, err := os.Open(d.checkpointPath())
+	// kubelet first writes the file when a plugin registers.
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
-	var allocations []request.Allocation
+	var answers []request.Answer
 	if err == nil {
-		allocations, err = parse(content, podUID, container)
+		defer file.Close()
+		answers, err = parse(file, podUID, container)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("cannot tell which GPUs kubelet allocated, because %s is unreadable (%w): repair the file, or have the device plugin pass device specs", path, err)
+		return nil, problem.Causef("cannot tell which GPUs kubelet allocated, because %s is unreadable (%w)", d.checkpointPath(), err).
+			Remedyf("drain the node, remove the file and restart kubelet")
 	}
-	return allocations, nil
+	return answers, nil
 }
 
-func parse(content []byte, podUID, container string) ([]request.Allocation, error) {
-	var file checkpoint
-	if err := json.Unmarshal(content, &file); err != nil {
+// parse stops reading after the pods' entries. The list of registered devices follows them, and
+// with many replicas it has megabytes.
+func parse(checkpoint io.Reader, podUID, container string) ([]request.Answer, error) {
+	decoder := json.NewDecoder(checkpoint)
+	hasData, err := seek(decoder, "Data")
+	if !hasData {
+		return nil, cmp.Or(err, errors.New("it has no Data"))
+	}
+	if hasEntries, err := seek(decoder, "PodDeviceEntries"); !hasEntries {
 		return nil, err
 	}
-	if file.Data == nil {
-		return nil, errors.New("it has no Data")
+	var entries []struct {
+		PodUID, ContainerName, ResourceName string
+		// DeviceIDs is keyed by NUMA node.
+		DeviceIDs map[string][]string
+		// AllocResp is the plugin's ContainerAllocateResponse, in protobuf.
+		AllocResp []byte
 	}
-	var allocations []request.Allocation
-	for _, entry := range file.Data.PodDeviceEntries {
-		if entry.PodUID == podUID && entry.ContainerName == container {
-			allocation, err := parseResponse(entry.AllocResp)
-			if err != nil {
-				return nil, err
-			}
-			allocations = append(allocations, allocation)
+	if err := decoder.Decode(&entries); err != nil {
+		return nil, err
+	}
+	var answers []request.Answer
+	for _, entry := range entries {
+		if entry.PodUID != podUID || entry.ContainerName != container {
+			continue
 		}
-	}
-	return allocations, nil
-}
-
-// parseResponse decodes the message by hand, because kubelet's Go package would
-// bring gRPC into the shim.
-func parseResponse(message []byte) (allocation request.Allocation, err error) {
-	const envsField, mountsField = 1, 2
-	fields, err := delimitedFields(message)
-	if err != nil {
-		return allocation, err
-	}
-	for _, entry := range fields[envsField] {
-		key, value, err := pair(entry)
+		answer, err := parseResponse(entry.AllocResp)
 		if err != nil {
-			return allocation, err
+			return nil, err
 		}
-		allocation.Env = append(allocation.Env, key+"="+value)
+		answer.Resource, answer.DeviceIDs = entry.ResourceName, slices.Concat(slices.Collect(maps.Values(entry.DeviceIDs))...)
+		answers = append(answers, answer)
 	}
-	for _, entry := range fields[mountsField] {
-		containerPath, hostPath, err := pair(entry)
-		if err != nil {
-			return allocation, err
-		}
-		allocation.Mounts = append(allocation.Mounts, specs.Mount{Destination: containerPath, Source: hostPath})
-	}
-	return allocation, nil
+	return answers, nil
 }
 
-// pair returns the strings in the fields 1 and 2 of a message.
-func pair(message []byte) (first, second string, err error) {
-	fields, err := delimitedFields(message)
-	for _, value := range fields[1] {
-		first = string(value)
+// seek enters the next value, which must be an object, and stops before the value of key. It
+// reports false if the object has no such key.
+func seek(decoder *json.Decoder, key string) (bool, error) {
+	if token, err := decoder.Token(); token != json.Delim('{') {
+		return false, cmp.Or(err, errors.New("an object is missing"))
 	}
-	for _, value := range fields[2] {
-		second = string(value)
-	}
-	return first, second, err
-}
-
-// delimitedFields returns a message's strings and submessages by field number.
-func delimitedFields(message []byte) (map[protowire.Number][][]byte, error) {
-	fields := map[protowire.Number][][]byte{}
-	for len(message) > 0 {
-		number, kind, length := protowire.ConsumeField(message)
-		if length < 0 {
-			return nil, protowire.ParseError(length)
+	for {
+		name, err := decoder.Token()
+		if err != nil || name == key || name == json.Delim('}') {
+			return name == key, err
 		}
-		if kind == protowire.BytesType {
-			_, _, tagLength := protowire.ConsumeTag(message)
-			value, _ := protowire.ConsumeBytes(message[tagLength:])
-			fields[number] = append(fields[number], value)
+		if err := decoder.Decode(new(json.RawMessage)); err != nil {
+			return false, err
 		}
-		message = message[length:]
 	}
-	return fields, nil
 }

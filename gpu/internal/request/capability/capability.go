@@ -3,9 +3,10 @@
 package capability
 
 import (
-	"fmt"
 	"slices"
 	"strings"
+
+	"nvshim/internal/problem"
 )
 
 // Set is a set of capabilities.
@@ -41,7 +42,7 @@ func Parse(list string, all Set) (Set, error) {
 		case name == "all":
 			set |= all
 		case name != "":
-			return 0, fmt.Errorf("unknown driver capability %.80q: use all, or some of %s", name, All)
+			return 0, problem.Invalidf("unknown driver capability %.80q", name).Remedyf("use all, or some of %s", All)
 		}
 	}
 	return set, nil

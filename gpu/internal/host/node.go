@@ -1,4 +1,4 @@
-package nodes
+package host
 
 import (
 	"errors"
@@ -9,21 +9,40 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/ocispec"
 )
 
-// EnsureOnHost creates what the driver does not. Under a user namespace runc
-// binds the host's node, and systemd forgets on reload any device rule that has
-// no /dev/char link.
-func (n Node) EnsureOnHost() error {
-	return n.EnsureUnder("/")
+// Node is a character device. Its Path is the same on the host and in a container.
+type Node struct {
+	Path string
+	ocispec.Number
+	kernel.NodeAccess
+	// DRMLink is set for a node in /dev/dri. It is the node's entry in /dev/dri/by-path, written
+	// as name/node. nvidia-drm may be unloaded at any time, so such a node is never created,
+	// and a container can do without it.
+	DRMLink string
 }
 
-// EnsureUnder is EnsureOnHost for the dev folder under another root.
-func (n Node) EnsureUnder(root string) error {
+// EnsureNodes creates the nodes and /dev/char links that are missing under root. runc makes a
+// container's nodes itself, but in a user namespace it binds the host's. And on a reload,
+// systemd drops each device rule that has no /dev/char link.
+func EnsureNodes(root kernel.Root, nodes []Node) error {
+	var errs []error
+	for _, node := range nodes {
+		if node.Path != "" {
+			errs = append(errs, node.ensureUnder(string(root)))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (n Node) ensureUnder(root string) error {
 	name := strings.TrimPrefix(n.Path, "/dev/")
 	n.Path = filepath.Join(root, n.Path)
-	// A node outlives its module, and nvidia-uvm may return with another major.
-	if !n.Optional && !n.IsAt(n.Path) {
+	// A node stays when its module is unloaded, and nvidia-uvm may return with another major.
+	if n.DRMLink == "" && !n.IsAt(n.Path) {
 		if err := n.create(); err != nil {
 			return fmt.Errorf("create %s: %w", n.Path, err)
 		}
@@ -70,15 +89,15 @@ func (n Node) create() error {
 	if err := errors.Join(os.Chown(draft, int(n.UID), int(n.GID)), os.Chmod(draft, n.Mode)); err != nil {
 		return err
 	}
-	// Replacing a good node would pull it from under a runc that is binding it.
+	// A node that is right must not be replaced, because a runc may be binding it just now.
 	err = unix.Renameat2(unix.AT_FDCWD, draft, unix.AT_FDCWD, n.Path, unix.RENAME_NOREPLACE)
-	if stat, ok := statDevice(n.Path); err == nil || (ok && stat.Rdev == unix.Mkdev(n.Major, n.Minor)) {
+	if err == nil || n.IsAt(n.Path) {
 		return nil
 	}
 	return os.Rename(draft, n.Path)
 }
 
-// makeFolder makes one that all may enter, whatever containerd's umask is.
+// makeFolder makes a folder that everyone may enter, whatever containerd's umask is.
 func makeFolder(folder string) error {
 	if err := os.Mkdir(folder, 0o755); err != nil {
 		if errors.Is(err, fs.ErrExist) {
@@ -87,4 +106,9 @@ func makeFolder(folder string) error {
 		return err
 	}
 	return os.Chmod(folder, 0o755)
+}
+
+func statDevice(path string) (stat unix.Stat_t, ok bool) {
+	err := unix.Stat(path, &stat)
+	return stat, err == nil && stat.Mode&unix.S_IFMT == unix.S_IFCHR
 }

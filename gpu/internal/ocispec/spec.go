@@ -1,4 +1,6 @@
-package request
+// Package ocispec is the part of an OCI spec that bears on GPUs, and what it says about the
+// container: its pod, its privileges, its devices and its hooks. It does no I/O.
+package ocispec
 
 import (
 	"slices"
@@ -7,15 +9,15 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// Spec is the part of an OCI spec that bears on GPUs. Every container pays for
-// decoding it, so it leaves out the rest.
+// Spec leaves out the fields that have nothing to do with GPUs, because every container's
+// start pays for decoding it.
 type Spec struct {
 	Root        specs.Root        `json:"root"`
 	Mounts      []specs.Mount     `json:"mounts"`
 	Hooks       specs.Hooks       `json:"hooks"`
 	Annotations map[string]string `json:"annotations"`
 	Process     struct {
-		Env          []string            `json:"env"`
+		Env          Env                 `json:"env"`
 		User         specs.User          `json:"user"`
 		Rlimits      []specs.POSIXRlimit `json:"rlimits"`
 		Capabilities struct {
@@ -35,39 +37,22 @@ type Spec struct {
 	} `json:"linux"`
 }
 
-// HasUserNamespace reports whether the container makes or joins one.
+// HasUserNamespace reports whether the container makes or joins a user namespace.
 func (s *Spec) HasUserNamespace() bool {
 	return slices.ContainsFunc(s.Linux.Namespaces, func(n specs.LinuxNamespace) bool { return n.Type == specs.UserNamespace })
 }
 
-// AllowsAllDevices reports whether the container may open any device, as a
-// privileged one may.
-func (s *Spec) AllowsAllDevices() bool {
-	rules := s.Linux.Resources.Devices
-	for _, rule := range slices.Backward(rules) {
-		if !rule.Allow {
-			return false
-		}
-		if (rule.Type == "" || rule.Type == "a") && isWildcard(rule.Major) && isWildcard(rule.Minor) && strings.Contains(rule.Access, "rw") {
-			return true
-		}
-	}
-	return false
-}
-
-func isWildcard(number *int64) bool {
-	return number == nil || *number == -1
-}
-
-// hasSysAdmin is what NVIDIA's settings mean by "privileged".
-func (s *Spec) hasSysAdmin() bool {
+// HasSysAdmin reports whether the container has CAP_SYS_ADMIN, which is what NVIDIA's
+// settings mean by "privileged".
+func (s *Spec) HasSysAdmin() bool {
 	return slices.Contains(s.Process.Capabilities.Bounding, "CAP_SYS_ADMIN")
 }
 
-// environment is a list of KEY=value, in which the last of a key counts.
-type environment []string
+// Env is a list of KEY=value entries. If a key appears twice, its last value counts.
+type Env []string
 
-func (e environment) lookup(key string) (string, bool) {
+// Lookup returns a variable's value, and whether it is set.
+func (e Env) Lookup(key string) (string, bool) {
 	for _, entry := range slices.Backward(e) {
 		if name, value, found := strings.Cut(entry, "="); found && name == key {
 			return value, true
@@ -76,13 +61,14 @@ func (e environment) lookup(key string) (string, bool) {
 	return "", false
 }
 
-func (e environment) get(key string) string {
-	value, _ := e.lookup(key)
+// Get returns a variable's value, or "" if it is not set.
+func (e Env) Get(key string) string {
+	value, _ := e.Lookup(key)
 	return value
 }
 
-// withPrefix returns the variables whose names begin with prefix.
-func (e environment) withPrefix(prefix string) map[string]string {
+// WithPrefix returns the variables whose names begin with prefix.
+func (e Env) WithPrefix(prefix string) map[string]string {
 	variables := map[string]string{}
 	for _, entry := range e {
 		if name, value, found := strings.Cut(entry, "="); found && strings.HasPrefix(name, prefix) {
@@ -90,15 +76,4 @@ func (e environment) withPrefix(prefix string) map[string]string {
 		}
 	}
 	return variables
-}
-
-// items splits a comma-separated list.
-func items(list string) []string {
-	var items []string
-	for item := range strings.SplitSeq(list, ",") {
-		if item = strings.TrimSpace(item); item != "" {
-			items = append(items, item)
-		}
-	}
-	return items
 }
