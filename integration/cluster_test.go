@@ -36,6 +36,7 @@ const (
 type kube struct {
 	*host
 	cluster *cluster.Cluster
+	runtime cri.RuntimeServiceClient
 }
 
 func onCluster(t *testing.T, config hostConfig, test func(k kube)) {
@@ -57,7 +58,7 @@ func onCluster(t *testing.T, config hostConfig, test func(k kube)) {
 		runtime := h.restartWithCRI(criBaseV3 + fmt.Sprintf("[plugins.\"io.containerd.cri.v1.runtime\".cni]\nbin_dirs = [%q]\n", cluster.CNIDir()) +
 			"[plugins.\"io.containerd.snapshotter.v1.overlayfs\"]\nslow_chown = true\n" +
 			h.read("../contrib/containerd/nvidia.toml")).runtime
-		k := kube{host: h}
+		k := kube{host: h, runtime: runtime}
 		h.Cleanup(k.logState)
 		var err error
 		k.cluster, err = cluster.Start()
@@ -75,6 +76,17 @@ func onCluster(t *testing.T, config hostConfig, test func(k kube)) {
 			})
 		}
 	})
+}
+
+// stopPods ends every pod behind kubelet's back.
+func (k kube) stopPods() {
+	k.Helper()
+	pods, err := k.runtime.ListPodSandbox(k.ctx, &cri.ListPodSandboxRequest{})
+	k.NoError(err)
+	for _, pod := range pods.GetItems() {
+		_, err := k.runtime.StopPodSandbox(k.ctx, &cri.StopPodSandboxRequest{PodSandboxId: pod.GetId()})
+		k.NoError(err)
+	}
 }
 
 func (k kube) logState() {

@@ -128,6 +128,21 @@ func (c *Cluster) StartKubelet() error {
 	return c.start("kubelet", "--config="+dir+"/kubelet.yaml", "--kubeconfig="+kubeconfig, "--hostname-override="+Node, "--node-ip="+address)
 }
 
+// KillKubelet ends kubelet as a power cut would.
+func (c *Cluster) KillKubelet() {
+	c.kill("kubelet")
+}
+
+// WithAPIServerPaused runs work while the API server answers nobody.
+func (c *Cluster) WithAPIServerPaused(work func()) error {
+	server := c.running["kube-apiserver"].Process
+	if err := server.Signal(unix.SIGSTOP); err != nil {
+		return err
+	}
+	work()
+	return server.Signal(unix.SIGCONT)
+}
+
 func (c *Cluster) start(program string, args ...string) error {
 	log, err := os.OpenFile(LogDir+"/"+program, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
 	if err != nil {
