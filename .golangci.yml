@@ -43,6 +43,47 @@ linters:
             - { pkg: github.com/containerd/ttrpc, desc: gpu knows nothing of the task service }
             - { pkg: github.com/containerd/containerd, desc: gpu knows nothing of containerd }
             - { pkg: nvshim/cmd, desc: commands wire packages and not the reverse }
+        # A step of the pipeline may import the steps before it, and none after it.
+        values:
+          files: ["${base-path}/gpu/internal/{device,ocispec}/**"]
+          deny:
+            - &request { pkg: nvshim/gpu/internal/request, desc: that is a later step of the pipeline }
+            - &policy { pkg: nvshim/gpu/internal/policy, desc: that is a later step of the pipeline }
+            - &grant { pkg: nvshim/gpu/internal/grant, desc: that is a later step of the pipeline }
+            - &edits { pkg: nvshim/gpu/internal/edits, desc: that is a later step of the pipeline }
+            - &render { pkg: nvshim/gpu/internal/render, desc: that is a later step of the pipeline }
+            - &pipeline { pkg: nvshim/gpu/internal/pipeline, desc: the pipeline calls the steps and not the reverse }
+            - &host { pkg: nvshim/gpu/internal/host, desc: this step does not depend on the host }
+            - &inventory { pkg: nvshim/gpu/internal/inventory, desc: this step does not depend on the host }
+        request:
+          files: ["${base-path}/gpu/internal/{request,policy}/**"]
+          deny: [*policy, *grant, *edits, *render, *pipeline, *host, *inventory]
+        readers:
+          files: ["${base-path}/gpu/internal/{host,inventory,hook}/**"]
+          deny: [*policy, *grant, *edits, *render, *pipeline]
+        grant:
+          files: ["${base-path}/gpu/internal/grant/**"]
+          deny: [*edits, *render, *pipeline, *host]
+        edits:
+          files: ["${base-path}/gpu/internal/edits/**"]
+          deny: [*render, *pipeline]
+        render:
+          files: ["${base-path}/gpu/internal/render/**"]
+          deny: [*pipeline]
+        no-io:
+          files: ["${base-path}/gpu/internal/{device,ocispec,request,policy,grant,edits,render,topology,hook/hookargs}/**", "!$test"]
+          deny:
+            - { pkg: os, desc: a step takes values and returns values }
+            - { pkg: net, desc: a step takes values and returns values }
+            - { pkg: syscall, desc: a step takes values and returns values }
+            - { pkg: golang.org/x/sys, desc: a step takes values and returns values }
+            - { pkg: nvshim/gpu/internal/hook$, desc: only hookargs is free of I/O }
+        shared:
+          files: ["${base-path}/internal/**"]
+          deny:
+            - { pkg: nvshim/gpu, desc: the shim imports these packages too }
+            - { pkg: nvshim/shim, desc: gpu imports these packages too }
+            - { pkg: nvshim/cmd, desc: commands wire packages and not the reverse }
         cgo:
           files: ["$all", "!${base-path}/gpu/internal/host/nvml/**"]
           deny:
