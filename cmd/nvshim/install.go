@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -16,6 +15,7 @@ import (
 	"nvshim/cmd/internal/install"
 	"nvshim/gpu"
 	"nvshim/gpu/cdi"
+	"nvshim/internal/problem"
 )
 
 const cdiUnit = "nvshim-cdi.service"
@@ -25,68 +25,71 @@ type containerdFlags struct {
 }
 
 func (f *containerdFlags) define(cmd *cobra.Command) {
-	cmd.Flags().StringVar(&f.program, "containerd", "", "the containerd program (default: the running one, that of k3s or RKE2, or the one on PATH)")
-	cmd.Flags().StringVar(&f.config, "config", "", "its config file (default: the one that it runs with, or "+containerd.DefaultConfig+")")
+	cmd.Flags().StringVar(&f.program, "containerd", "", "the containerd program (default: the running one, else that of k3s or RKE2, else the one on PATH)")
+	cmd.Flags().StringVar(&f.config, "config", "", "containerd's config file (default: the one that containerd is running with, else "+containerd.DefaultConfig+")")
 }
 
 func (f *containerdFlags) find() (containerd.Daemon, error) {
 	return containerd.Find(f.program, f.config)
 }
 
-// planFlags are those that install and uninstall share.
-type planFlags struct {
+// changeFlags are the flags that install and uninstall share.
+type changeFlags struct {
 	containerdFlags
 	dryRun, restart bool
 }
 
-func (f *planFlags) define(cmd *cobra.Command) {
+func (f *changeFlags) define(cmd *cobra.Command) {
 	f.containerdFlags.define(cmd)
 	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "show the diff, and change nothing")
-	cmd.Flags().BoolVar(&f.restart, "restart", false, "restart containerd if its config is newer than it; containers keep running")
+	cmd.Flags().BoolVar(&f.restart, "restart", false, "restart containerd if its config has changed since it started; containers keep running")
 	addJSONFlag(cmd)
 }
 
 func installCommand() *cobra.Command {
-	var flags planFlags
+	var flags changeFlags
 	var options install.Options
 	var withCDI bool
 	cmd := &cobra.Command{
 		Use:   "install",
 		Short: "Register the nvidia handler with containerd",
 		Long: `Register the nvidia handler with containerd, k3s or RKE2. Comments and all other
-settings stay. containerd itself checks the new config before anything is written.
-A second run changes nothing.`,
+settings in the config are kept. containerd itself checks the new config before
+anything is written. Running the command again changes nothing.`,
 		Example: "  sudo nvshim install --dry-run\n  sudo nvshim install --default --restart\n  sudo nvshim install --cdi --old-names",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if options.Shim, err = gpu.FindShim(); err != nil {
+			options.Shim, err = gpu.FindShim()
+			if err != nil {
 				return err
 			}
-			// Podman and CRI-O have use for the rest.
-			switch daemon, err := flags.find(); {
+			// --cdi and --old-names also work without containerd, for Podman and CRI-O.
+			daemon, err := flags.find()
+			switch {
 			case err == nil:
 				options.Daemon = &daemon
 			case !errors.Is(err, containerd.ErrNotFound) || (!withCDI && !options.OldNames):
 				return err
 			}
 			if withCDI {
-				if options.CDI, err = cdiToInstall(cmd.Context()); err != nil {
+				options.CDI, err = cdiToInstall(cmd.Context())
+				if err != nil {
 					return err
 				}
 			}
-			plan, err := install.Install(cmd.Context(), options)
+			changes, err := install.Install(cmd.Context(), options)
 			if err != nil {
 				return err
 			}
-			return flags.carryOut(cmd, plan, func() {
+			return flags.apply(cmd, changes, func() {
 				if withCDI && systemctl(cmd.Context(), "enable", "--now", cdiUnit) != nil {
-					plan.Notes = append(plan.Notes, "The CDI file lasts until the next boot. To keep it current, run: systemctl enable --now "+cdiUnit)
+					changes.Notes = append(changes.Notes, "The CDI file lasts until the next boot. To keep it current, run: systemctl enable --now "+cdiUnit)
 				}
 			})
 		},
 	}
 	flags.define(cmd)
-	cmd.Flags().BoolVar(&options.Default, "default", false, "make it the runtime of pods that name none")
+	cmd.Flags().BoolVar(&options.Default, "default", false, "make nvidia the default handler, for pods that have no RuntimeClass")
 	cmd.Flags().BoolVar(&options.Replace, "replace", false, "replace an existing handler named nvidia")
 	cmd.Flags().BoolVar(&withCDI, "cdi", false, "write "+install.CDIFile+", and enable the unit that keeps it current")
 	cmd.Flags().BoolVar(&options.OldNames, "old-names", false, "link the names of NVIDIA's programs, which ctr and dockerd look for, to the shim")
@@ -96,7 +99,8 @@ A second run changes nothing.`,
 func cdiToInstall(ctx context.Context) (string, error) {
 	for _, file := range cdi.Installed() {
 		if file.Path != install.CDIFile {
-			return "", fmt.Errorf("%s describes %s already: remove it, and disable nvidia-cdi-refresh if that wrote it", file.Path, cdi.Kind)
+			return "", problem.Causef("%s describes %s already", file.Path, cdi.Kind).
+				Remedyf("remove that file, and disable nvidia-cdi-refresh if that service wrote it")
 		}
 	}
 	spec, err := generateCDI(ctx, gpu.Probe)
@@ -108,51 +112,55 @@ func cdiToInstall(ctx context.Context) (string, error) {
 }
 
 func uninstallCommand() *cobra.Command {
-	var flags planFlags
+	var flags changeFlags
 	cmd := &cobra.Command{
 		Use:   "uninstall",
-		Short: "Take back what install did",
-		Long: `Take back what install did. A file gets its original bytes again, or loses only our
-part if it has been edited since. The programs stay, and running containers too.`,
+		Short: "Undo what install did",
+		Long: `Undo what install did. Each file is restored exactly. If somebody has edited a file
+since, only the changes that install made to it are undone. The programs stay
+installed, and containers keep running.`,
 		Example: "  sudo nvshim uninstall --restart",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			only, err := filepath.Abs(flags.config)
-			if err != nil || flags.config == "" {
-				only = ""
-			}
-			plan, err := install.Uninstall(cmd.Context(), only, func(config string) (containerd.Daemon, error) { return containerd.Find(flags.program, config) })
+			onlyConfig, err := containerd.AbsoluteConfig(flags.config)
 			if err != nil {
 				return err
 			}
-			// It would write the file again. It need not exist.
-			if plan.EndsCDI() && !flags.dryRun {
+			find := func(config string) (containerd.Daemon, error) { return containerd.Find(flags.program, config) }
+			changes, err := install.Uninstall(cmd.Context(), onlyConfig, find)
+			if err != nil {
+				return err
+			}
+			// Stop the unit first, or it would write the CDI file again. Ignore a failure,
+			// because the unit may not be installed.
+			if changes.RemovesCDI() && !flags.dryRun {
 				_ = systemctl(cmd.Context(), "disable", "--now", cdiUnit)
 			}
-			return flags.carryOut(cmd, plan, func() {})
+			return flags.apply(cmd, changes, func() {})
 		},
 	}
 	flags.define(cmd)
 	return cmd
 }
 
-// outcome is a plan, and how far it was carried out.
+// outcome is the changes of install or uninstall, and whether they have taken effect.
 type outcome struct {
-	*install.Plan
+	*install.ChangeSet
 	Applied   bool `json:"applied"`
 	Restarted bool `json:"restarted"`
 }
 
-func (f *planFlags) carryOut(cmd *cobra.Command, plan *install.Plan, afterApply func()) error {
-	result := outcome{Plan: plan, Applied: !f.dryRun}
+// apply makes the changes and restarts containerd, as far as the flags ask, and prints the outcome.
+func (f *changeFlags) apply(cmd *cobra.Command, changes *install.ChangeSet, afterApply func()) error {
+	result := outcome{ChangeSet: changes, Applied: !f.dryRun}
 	var restartErr error
 	if !f.dryRun {
-		if err := plan.Apply(); err != nil {
+		if err := changes.Apply(); err != nil {
 			return err
 		}
 		afterApply()
-		if f.restart && plan.Restart != nil {
-			restartErr = systemctl(cmd.Context(), plan.Restart[1:]...)
+		if f.restart && changes.Restart != nil {
+			restartErr = systemctl(cmd.Context(), changes.Restart[1:]...)
 			result.Restarted = restartErr == nil
 		}
 	}
@@ -161,9 +169,10 @@ func (f *planFlags) carryOut(cmd *cobra.Command, plan *install.Plan, afterApply 
 
 func systemctl(ctx context.Context, args ...string) error {
 	if _, err := os.Stat("/run/systemd/system"); err != nil {
-		return errors.New("cannot run systemctl, because systemd is not running: restart containerd in this host's own way")
+		return problem.Causef("cannot run systemctl, because systemd is not running").Remedyf("restart containerd with this host's init system")
 	}
-	if output, err := exec.CommandContext(ctx, "systemctl", args...).CombinedOutput(); err != nil {
+	output, err := exec.CommandContext(ctx, "systemctl", args...).CombinedOutput()
+	if err != nil {
 		return fmt.Errorf("systemctl %s failed (%w): %s", strings.Join(args, " "), err, strings.Join(strings.Fields(string(output)), " "))
 	}
 	return nil

@@ -36,12 +36,9 @@ type Daemon struct {
 // Find returns the daemon with the given executable and config file. Either may be empty.
 // It prefers a running daemon, then that of k3s or RKE2, then the one on PATH.
 func Find(executable, config string) (Daemon, error) {
-	if config != "" {
-		absolute, err := filepath.Abs(config)
-		if err != nil {
-			return Daemon{}, problem.Causef("cannot resolve --config (%w)", err).Remedyf("give an absolute path")
-		}
-		config = absolute
+	config, err := AbsoluteConfig(config)
+	if err != nil {
+		return Daemon{}, err
 	}
 	candidates := slices.Concat(running(), distributions(), []Daemon{{Config: cmp.Or(config, DefaultConfig)}})
 	daemon := candidates[slices.IndexFunc(candidates, func(d Daemon) bool { return config == "" || d.Config == config })]
@@ -66,6 +63,18 @@ func Find(executable, config string) (Daemon, error) {
 	}
 }
 
+// AbsoluteConfig makes the value of --config an absolute path. An empty value stays empty.
+func AbsoluteConfig(config string) (string, error) {
+	if config == "" {
+		return "", nil
+	}
+	absolute, err := filepath.Abs(config)
+	if err != nil {
+		return "", problem.Causef("cannot resolve --config (%w)", err).Remedyf("give an absolute path")
+	}
+	return absolute, nil
+}
+
 // distributions returns the daemons of k3s and RKE2 that have run on this host.
 func distributions() []Daemon {
 	return slices.DeleteFunc([]Daemon{
@@ -77,8 +86,8 @@ func distributions() []Daemon {
 	})
 }
 
-// running returns the running daemons. That of k3s or RKE2 comes first, because another
-// on the same host only serves Docker.
+// running returns the running daemons. The daemon of k3s or RKE2 comes first, because a
+// second daemon on such a host serves only Docker.
 func running() []Daemon {
 	var daemons []Daemon
 	for _, p := range process.OfHost() {

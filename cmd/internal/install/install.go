@@ -1,6 +1,7 @@
 package install
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,86 +12,91 @@ import (
 	"strings"
 
 	"nvshim/cmd/internal/containerd"
+	"nvshim/internal/problem"
+	"nvshim/internal/program"
 )
 
-// CDIFile is on a filesystem that a reboot empties, since it holds one boot's numbers.
+// CDIFile is on a filesystem that a reboot empties, because the device numbers in the file
+// are valid only until then.
 const CDIFile = "/var/run/cdi/nvshim.yaml"
 
-// Options say what to install. None of them takes back what an earlier run did.
+// Options say what to install. Leaving an option out does not undo what an earlier run did.
 type Options struct {
 	// Daemon is nil on a machine without containerd.
 	Daemon *containerd.Daemon
 	// Shim is the absolute path of the shim.
 	Shim string
-	// Default makes the handler that of pods which name none.
+	// Default selects the handler for pods that have no RuntimeClass.
 	Default bool
-	// Replace allows replacing another handler of our name.
-	Replace  bool
+	// Replace allows replacing another runtime's handler that is named nvidia.
+	Replace bool
+	// OldNames links the names of NVIDIA's programs to the shim.
 	OldNames bool
-	// CDI is the content of CDIFile, or empty.
+	// CDI is the content for CDIFile. If it is empty, that file is left alone.
 	CDI string
 }
 
-// Install returns what it takes to register the runtime. It changes nothing.
-func Install(ctx context.Context, options Options) (*Plan, error) {
-	r, err := loadRecord()
+// Install returns the changes that register the runtime, without making them.
+func Install(ctx context.Context, options Options) (*ChangeSet, error) {
+	before, err := loadState(statePath)
 	if err != nil {
 		return nil, err
 	}
-	p := &Plan{record: r, Changes: []Change{}}
+	s := &ChangeSet{state: before, Changes: []Change{}}
 	if options.Daemon != nil {
-		if err := p.addHandler(ctx, options); err != nil {
+		if err := s.addHandler(ctx, options); err != nil {
 			return nil, err
 		}
 	}
 	if options.OldNames {
-		p.addOldNames(options)
+		s.addOldNames(options)
 	}
 	if options.CDI != "" {
 		present, err := readFile(CDIFile)
 		if err != nil {
 			return nil, err
 		}
-		p.change(CDIFile, present, &options.CDI)
-		p.record.CDI = true
+		s.change(CDIFile, present, &options.CDI)
+		s.state.CDI = true
 	}
-	return p, nil
+	return s, nil
 }
 
-func (p *Plan) addHandler(ctx context.Context, options Options) error {
+func (s *ChangeSet) addHandler(ctx context.Context, options Options) error {
 	t, err := newTarget(ctx, *options.Daemon)
 	if err != nil {
 		return err
 	}
-	places := t.places()
-	current, originals, err := p.record.read(places)
+	candidates := t.candidateFiles()
+	current, originals, err := s.state.read(candidates)
 	if err != nil {
 		return err
 	}
 	now, err := t.effective(ctx, current)
 	if err != nil {
-		return fmt.Errorf("containerd cannot use %s as it is (%w): repair that first", t.daemon.Config, err)
+		return problem.Causef("containerd cannot use %s as it is (%w)", t.daemon.Config, err).Remedyf("repair that first")
 	}
 	if now.CRIDisabled() {
-		p.note("%s disables the CRI plugin, so kubelet cannot use this containerd. ctr needs no handler.", t.daemon.Config)
+		s.note("%s disables the CRI plugin, so kubelet cannot use this containerd. ctr works without a handler.", t.daemon.Config)
 	}
 
 	switch present := now.Handlers()[handlerName]; {
 	case present.IsOurs() && (!options.Default || now.DefaultHandler() == handlerName):
 		if t.daemon.NeedsRestart() {
-			p.Restart = t.daemon.RestartCommand()
+			s.Restart = t.daemon.RestartCommand()
 		}
 		return nil
 	case present != nil && !present.IsOurs() && t.daemon.Distribution != "":
-		return fmt.Errorf("%s has a handler named %s already, which %s adds when it finds nvidia-container-runtime: remove that program or the template's entry, restart %[3]s, and run this again",
-			t.daemon.Config, handlerName, t.daemon.Distribution)
+		return problem.Causef("%s has a handler named %s already, which %s adds when it finds nvidia-container-runtime", t.daemon.Config, handlerName, t.daemon.Distribution).
+			Remedyf("remove that program or the template's entry, restart %s, and run this again", t.daemon.Distribution)
 	case present != nil && !present.IsOurs() && !options.Replace:
-		return fmt.Errorf("containerd has a handler named %s already (%s %s): pass --replace to replace it",
-			handlerName, present.Text("runtime_type"), present.Text("options BinaryName"))
+		return problem.Causef("containerd has a handler named %s already (%s %s)", handlerName, present.Text("runtime_type"), present.Text("options BinaryName")).
+			Remedyf("pass --replace to replace it")
 	}
 
-	var firstObjection error
-	for _, path := range places {
+	// Try each form of the addition in each file, and keep the first that passes the check.
+	var firstErr error
+	for _, path := range candidates {
 		for _, a := range attempts(t, now, options) {
 			files := maps.Clone(originals)
 			for other, content := range files {
@@ -104,24 +110,24 @@ func (p *Plan) addHandler(ctx context.Context, options Options) error {
 				err = a.check(now, after)
 			}
 			if err != nil {
-				if firstObjection == nil {
-					firstObjection = err
-				}
+				firstErr = cmp.Or(firstErr, err)
 				continue
 			}
-			for _, other := range places {
-				if p.change(other, current[other], files[other]) && files[other] != nil {
-					p.record.add(fileRecord{Path: other, Config: t.daemon.Config, Original: originals[other], Installed: *files[other]})
+			for _, other := range candidates {
+				if s.change(other, current[other], files[other]) && files[other] != nil {
+					s.state.add(editedFile{Path: other, Config: t.daemon.Config, Original: originals[other], Installed: *files[other]})
 				}
 			}
 			if a.handlers[handlerName].HasOptions() {
-				p.note("The handler takes over runtime options from the default one. containerd 1.6 ignores those, and later ones start no user-namespace pods on it.")
+				s.note("The new handler copies runtime options from the default handler. containerd 1.6 ignores those options, " +
+					"and later releases cannot start pods with a user namespace on this handler.")
 			}
-			p.Restart = t.daemon.RestartCommand()
+			s.Restart = t.daemon.RestartCommand()
 			return nil
 		}
 	}
-	return fmt.Errorf("found no safe way to add the handler to %s (%w), and changed nothing: %s", t.daemon.Config, firstObjection, remedyFor(t, options))
+	return problem.Causef("found no safe way to add the handler to %s (%w), and changed nothing", t.daemon.Config, firstErr).
+		Remedyf("%s", remedyFor(t, options))
 }
 
 func remedyFor(t target, options Options) string {
@@ -133,30 +139,31 @@ func remedyFor(t target, options Options) string {
 	}
 }
 
+// attempts returns the forms of the addition that may work, the likeliest first.
 func attempts(t target, now containerd.Effective, options Options) []addition {
 	handler := now.Handlers()[handlerName]
 	if !handler.IsOurs() {
 		handler = newHandler(now, options.Shim)
 	}
-	// A replaced handler stays the default, by the line that says so already.
+	// If the handler that we replace is the default, the config already has the right line.
 	makeDefault := options.Default && now.DefaultHandler() != handlerName
 	var all []addition
 	for _, plugin := range criPlugins(t.header().Version) {
 		all = append(all,
 			addition{plugin: plugin, makeDefault: makeDefault, handlers: map[string]containerd.Handler{handlerName: handler}},
-			// containerd 1.x forgets its built-in handler once a file has any.
+			// containerd 1.x drops its built-in runc handler once a file defines any handler.
 			addition{plugin: plugin, makeDefault: makeDefault, handlers: map[string]containerd.Handler{handlerName: handler, "runc": now.Handlers()["runc"]}})
 	}
 	return all
 }
 
-// check fails unless containerd has taken the addition, and nothing else has changed.
+// check fails unless containerd has accepted the addition, and nothing else has changed.
 func (a addition) check(before, after containerd.Effective) error {
 	wanted, got := a.handlers[handlerName], after.Handlers()[handlerName]
 	for _, setting := range containerd.Effective(wanted).Differences(containerd.Effective(got)) {
-		// containerd may fill in defaults, but another handler's options must not linger.
+		// containerd may fill in defaults, but no option of a replaced handler may remain.
 		if wanted[setting] != "" || strings.HasPrefix(setting, "options ") {
-			return fmt.Errorf("containerd would not take the handler's %s", strings.ReplaceAll(setting, " ", "."))
+			return fmt.Errorf("containerd would not accept the handler's %s", strings.ReplaceAll(setting, " ", "."))
 		}
 	}
 	expected := before.DefaultHandler()
@@ -169,25 +176,29 @@ func (a addition) check(before, after containerd.Effective) error {
 	return onlyOursDiffers(before, after)
 }
 
-func (p *Plan) addOldNames(options Options) {
+// addOldNames links the names of NVIDIA's programs to the shim, except those that are taken.
+func (s *ChangeSet) addOldNames(options Options) {
 	names := []string{"nvidia-container-cli", "nvidia-container-runtime-hook", "nvidia-container-runtime"}
-	// Finding the last, k3s and RKE2 would add a handler in place of ours.
+	// If k3s or RKE2 found nvidia-container-runtime, it would add its own handler in place of ours.
 	if options.Daemon != nil && options.Daemon.Distribution != "" {
 		names = names[:2]
 	}
 	dir := filepath.Dir(options.Shim)
 	for _, name := range names {
 		link := filepath.Join(dir, name)
-		// One elsewhere on PATH would be shadowed, which is as good as replaced.
-		places := []string{link, "/usr/bin/" + name, "/usr/local/bin/" + name}
-		switch i := slices.IndexFunc(places, func(path string) bool { _, err := os.Lstat(path); return err == nil }); {
-		case i < 0:
-			p.Changes = append(p.Changes, Change{Path: link, Action: "link", linkTarget: containerd.ShimName})
-			if !slices.Contains(p.record.Links, link) {
-				p.record.Links = append(p.record.Links, link)
+		existing := link
+		if _, err := os.Lstat(link); err != nil {
+			// The link could hide a program of that name in another folder on PATH.
+			existing = program.Find(name)
+		}
+		switch {
+		case existing == "":
+			s.Changes = append(s.Changes, Change{Path: link, Action: "link", linkTarget: containerd.ShimName})
+			if !slices.Contains(s.state.Links, link) {
+				s.state.Links = append(s.state.Links, link)
 			}
-		case !isOurLink(places[i]):
-			p.note("%s exists, and was left alone.", places[i])
+		case !isOurLink(existing):
+			s.note("%s exists, and was left alone.", existing)
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"nvshim/cmd/internal/containerd"
+	"nvshim/internal/problem"
 )
 
 const (
@@ -15,69 +16,74 @@ const (
 	baseTemplate = "{{ template \"base\" . }}\n"
 )
 
-// target is a containerd and its main file as it is now.
+// target is the containerd to change, with the current content of its main config file.
 type target struct {
 	daemon containerd.Daemon
 	main   *string
-	// version1 is set for containerd 1.x, where an import replaces a plugin's whole table.
-	version1 bool
+	// isVersion1 is set for containerd 1.x, where an import replaces a plugin's whole table.
+	isVersion1 bool
 }
 
-func newTarget(ctx context.Context, daemon containerd.Daemon) (t target, err error) {
-	t.daemon = daemon
-	if t.main, err = readFile(daemon.Config); err != nil {
-		return t, err
+func newTarget(ctx context.Context, daemon containerd.Daemon) (target, error) {
+	main, err := readFile(daemon.Config)
+	if err != nil {
+		return target{}, err
 	}
+	t := target{daemon: daemon, main: main}
 	if t.main == nil && daemon.Distribution != "" {
-		return t, fmt.Errorf("%s has not written %s yet: start it once", daemon.Distribution, daemon.Config)
+		return t, problem.Causef("%s has not written %s yet", daemon.Distribution, daemon.Config).Remedyf("start it once")
 	}
 	if t.main == nil && daemon.Config != containerd.DefaultConfig {
-		return t, fmt.Errorf("%s does not exist: correct --config, or create the file", daemon.Config)
+		return t, problem.Causef("%s does not exist", daemon.Config).Remedyf("correct --config, or create the file")
 	}
-	t.version1, err = daemon.IsVersion1(ctx)
+	t.isVersion1, err = daemon.IsVersion1(ctx)
 	return t, err
 }
 
+// header returns the top-level keys of the main config file, or those that a new file gets.
 func (t target) header() containerd.Header {
-	header := t.daemon.HeaderOf(orEmpty(t.main))
-	if t.main == nil {
-		if header.Version = 3; t.version1 {
-			header.Version = 2
-		}
+	switch {
+	case t.main != nil:
+		return t.daemon.HeaderOf(*t.main)
+	case t.isVersion1:
+		return containerd.Header{Version: 2}
+	default:
+		return containerd.Header{Version: 3}
 	}
-	return header
 }
 
-// places returns the files that could hold the handler, the best first.
-func (t target) places() []string {
-	var places []string
+// candidateFiles returns the files that could hold the handler, the best first.
+func (t target) candidateFiles() []string {
+	var files []string
 	for _, pattern := range t.header().Imports {
 		dropIn := filepath.Join(filepath.Dir(pattern), dropInName)
-		if matched, _ := filepath.Match(pattern, dropIn); matched && !t.version1 && !strings.Contains(dropIn, "*") {
-			places = []string{dropIn}
+		matched, _ := filepath.Match(pattern, dropIn)
+		if matched && !t.isVersion1 && !strings.Contains(dropIn, "*") {
+			files = []string{dropIn}
 		}
 	}
 	if t.daemon.Distribution == "" {
-		places = append(places, t.daemon.Config)
-		// Under containerd 1.x, the last file that has CRI's table has all of it.
+		files = append(files, t.daemon.Config)
+		// containerd 1.x takes CRI's whole table from the last file that has one.
 		for _, file := range slices.Backward(t.daemon.Imported()) {
-			if !slices.Contains(places, file) {
-				places = append(places, file)
+			if !slices.Contains(files, file) {
+				files = append(files, file)
 			}
 		}
-		return places
+		return files
 	}
 	if t.header().Version >= 3 {
-		return append(places, filepath.Join(filepath.Dir(t.daemon.Config), "config-v3.toml.tmpl"))
+		return append(files, filepath.Join(filepath.Dir(t.daemon.Config), "config-v3.toml.tmpl"))
 	}
-	return append(places, t.daemon.Config+".tmpl")
+	return append(files, t.daemon.Config+".tmpl")
 }
 
 func isTemplate(path string) bool {
 	return strings.HasSuffix(path, ".tmpl")
 }
 
-// edited returns a file with the addition.
+// edited returns the content of the file at path with the addition. original is nil for a
+// new file.
 func (t target) edited(path string, original *string, a addition) string {
 	switch {
 	case original != nil && isTemplate(path):
@@ -93,8 +99,9 @@ func (t target) edited(path string, original *string, a addition) string {
 	}
 }
 
-// effective asks containerd about its config with some files replaced. Only k3s can
-// fill in a template, so its last result stands in for all but our part of one.
+// effective asks containerd what its config would be if the given files had the given
+// content. Only k3s or RKE2 can render a template. So for a template, this uses the config
+// that they last generated, with our block replaced by the one in the template.
 func (t target) effective(ctx context.Context, files map[string]*string) (containerd.Effective, error) {
 	main, dropIns := orEmpty(t.main), map[string]string{}
 	for path, content := range files {
@@ -102,7 +109,7 @@ func (t target) effective(ctx context.Context, files map[string]*string) (contai
 		case path == t.daemon.Config:
 			main = orEmpty(content)
 		case isTemplate(path):
-			main = unmark(main) + "\n" + ourPart(orEmpty(content))
+			main = unmark(main) + "\n" + addedTOML(orEmpty(content))
 		default:
 			dropIns[path] = orEmpty(content)
 		}
@@ -110,8 +117,8 @@ func (t target) effective(ctx context.Context, files map[string]*string) (contai
 	return t.daemon.With(ctx, main, dropIns)
 }
 
-// ourPart returns the TOML in a template's marked block.
-func ourPart(template string) string {
+// addedTOML returns the lines in a template's marked block, without the template's actions.
+func addedTOML(template string) string {
 	_, block, _ := strings.Cut(template, beginMark)
 	block, _, _ = strings.Cut(block, endMark)
 	return strings.Join(slices.DeleteFunc(slices.Collect(strings.Lines(block)), func(line string) bool { return strings.HasPrefix(line, "{{") }), "")

@@ -3,126 +3,131 @@ package install
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 
 	"nvshim/cmd/internal/containerd"
+	"nvshim/internal/problem"
 )
 
-// Uninstall returns what it takes to undo every Install, or only the edits for the
-// main file at the absolute path only. It changes nothing. find returns the containerd
-// that reads a main file, or the usual one for "".
-func Uninstall(ctx context.Context, only string, find func(config string) (containerd.Daemon, error)) (*Plan, error) {
-	r, err := loadRecord()
+// Uninstall returns the changes that undo every Install, without making them. If onlyConfig
+// is the absolute path of a main config file, it undoes only the edits for the containerd
+// that reads that file. find returns the containerd for a main config file, or the host's
+// usual containerd for "".
+func Uninstall(ctx context.Context, onlyConfig string, find func(config string) (containerd.Daemon, error)) (*ChangeSet, error) {
+	before, err := loadState(statePath)
 	if err != nil {
 		return nil, err
 	}
-	p := &Plan{record: r, undoing: true, Changes: []Change{}}
+	s := &ChangeSet{state: before, isUninstall: true, Changes: []Change{}}
 	var configs []string
-	for _, file := range r.Files {
+	for _, file := range before.Files {
 		configs = append(configs, file.Config)
 	}
-	// The marks are enough, should the record have been lost.
-	if len(configs) == 0 || only != "" {
-		configs = []string{only}
+	// If the state has been lost, the marks in the config are enough.
+	if len(configs) == 0 || onlyConfig != "" {
+		configs = []string{onlyConfig}
 	}
 	slices.Sort(configs)
 	for _, config := range slices.Compact(configs) {
 		daemon, err := find(config)
 		if errors.Is(err, containerd.ErrNotFound) {
-			err = p.removeUnchecked(config)
+			err = s.removeUnchecked(config)
 		} else if err == nil {
-			err = p.removeHandler(ctx, daemon)
+			err = s.removeHandler(ctx, daemon)
 		}
 		if err != nil {
 			return nil, err
 		}
 	}
 
-	if only != "" {
-		return p, nil
+	if onlyConfig != "" {
+		return s, nil
 	}
-	p.record.Links, p.record.CDI, p.endsCDI = nil, false, r.CDI
-	for _, link := range r.Links {
+	s.state.Links, s.state.CDI, s.removesCDI = nil, false, before.CDI
+	for _, link := range before.Links {
 		if isOurLink(link) {
-			p.Changes = append(p.Changes, Change{Path: link, Action: "remove"})
+			s.Changes = append(s.Changes, Change{Path: link, Action: "remove"})
 		}
 	}
-	if r.CDI {
+	if before.CDI {
 		present, err := readFile(CDIFile)
 		if err != nil {
 			return nil, err
 		}
-		p.change(CDIFile, present, nil)
+		s.change(CDIFile, present, nil)
 	}
-	return p, nil
+	return s, nil
 }
 
-// EndsCDI reports whether the plan takes back the CDI file.
-func (p *Plan) EndsCDI() bool {
-	return p.endsCDI
+// RemovesCDI reports whether the changes undo `nvshim install --cdi`.
+func (s *ChangeSet) RemovesCDI() bool {
+	return s.removesCDI
 }
 
-// removeUnchecked is for a host from which containerd has gone first.
-func (p *Plan) removeUnchecked(config string) error {
-	for _, file := range p.record.Files {
+// removeUnchecked restores the files on a host where containerd has already been removed,
+// and so cannot check the result.
+func (s *ChangeSet) removeUnchecked(config string) error {
+	for _, file := range s.state.Files {
 		if file.Config == config {
 			current, err := readFile(file.Path)
 			if err != nil {
 				return err
 			}
-			p.change(file.Path, current, p.record.without(file.Path, current))
+			s.change(file.Path, current, s.state.unedited(file.Path, current))
 		}
 	}
-	p.record.forget(config)
+	s.state.forget(config)
 	return nil
 }
 
-func (p *Plan) removeHandler(ctx context.Context, daemon containerd.Daemon) error {
+func (s *ChangeSet) removeHandler(ctx context.Context, daemon containerd.Daemon) error {
 	t, err := newTarget(ctx, daemon)
 	if err != nil {
 		return err
 	}
-	paths := t.places()
-	for _, file := range p.record.Files {
+	paths := t.candidateFiles()
+	for _, file := range s.state.Files {
 		if file.Config == daemon.Config && !slices.Contains(paths, file.Path) {
 			paths = append(paths, file.Path)
 		}
 	}
-	current, restored, err := p.record.read(paths)
+	current, restored, err := s.state.read(paths)
 	if err != nil {
 		return err
 	}
 
-	// A config that is broken already cannot be made worse.
+	// Check the result only if containerd can read the config now. A config that is already
+	// broken cannot get worse.
 	stays := false
-	if now, err := t.effective(ctx, current); err == nil {
+	now, err := t.effective(ctx, current)
+	if err == nil {
 		after, err := t.effective(ctx, restored)
 		if err == nil {
 			err = checkRemoval(now, after)
 		}
 		if err != nil {
-			return fmt.Errorf("cannot take our part out of %s (%w), and changed nothing: remove what you have added for the handler %s, and run this again", daemon.Config, err, handlerName)
+			return problem.Causef("cannot undo the installation in %s (%w), and changed nothing", daemon.Config, err).
+				Remedyf("remove what you have added for the handler %s, and run this again", handlerName)
 		}
 		stays = after.Handlers()[handlerName].IsOurs()
 	}
 	if stays {
-		p.note("The handler %s stays, because it has no marks of `nvshim install`. Remove it from %s by hand.", handlerName, daemon.Config)
-		if len(p.record.Files) > 0 {
-			p.note("%s holds the file as it was before.", recordPath)
+		s.note("The handler %s stays, because the comments by which `nvshim install` marks its lines are missing. Remove it from %s by hand.", handlerName, daemon.Config)
+		if len(s.state.Files) > 0 {
+			s.note("%s holds the file as it was before.", statePath)
 		}
 	} else {
-		p.record.forget(daemon.Config)
+		s.state.forget(daemon.Config)
 	}
 	for _, path := range paths {
-		if p.change(path, current[path], restored[path]) {
-			p.Restart = daemon.RestartCommand()
+		if s.change(path, current[path], restored[path]) {
+			s.Restart = daemon.RestartCommand()
 		}
 	}
 	return nil
 }
 
-// checkRemoval fails if what the user has built on our part would be left broken.
+// checkRemoval fails if the operator has added settings that depend on our handler.
 func checkRemoval(before, after containerd.Effective) error {
 	handlers := after.Handlers()
 	if left := handlers[handlerName]; left != nil && left.Text("runtime_type") == "" {
