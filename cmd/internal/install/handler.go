@@ -95,7 +95,7 @@ func (a addition) lines() []string {
 func withoutHandler(text string) string {
 	e := newEditor(text)
 	for _, plugin := range criPlugins(0) {
-		e.disable("plugins", plugin, "containerd", "runtimes", handlerName)
+		e.commentOut("plugins", plugin, "containerd", "runtimes", handlerName)
 	}
 	return e.String()
 }
@@ -105,7 +105,7 @@ func (a addition) into(text string) string {
 	e := newEditor(withoutHandler(text))
 	table := []string{"plugins", a.plugin, "containerd"}
 	if a.makeDefault {
-		e.disable(append(table, defaultKey)...)
+		e.commentOut(append(table, defaultKey)...)
 		// TOML allows a table only one header, so use the existing header if there is one.
 		at := e.afterHeader(table...)
 		if at >= 0 {

@@ -1,48 +1,37 @@
 package install
 
 import (
+	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/pelletier/go-toml/v2/unstable"
 )
 
-// Every edit is marked in the file itself, so that it can be undone after others
-// have edited the file too.
+// Every edit is marked by comments in the file itself, so that it can be undone even after
+// somebody else has edited the file. Never change these marks, because the files on hosts
+// hold those that earlier releases wrote.
 const (
+	// beginMark and endMark enclose a block of lines that we added.
 	beginMark = "# Added by `nvshim install`, up to its end mark."
 	endMark   = "# End of what `nvshim install` added."
-	// wasMark turns a line of the user's into a comment.
-	wasMark = "#nvshim-was# "
+	// wasMark turns one of the operator's lines into a comment.
+	wasMark = "#nvshim-was#"
 )
+
+// commentedOut matches a line that starts with wasMark, and captures the original line. A
+// formatter may have indented the mark, or removed the space after it on an empty line.
+var commentedOut = regexp.MustCompile(`(?s)^[ \t]*` + wasMark + `(?: (.*)|(\r?\n?))$`)
 
 // unmark returns text without our edits.
 func unmark(text string) string {
-	var result, block strings.Builder
-	inBlock := false
-	for line := range strings.Lines(text) {
-		switch trimmed := strings.TrimSpace(line); {
-		case trimmed == beginMark && !inBlock:
-			inBlock = true
-			block.Reset()
-			block.WriteString(line)
-		case trimmed == endMark && inBlock:
-			inBlock = false
-		case inBlock:
-			block.WriteString(line)
-		default:
-			result.WriteString(strings.TrimPrefix(line, wasMark))
-		}
-	}
-	// Without its end mark, there is no telling where a block gives way to the user's.
-	if inBlock {
-		result.WriteString(block.String())
-	}
-	return result.String()
+	unedited, _ := newEditor(text).split()
+	return strings.Join(unedited, "")
 }
 
 // editor changes a file line by line, and keeps the bytes of all other lines.
 type editor struct {
+	// lines include their line ends.
 	lines   []string
 	newline string
 }
@@ -59,7 +48,37 @@ func (e *editor) String() string {
 	return strings.Join(e.lines, "")
 }
 
-// insert adds a marked block before the line of the given index.
+// split returns the lines as they were before our edits, and the lines that we added. A
+// block that has lost one of its marks counts as the operator's, because nothing shows
+// where our lines end and theirs begin.
+func (e *editor) split() (unedited, added []string) {
+	// We put no mark inside a value, so what looks like one there is the operator's text.
+	insideValue := make([]bool, len(e.lines))
+	for _, s := range e.statements() {
+		for i := s.first + 1; i < s.end; i++ {
+			insideValue[i] = true
+		}
+	}
+	blockStart := -1
+	for i, line := range e.lines {
+		trimmed := strings.TrimSpace(line)
+		switch {
+		case insideValue[i]:
+			unedited = append(unedited, line)
+		case trimmed == beginMark:
+			blockStart = len(unedited)
+			unedited = append(unedited, line)
+		case trimmed == endMark && blockStart >= 0:
+			added = append(added, unedited[blockStart+1:]...)
+			unedited, blockStart = unedited[:blockStart], -1
+		default:
+			unedited = append(unedited, commentedOut.ReplaceAllString(line, "$1$2"))
+		}
+	}
+	return unedited, added
+}
+
+// insert adds a marked block before the line with the given index.
 func (e *editor) insert(at int, lines ...string) {
 	if at > 0 && !strings.HasSuffix(e.lines[at-1], "\n") {
 		e.lines[at-1] += e.newline
@@ -71,61 +90,50 @@ func (e *editor) insert(at int, lines ...string) {
 	e.lines = slices.Insert(e.lines, at, block...)
 }
 
-// statement is a table's header or a key with its value.
+// statement is a table's header, or a key with its value.
 type statement struct {
+	// path is the full name of the table or key, including the tables around it.
 	path     []string
 	isHeader bool
-	// It has the lines from first up to end.
+	// The statement is on lines[first:end].
 	first, end int
 }
 
-// statements returns those before the first mistake, if there is one.
+// statements parses the file, up to its first syntax error.
 func (e *editor) statements() []statement {
-	parser := unstable.Parser{KeepComments: true}
+	var parser unstable.Parser
 	var all []statement
 	var table []string
-	endLast := func(line int) {
-		if len(all) > 0 && all[len(all)-1].end == 0 {
-			last := &all[len(all)-1]
-			for last.end = line; last.end > last.first+1 && strings.TrimSpace(e.lines[last.end-1]) == ""; {
-				last.end--
-			}
-		}
-	}
 	for parser.Reset([]byte(e.String())); parser.NextExpression(); {
 		node := parser.Expression()
-		if node.Kind == unstable.Comment {
-			endLast(parser.Shape(node.Raw).Start.Line - 1)
-			continue
-		}
 		s := statement{isHeader: node.Kind != unstable.KeyValue}
 		for key := node.Key(); key.Next(); {
-			s.path, s.first = append(s.path, string(key.Node().Data)), parser.Shape(key.Node().Raw).Start.Line-1
+			s.path = append(s.path, string(key.Node().Data))
+			s.first = parser.Shape(key.Node().Raw).Start.Line - 1
 		}
 		if s.isHeader {
-			table = s.path
+			table, s.end = s.path, s.first+1
 		} else {
-			s.path = slices.Concat(table, s.path)
+			s.path, s.end = slices.Concat(table, s.path), parser.Shape(node.Raw).End.Line
 		}
-		endLast(s.first)
 		all = append(all, s)
 	}
-	endLast(len(e.lines))
 	return all
 }
 
-// disable turns the statements at or under path into marked comments.
-func (e *editor) disable(path ...string) {
+// commentOut turns the statements at or under path into marked comments.
+func (e *editor) commentOut(path ...string) {
 	for _, s := range e.statements() {
 		if len(s.path) >= len(path) && slices.Equal(s.path[:len(path)], path) {
 			for i := s.first; i < s.end; i++ {
-				e.lines[i] = wasMark + e.lines[i]
+				e.lines[i] = wasMark + " " + e.lines[i]
 			}
 		}
 	}
 }
 
-// afterHeader returns the index of the line after a table's header, or -1.
+// afterHeader returns the index of the line after a table's header, or -1 if the table has
+// no header.
 func (e *editor) afterHeader(path ...string) int {
 	for _, s := range e.statements() {
 		if s.isHeader && slices.Equal(s.path, path) {

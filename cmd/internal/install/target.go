@@ -119,7 +119,7 @@ func (t target) effective(ctx context.Context, files map[string]*string) (contai
 
 // addedTOML returns the lines in a template's marked block, without the template's actions.
 func addedTOML(template string) string {
-	_, block, _ := strings.Cut(template, beginMark)
-	block, _, _ = strings.Cut(block, endMark)
-	return strings.Join(slices.DeleteFunc(slices.Collect(strings.Lines(block)), func(line string) bool { return strings.HasPrefix(line, "{{") }), "")
+	_, added := newEditor(template).split()
+	isAction := func(line string) bool { return strings.HasPrefix(strings.TrimSpace(line), "{{") }
+	return strings.Join(slices.DeleteFunc(added, isAction), "")
 }
