@@ -163,7 +163,7 @@ func TestDoctorNamesEachBreakOfTheChainAndItsFix(t *testing.T) {
 			}},
 			{"a broken containerd config", `fail containerd: containerd cannot read`,
 				replacing(mainConfig, "[")},
-			{"NVIDIA's handler in place of ours", `fail containerd: .* is another runtime's => run nvshim install -`,
+			{"NVIDIA's handler in place of ours", `fail containerd: .* belongs to another runtime => run nvshim install -`,
 				replacing(mainConfig, criBase+nvidiasHandler)},
 			{"CRI disabled", `fail containerd: .* disables the CRI plugin`,
 				replacing(mainConfig, strings.Replace(config, "nri.v1.nri", "grpc.v1.cri", 1))},

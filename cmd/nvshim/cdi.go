@@ -12,7 +12,7 @@ import (
 	"nvshim/gpu/cdi"
 )
 
-// watchInterval is short, because a check that finds no change runs no NVML.
+// watchInterval can be short, because a check that finds no change does not load NVML.
 const watchInterval = 2 * time.Second
 
 func cdiCommand() *cobra.Command {
@@ -22,8 +22,9 @@ func cdiCommand() *cobra.Command {
 		Use:   "generate",
 		Short: "Write a CDI spec for nvidia.com/gpu",
 		Long: `Write a CDI spec for nvidia.com/gpu, with each GPU and MIG device by index and by
-UUID, and "all". It holds this boot's device numbers and this driver's files, so
-it has to be written again when they change. --watch does that.`,
+UUID, and "all". The spec names device numbers and driver files, which can change
+at a reboot or a driver upgrade. With --watch, this command keeps running and
+writes the spec again whenever they change.`,
 		Example: "  sudo nvshim cdi generate --output /var/run/cdi/nvshim.yaml\n  sudo ctr run --rm --device nvidia.com/gpu=0 IMAGE demo nvidia-smi",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -52,7 +53,7 @@ it has to be written again when they change. --watch does that.`,
 	generate.Flags().BoolVar(&watch, "watch", false, "keep running, wait for a driver, and rewrite the file whenever it is out of date")
 	cmd := &cobra.Command{
 		Use:   "cdi",
-		Short: "Describe the GPUs for engines that speak CDI",
+		Short: "Describe the GPUs for container engines that support CDI",
 		Args:  cobra.NoArgs,
 		RunE:  func(*cobra.Command, []string) error { return usageError("name a command: generate") },
 	}
@@ -60,20 +61,23 @@ it has to be written again when they change. --watch does that.`,
 	return cmd
 }
 
+// inventorySource is a way to get the inventory, such as a new probe or the stored answer.
 type inventorySource func(context.Context, gpu.Settings) (*gpu.Inventory, error)
 
-func generateCDI(ctx context.Context, take inventorySource) (*cdi.Spec, error) {
+func generateCDI(ctx context.Context, getInventory inventorySource) (*cdi.Spec, error) {
 	settings, err := config.Load()
 	if err != nil {
 		return nil, err
 	}
-	inventory, err := take(ctx, settings)
+	inventory, err := getInventory(ctx, settings)
 	if err != nil {
 		return nil, err
 	}
 	return cdi.Generate(inventory, settings, cdi.Options{})
 }
 
+// keepCDICurrent rewrites the spec whenever it is out of date, until ctx ends. It logs a
+// failure once, and not at every attempt.
 func keepCDICurrent(ctx context.Context, path string) error {
 	follower := gpu.Follower{Interval: time.Minute, UsesIndices: true}
 	var lastFailure string
@@ -86,7 +90,8 @@ func keepCDICurrent(ctx context.Context, path string) error {
 		switch {
 		case ctx.Err() != nil:
 		case err == nil:
-			if lastFailure = ""; changed {
+			lastFailure = ""
+			if changed {
 				log.L.Infof("wrote %s", path)
 			}
 		case err.Error() != lastFailure:

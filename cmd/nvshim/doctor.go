@@ -1,37 +1,38 @@
 package main
 
 import (
-	"errors"
 	"os"
 
 	"github.com/spf13/cobra"
 
 	"nvshim/cmd/internal/doctor"
+	"nvshim/internal/problem"
 )
 
 func doctorCommand() *cobra.Command {
-	var where containerdFlags
+	var flags containerdFlags
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check everything from the kernel module to the pod policy",
-		Long: `Check everything that a GPU container needs, and say how to fix what is wrong. It
-probes as a container's start would, so it may load modules and create nodes.
+		Long: `Check everything that a GPU container needs, and say how to fix what is wrong.
+This command probes the GPUs as the start of a container would, so it may load
+kernel modules and create device nodes.
 
-The exit status is 3 if a check fails. A warning does not count.`,
+The exit status is 3 if a check fails. Warnings do not change the exit status.`,
 		Example: "  sudo nvshim doctor\n  sudo nvshim doctor --json | jq '.findings[] | select(.status != \"ok\")'",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if os.Geteuid() != 0 {
-				return errors.New("the checks need root: run this with sudo")
+				return problem.Causef("the checks need root").Remedyf("run this with sudo")
 			}
-			report := doctor.Examine(cmd.Context(), where.find)
+			report := doctor.Examine(cmd.Context(), flags.find)
 			if err := show(cmd, report, tabulateReport); err != nil || !report.Failed() {
 				return err
 			}
 			return errFinding
 		},
 	}
-	where.define(cmd)
+	flags.define(cmd)
 	addJSONFlag(cmd)
 	return cmd
 }

@@ -6,12 +6,13 @@ import (
 	"nvshim/gpu/probe"
 )
 
-// limitCommand is a hook that running shims call, so its flags must stay.
+// limitCommand is run as a hook by shims that may be of an earlier release, so its flags
+// must not change.
 func limitCommand() *cobra.Command {
 	var limits probe.MemoryLimits
 	cmd := &cobra.Command{
 		Use:    probe.LimitVerb + " UUID...",
-		Short:  "Limit a container's GPU memory, as its prestart hook",
+		Short:  "Limit a container's GPU memory (runs as the container's prestart hook)",
 		Hidden: true,
 		Args:   cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, uuids []string) error {
@@ -19,7 +20,7 @@ func limitCommand() *cobra.Command {
 			return limits.Apply(cmd.InOrStdin())
 		},
 	}
-	cmd.Flags().StringVar(&limits.NVML, "nvml", "", "path of NVML")
+	cmd.Flags().StringVar(&limits.NVML, "nvml", "", "path of the NVML library")
 	cmd.Flags().Uint64Var(&limits.Soft, "soft", 0, "soft limit in bytes")
 	cmd.Flags().Uint64Var(&limits.Hard, "hard", 0, "hard limit in bytes")
 	return cmd

@@ -18,9 +18,11 @@ func listCommand() *cobra.Command {
 		Use:   "list",
 		Short: "List the GPUs, their MIG devices and links, and the driver",
 		Long: `List the GPUs and the driver, as a container started now would get them.
-Use INDEX or UUID in NVIDIA_VISIBLE_DEVICES. If the stored inventory is out of
-date, this probes the GPUs, which needs root. Under root it also probes GPUs that
-support MIG, since only a probe shows a change of that mode.`,
+To select a device, put its INDEX or UUID in NVIDIA_VISIBLE_DEVICES.
+
+If the stored inventory is out of date, this command probes the GPUs, which needs
+root. When run as root, it also probes if a GPU supports MIG, because only a probe
+shows that MIG mode was switched on or off.`,
 		Example: "  nvshim list\n  nvshim list --json | jq -r '.gpus[].uuid'",
 		Args:    cobra.NoArgs,
 		RunE:    func(cmd *cobra.Command, _ []string) error { return list(cmd, gpu.RecentInventory) },
@@ -35,8 +37,8 @@ func probeCommand() *cobra.Command {
 		Use:   "probe",
 		Short: "Ask NVML about the GPUs now, and store the answer",
 		Long: `Ask NVML about the GPUs now, store the answer and list it. The shim does this by
-itself whenever the GPUs or the driver have changed. Running it at boot spares
-the first container the wait. It needs root.`,
+itself whenever the GPUs or the driver have changed. If you run this command at
+boot, the first container does not have to wait for a probe. It needs root.`,
 		Example: "  sudo nvshim probe",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -47,7 +49,7 @@ the first container the wait. It needs root.`,
 		},
 	}
 	addJSONFlag(cmd)
-	cmd.Flags().BoolVar(&worker, probe.WorkerFlag, false, "be the child process that loads NVML")
+	cmd.Flags().BoolVar(&worker, probe.WorkerFlag, false, "run as the child process that loads NVML")
 	cmd.Flags().Lookup(probe.WorkerFlag).Hidden = true
 	return cmd
 }
@@ -64,16 +66,16 @@ type listing struct {
 		WhyNoView   string `json:"whyNoView,omitempty"`
 	} `json:"driver"`
 	GPUs []gpu.GPU `json:"gpus"`
-	// Warnings are the probe's.
+	// Warnings come from the probe.
 	Warnings []string `json:"warnings,omitempty"`
 }
 
-func list(cmd *cobra.Command, take inventorySource) error {
+func list(cmd *cobra.Command, getInventory inventorySource) error {
 	settings, err := config.Load()
 	if err != nil {
 		return err
 	}
-	inventory, err := take(cmd.Context(), settings)
+	inventory, err := getInventory(cmd.Context(), settings)
 	if err != nil {
 		return err
 	}
@@ -133,7 +135,8 @@ func tabulateLinks(t *table, gpus []gpu.GPU) {
 	for _, g := range gpus {
 		cells := slices.Repeat([]string{"-"}, len(gpus))
 		for _, link := range g.Links {
-			if cells[link.To] = cmp.Or(string(link.PCIe), unknown); link.NVLinks > 0 {
+			cells[link.To] = cmp.Or(string(link.PCIe), unknown)
+			if link.NVLinks > 0 {
 				cells[link.To] = fmt.Sprint("NV", link.NVLinks)
 			}
 		}

@@ -1,4 +1,5 @@
-// Command nvshim is all that a person types, and all that needs NVML.
+// Command nvshim has the commands that an operator runs, and everything that needs NVML:
+// the probe, the device plugin and the hook that limits GPU memory.
 package main
 
 import (
@@ -24,7 +25,7 @@ const (
 	exitFinding = 3
 )
 
-// errFinding means that the command did its work, and has printed bad news.
+// errFinding means that the command worked, and has already printed a problem that it found.
 var errFinding = errors.New("finding")
 
 // usageError is a mistake on the command line.
@@ -37,22 +38,23 @@ func main() {
 }
 
 func run() int {
-	// cobra's errors about the command line come before any command starts.
+	// An error from before the command has started is cobra's, and is about the command line.
 	started, stop := false, func() {}
 	root := &cobra.Command{
 		Use:   "nvshim",
 		Short: "Set up and inspect the io.containerd.nvidia.v2 runtime",
 		Long: `Set up and inspect the io.containerd.nvidia.v2 runtime.
 
-Exit status: 0 success, 1 failure, 2 bad command line, 3 the command worked and
-found a problem.`,
+The exit status is 0 on success, 1 on failure, 2 for a mistake on the command
+line, and 3 if the command worked and found a problem.`,
 		Version:       fmt.Sprintf("%s (revision %s)", version.Version, version.Revision),
 		SilenceUsage:  true,
 		SilenceErrors: true,
 		PersistentPreRun: func(cmd *cobra.Command, _ []string) {
 			started = true
 			if !isChild(cmd) {
-				// A probe has its own process group, so Ctrl-C has to be passed on.
+				// A probe runs in its own process group, which Ctrl-C does not reach. Cancel
+				// the context instead, which ends the probe.
 				var ctx context.Context
 				ctx, stop = signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
 				cmd.SetContext(ctx)
@@ -64,13 +66,13 @@ found a problem.`,
 	cmd, err := root.ExecuteC()
 	stop()
 
-	_, misused := errors.AsType[usageError](err)
+	_, isUsageError := errors.AsType[usageError](err)
 	switch {
 	case err == nil:
 		return 0
 	case errors.Is(err, errFinding):
 		return exitFinding
-	case misused || !started:
+	case isUsageError || !started:
 		fmt.Fprintf(os.Stderr, "nvshim: %s\nRun \"%s --help\" for usage.\n", strings.TrimSpace(err.Error()), cmd.CommandPath())
 		return exitUsage
 	default:
@@ -79,8 +81,8 @@ found a problem.`,
 	}
 }
 
-// isChild reports whether the command is one that loads NVML for a parent. NVML
-// heeds no context, so signals have to end such a process outright.
+// isChild reports whether the command loads NVML on behalf of a parent process. A call into
+// NVML cannot be canceled, so such a process must let signals kill it.
 func isChild(cmd *cobra.Command) bool {
 	return cmd.Hidden || cmd.Flags().Changed(probe.WorkerFlag)
 }

@@ -15,12 +15,13 @@ import (
 
 const unknown = "unknown"
 
-// table collects lines of cells. Neighbouring lines of several cells are aligned.
+// table collects rows of cells. The columns of consecutive rows are aligned.
 type table struct {
 	lines strings.Builder
 }
 
-// row escapes each cell, since images and pods choose much of what is shown.
+// row adds a row. It escapes each cell, because much of the text comes from images and pods,
+// which are untrusted.
 func (t *table) row(cells ...string) {
 	for i, cell := range cells {
 		if i > 0 {
@@ -48,9 +49,10 @@ func addJSONFlag(cmd *cobra.Command) {
 	cmd.Flags().Bool("json", false, "print JSON, for scripts")
 }
 
-// show prints the report as the command's --json flag asks.
+// show prints the report as JSON if the command has --json set, and otherwise as a table.
 func show[R report](cmd *cobra.Command, r R, tabulate func(*table, R)) error {
-	if asJSON, _ := cmd.Flags().GetBool("json"); asJSON {
+	asJSON, _ := cmd.Flags().GetBool("json")
+	if asJSON {
 		encoded, err := json.MarshalIndent(r, "", "  ")
 		if err == nil {
 			_, err = cmd.OutOrStdout().Write(text.PrintableJSON(append(encoded, '\n')))

@@ -20,7 +20,7 @@ type Result struct {
 	Settings gpu.Settings
 	// Source is the file that was read, or empty if the defaults apply.
 	Source string
-	// Warnings are those of Settings.Warnings, with cause and remedy apart.
+	// Warnings are the same as Settings.Warnings, but keep cause and remedy apart.
 	Warnings []problem.Problem
 }
 

@@ -20,8 +20,8 @@ type restriction struct {
 	apply            func(*file)
 }
 
-// restrictions lists every restriction, set or not. Of two with the same key of ours, the
-// stricter comes last.
+// restrictions lists every restriction, set or not. If two restrictions map to the same key
+// in our file, the stricter one comes last.
 func (t toolkitFile) restrictions() []restriction {
 	capabilities := commaList(t.Capabilities)
 	var allowed gpu.Settings
@@ -45,7 +45,7 @@ func (t toolkitFile) restrictions() []restriction {
 }
 
 // keepRestrictions applies each restriction of NVIDIA's file whose key our file does not
-// set, and warns of it. Otherwise, writing our file for any reason would lift them all.
+// set, and warns about it. Otherwise, writing our file for any reason would lift them all.
 func (f *file) keepRestrictions(ours assignmentList, path, toolkitPath string) ([]problem.Problem, error) {
 	mayHide := func(key string, err error) problem.Problem {
 		return problem.Causef("%s, so a restriction in NVIDIA's settings may be missed", problem.Of(err).Cause).

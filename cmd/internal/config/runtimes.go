@@ -8,7 +8,8 @@ import (
 
 // LoadRuntimes returns the OCI runtimes that nvshim-runc tries, in order. Containers
 // without GPUs need them too, so a mistake in another key is not an error here. A mistake
-// that may hide the operator's choice is one, because that runtime may be a sandbox.
+// that may hide the operator's choice of runtime is an error, because that runtime may be
+// a sandbox.
 func LoadRuntimes() ([]string, error) {
 	return loadRuntimes(Path, ToolkitPath)
 }

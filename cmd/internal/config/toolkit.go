@@ -78,7 +78,7 @@ func parseToolkit(text []byte) (file, error) {
 	return f, nil
 }
 
-// translate returns the file of ours that means the same.
+// translate returns the equivalent settings in our own format.
 func (t toolkitFile) translate() file {
 	f := defaults()
 	f.DriverRoot, f.AcceptVolumeMounts, f.SwarmVariables = t.CLI.Root, t.AcceptMounts, commaList(t.SwarmResource)

@@ -95,11 +95,11 @@ func checkHandler(daemon containerd.Daemon, effective containerd.Effective, err 
 	case daemon.Started.IsZero():
 		return check.Fail("containerd is not running with "+daemon.Config, restart)
 	case len(ours) == 0 && handlers["nvidia"] != nil:
-		return report(fmt.Sprintf("the handler nvidia in %s is another runtime's", daemon.Config), "run nvshim install --replace")
+		return report(fmt.Sprintf("the handler nvidia in %s belongs to another runtime", daemon.Config), "run nvshim install --replace")
 	case len(ours) == 0:
 		return report(daemon.Config+" has no handler for this runtime", "run nvshim install")
 	case effective.CRIDisabled():
-		return report(daemon.Config+" disables the CRI plugin", "take cri out of disabled_plugins")
+		return report(daemon.Config+" disables the CRI plugin", "remove cri from disabled_plugins")
 	}
 	for _, name := range ours {
 		path := handlers[name].Text("runtime_path")
