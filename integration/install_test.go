@@ -96,7 +96,8 @@ func settingsBesidesOurs(dump string) (settings []string) {
 	var table string
 	unset := regexp.MustCompile(`^$|^imports|^default_runtime_name| = (""|0|false|\[\])$`)
 	for line := range strings.Lines(dump) {
-		if line = strings.TrimSpace(line); strings.HasPrefix(line, "[") {
+		line = strings.TrimSpace(line)
+		if strings.HasPrefix(line, "[") {
 			table = line
 		} else if !unset.MatchString(line) && !strings.Contains(table, "runtimes.nvidia") && !strings.HasPrefix(table, "[plugins.cri") {
 			settings = append(settings, table+line)
@@ -221,7 +222,7 @@ func TestInstallAndUninstallChangeNothingWhereTheyWouldDoHarm(t *testing.T) {
 
 		h.write(mainConfig, version2Config)
 		h.must("nvshim", "install")
-		h.Contains(h.read(mainConfig), `pod_annotations = ["a/*"]`, "the default handler's settings are taken over")
+		h.Contains(h.read(mainConfig), `pod_annotations = ["a/*"]`, "the default handler's settings are copied")
 		h.write(mainConfig, strings.Replace(h.read(mainConfig), `name = "runc"`, `name = "nvidia"`, 1))
 		refuses("the default runtime would be the missing nvidia", "uninstall")
 		h.write(mainConfig, regexp.MustCompile(`(?m)^#.*`).ReplaceAllString(h.read(mainConfig), ""))
