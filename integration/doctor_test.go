@@ -256,6 +256,8 @@ func TestDoctorSaysWhetherTheDevicePluginsPodIsTrusted(t *testing.T) {
 			{name: "the defaults trust kube-system", logFolder: "kube-system_nvshim-device-plugin-x7k2p_1/plugin", finding: trusted},
 			{name: "another list of namespaces ends that trust", settings: onlyMonitoring, logFolder: "kube-system_nvshim-device-plugin-x7k2p_1/plugin",
 				finding: `warn +pod policy .*kube-system/nvshim-device-plugin-x7k2p is not trusted.*\n.*"kube-system/nvshim-device-plugin-\*" to trusted_pods`},
+			{name: "a warning does not hide the risk of a missing namespace", settings: onlyMonitoring, logFolder: "kube-system_nvshim-device-plugin-x7k2p_1/plugin",
+				finding: `warn +pod policy .*whoever creates a trusted namespace that does not exist yet gets every GPU`},
 			{name: "the advised pattern restores it", settings: onlyMonitoring + "\ntrusted_pods = [\"kube-system/nvshim-device-plugin-*\"]",
 				logFolder: "kube-system_nvshim-device-plugin-x7k2p_1/plugin", finding: trusted},
 			{name: "a Helm release may have any name", logFolder: "gpus_prod-device-plugin-x7k2p_1/plugin", finding: "gpus/prod-device-plugin-x7k2p is not trusted"},

@@ -31,15 +31,21 @@ func checkPolicy(settings gpu.Settings, effective containerd.Effective) diagnose
 		return policyCheck.FailWith(err)
 	}
 	warnings := slices.Concat(excessiveTrust(settings), nvidiaHandlers(effective), untrustedPlugins(settings))
-	if len(warnings) > 0 {
-		return warnOfAll(policyCheck, warnings)
-	}
 	trusted := slices.Concat(settings.Request.TrustedNamespaces, settings.Request.TrustedPods)
-	if len(trusted) == 0 {
-		return policyCheck.OK("pods get only their allocation, unless they are privileged")
+	var finding diagnose.Finding
+	switch {
+	case len(warnings) > 0:
+		finding = warnOfAll(policyCheck, warnings)
+	case len(trusted) > 0:
+		finding = policyCheck.OK(fmt.Sprintf("pods get only their allocation, unless they are privileged or trusted (%s)", strings.Join(trusted, ", ")))
+	default:
+		finding = policyCheck.OK("pods get only their allocation, unless they are privileged")
 	}
-	return policyCheck.OK(fmt.Sprintf("pods get only their allocation, unless they are privileged or trusted (%s); "+
-		"whoever creates a trusted namespace that does not exist yet gets every GPU", strings.Join(trusted, ", ")))
+	// Only the API server knows which namespaces exist, so always state the risk.
+	if len(trusted) > 0 {
+		finding.Found += "; whoever creates a trusted namespace that does not exist yet gets every GPU"
+	}
+	return finding
 }
 
 // excessiveTrust finds the settings that trust a pod in any namespace.
@@ -74,6 +80,7 @@ func nvidiaHandlers(effective containerd.Effective) []problem.Problem {
 	return warnings
 }
 
+// untrustedPlugins finds the device plugin's pods that would get no GPUs at their next start.
 func untrustedPlugins(settings gpu.Settings) []problem.Problem {
 	var warnings []problem.Problem
 	privileged := pluginPods()
