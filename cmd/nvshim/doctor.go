@@ -26,7 +26,8 @@ The exit status is 3 if a check fails. Warnings do not change the exit status.`,
 				return problem.Causef("the checks need root").Remedyf("run this with sudo")
 			}
 			report := doctor.Examine(cmd.Context(), flags.find)
-			if err := show(cmd, report, tabulateReport); err != nil || !report.Failed() {
+			err := show(cmd, report, tabulateReport)
+			if err != nil || !report.Failed() {
 				return err
 			}
 			return errFinding

@@ -80,7 +80,8 @@ func (s *ChangeSet) addHandler(ctx context.Context, options Options) error {
 		s.note("%s disables the CRI plugin, so kubelet cannot use this containerd. ctr works without a handler.", t.daemon.Config)
 	}
 
-	switch present := now.Handlers()[handlerName]; {
+	present := now.Handlers()[handlerName]
+	switch {
 	case present.IsOurs() && (!options.Default || now.DefaultHandler() == handlerName):
 		if t.daemon.NeedsRestart() {
 			s.Restart = t.daemon.RestartCommand()

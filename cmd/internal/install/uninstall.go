@@ -130,7 +130,8 @@ func (s *ChangeSet) removeHandler(ctx context.Context, daemon containerd.Daemon)
 // checkRemoval fails if the operator has added settings that depend on our handler.
 func checkRemoval(before, after containerd.Effective) error {
 	handlers := after.Handlers()
-	if left := handlers[handlerName]; left != nil && left.Text("runtime_type") == "" {
+	remaining := handlers[handlerName]
+	if remaining != nil && remaining.Text("runtime_type") == "" {
 		return errors.New("the handler's other settings would stay")
 	}
 	if handlers[after.DefaultHandler()] == nil {
