@@ -65,7 +65,7 @@ func main() {
 	o.programs.RegisterFlags()
 	flag.StringVar(&o.toolkit, "toolkit", "", "folder with NVIDIA's nvidia-container-runtime, nvidia-ctk and nvidia-cdi-hook")
 	flag.StringVar(&o.chart, "chart", "", "SVG file in which the part \""+chartPart+"\" draws its times")
-	flag.IntVar(&o.rounds, "rounds", 40, "number of samples for each figure, at least 3; NVIDIA's runtime and CDI get half as many")
+	flag.IntVar(&o.rounds, "rounds", 30, "number of samples for each figure, at least 3; NVIDIA's runtime and CDI get half as many")
 	flag.StringVar(&o.only, "only", "", "run only the parts that match this regexp: "+strings.Join(names, ", "))
 	flag.BoolVar(&o.cgroupV2, "cgroup2", false, "run every selected part on cgroup v2")
 	flag.Parse()
