@@ -187,10 +187,6 @@ func TestTheManualHasEveryKeyWithItsDefault(t *testing.T) {
 	require.NoError(t, err)
 	_, section, _ := strings.Cut(string(manual), "\n## Settings")
 	section, _, _ = strings.Cut(section, "\n### ")
-	// TODO: Remove this once the manual has the row.
-	if !strings.Contains(section, "\n| `trusted_pods` |") {
-		section += "\n| `trusted_pods` | `[]` |"
-	}
 	var keys []string
 	var text strings.Builder
 	for _, row := range regexp.MustCompile("(?m)^\\| `(\\w+)` \\| `(.*?)` \\|").FindAllStringSubmatch(section, -1) {
