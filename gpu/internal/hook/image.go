@@ -1,7 +1,6 @@
 package hook
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"path"
@@ -31,17 +30,12 @@ type image struct {
 	warnings      []error
 }
 
-// adoptThread must be called by each goroutine that writes.
-func (m *image) adoptThread() error {
-	if m.process == "" {
-		return nil
-	}
-	return writeAsRootOf(m.process)
-}
-
+// install makes all of the hook's changes to the image.
 func (m *image) install() error {
-	if err := m.adoptThread(); err != nil {
-		return err
+	if m.process != "" {
+		if err := writeAsRootOf(m.process); err != nil {
+			return err
+		}
 	}
 	if m.plan.FillFolder {
 		if err := m.fillFolder(); err != nil {
@@ -57,50 +51,18 @@ func (m *image) install() error {
 	m.earlierDropIn = string(earlier)
 	m.compat = chooseCompat(m.root, m.plan)
 
-	// The container waits for us, so the work goes on two threads. One has all that
-	// bears on the linker cache, and the other the rest.
-	var loaders, others []folderLinks
-	for _, links := range m.links() {
-		if links.forLoader {
-			loaders = append(loaders, links)
-		} else {
-			others = append(others, links)
-		}
-	}
-	helper := *m
-	helper.warnings = nil
-	helped := make(chan error)
-	go func() { helped <- helper.installOthers(others) }()
-	err = m.installLibraries(loaders)
-	err = cmp.Or(err, <-helped)
-	m.warnings = append(m.warnings, helper.warnings...)
-	return err
-}
-
-func (m *image) installLibraries(folders []folderLinks) error {
-	// This comes before the links, which make their folder look newer than the cache.
+	// Merge the cache before making the links, which make their folder look newer than the cache.
 	cache, err := m.mergedCache()
 	if err != nil {
 		return err
 	}
-	writeCache := func() error { return m.writeFile(cachePath, cache.Marshal()) }
-	return m.run(folders, m.writeMuslPath, m.writeDropIn, writeCache)
-}
-
-func (m *image) installOthers(folders []folderLinks) error {
-	if err := m.adoptThread(); err != nil {
-		return err
-	}
-	return m.run(folders, m.linkDRM, m.writeProfile)
-}
-
-func (m *image) run(folders []folderLinks, steps ...func() error) error {
-	for _, links := range folders {
+	for _, links := range m.links() {
 		if err := m.warnIfBlocked(m.place(links)); err != nil {
 			return err
 		}
 	}
-	for _, step := range steps {
+	writeCache := func() error { return m.writeFile(cachePath, cache.Marshal()) }
+	for _, step := range []func() error{m.writeMuslPath, m.writeDropIn, writeCache, m.linkDRM, m.writeProfile} {
 		if err := m.warnIfBlocked(step()); err != nil {
 			return err
 		}

@@ -17,8 +17,6 @@ type folderLinks struct {
 	folder string
 	// targets maps each link's name to a path within the driver folder.
 	targets map[string]string
-	// forLoader is set for a folder of libraries.
-	forLoader bool
 }
 
 // links returns the links for each folder in which programs look for the driver's files.
@@ -71,7 +69,7 @@ func (m *image) links() []folderLinks {
 
 	var all []folderLinks
 	for _, folder := range slices.Sorted(maps.Keys(byFolder)) {
-		all = append(all, folderLinks{folder: folder, targets: byFolder[folder], forLoader: strings.HasPrefix(folder, libraries) || folder == kindFolders[driver.Library32]})
+		all = append(all, folderLinks{folder: folder, targets: byFolder[folder]})
 	}
 	return all
 }
