@@ -46,7 +46,7 @@ processes. It needs root, but containerd does not have to be running.`,
 				settings, err := config.Load()
 				if err != nil {
 					// A probe with the default settings might load modules that the operator forbids.
-					fmt.Fprintln(cmd.ErrOrStderr(), "nvshim: naming some GPUs by their nodes:", text.Printable(err.Error()))
+					fmt.Fprintln(os.Stderr, "nvshim: naming some GPUs by their nodes:", text.Printable(err.Error()))
 					return nil
 				}
 				inv, _ := gpu.CurrentInventory(cmd.Context(), settings)

@@ -3,6 +3,7 @@ package pipeline_test
 import (
 	"encoding/json"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -131,9 +132,7 @@ func (s scenario) spec(response *api.ContainerAllocateResponse) *specs.Spec {
 	if s.SysAdmin {
 		spec.Process.Capabilities.Bounding = []string{"CAP_SYS_ADMIN"}
 	}
-	for key, value := range response.Annotations {
-		spec.Annotations[key] = value
-	}
+	maps.Copy(spec.Annotations, response.Annotations)
 	// A plugin's variable overrides the image's, and the pod's overrides both.
 	value, set := response.Envs[request.DevicesVariable]
 	if s.Where == inPod || (s.Where == inImage && !set) {

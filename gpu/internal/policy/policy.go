@@ -62,7 +62,8 @@ func (p Policy) Decide(container Container) (Decision, error) {
 	case c.trusted && c.own.Asks():
 		req, err = c.ownRequest()
 
-	case len(c.Allocation.IDs) == 0 && !(c.hasNodes() && c.asked.Asks()):
+	// Nodes that the engine added stand in for an allocation, if the pod asks for the driver.
+	case len(c.Allocation.IDs) == 0 && (!c.hasNodes() || !c.asked.Asks()):
 		c.denyWithoutAllocation()
 	// A pod may decline its allocation. CDI takes no notice of the variable, so neither do we
 	// when we stand in for it.
