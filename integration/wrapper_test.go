@@ -53,6 +53,8 @@ func TestTheWrapperServesTheStockShim(t *testing.T) {
 
 		h.configure("probe_timout = 1")
 		h.Equal("plain\n", h.sh("echo plain", onStockShim("--runc-binary=nvshim-runc")...))
+		h.configure("version = 1\nruntimes = runsc")
+		h.Contains(h.refusal(onStockShim("--runc-binary=nvshim-runc")...), "config.toml, line 2")
 		other := h.wrapRunc("/opt/other-runc")
 		h.configure(`runtimes = ["absent", "nvshim-runc", "/opt/other-runc"]`)
 		h.Equal("nvidia3\n", h.sh(listGPUNodes, onStockShim("--runc-binary=nvshim-runc", gpus("1"))...))

@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -22,6 +23,9 @@ import (
 type Wrapper struct {
 	// Runtimes are names or paths. The first that exists is used.
 	Runtimes []string
+	// RuntimesErr is set if the caller could not tell which runtimes to use. Exec then reports it
+	// in the runtime's log, where engines look for errors.
+	RuntimesErr error
 	// EditBundle is like Runtime.EditBundle, except that only the NoCheckpoint field of its result
 	// is used.
 	EditBundle func(ctx context.Context, dir string) (Edited, error)
@@ -31,6 +35,7 @@ type Wrapper struct {
 // that fails.
 func (w Wrapper) Exec(args []string) error {
 	call, err := runcargs.Parse(args)
+	err = cmp.Or(err, w.RuntimesErr)
 	if err == nil {
 		err = w.exec(call, args)
 	}

@@ -33,7 +33,8 @@ func run(name string, args []string) error {
 	}
 	switch name {
 	case "nvshim-runc", "nvidia-container-runtime":
-		return shim.Wrapper{Runtimes: config.Runtimes(), EditBundle: editBundle}.Exec(args)
+		runtimes, err := config.LoadRuntimes()
+		return shim.Wrapper{Runtimes: runtimes, RuntimesErr: err, EditBundle: editBundle}.Exec(args)
 	case "nvidia-container-cli", "nvidia-container-runtime-hook":
 		return fmt.Errorf("this %s is only a placeholder: select the runtime io.containerd.nvidia.v2 (ctr run --runtime), or nvshim-runc (docker run --runtime)", name)
 	}

@@ -14,12 +14,6 @@ func LoadRuntimes() ([]string, error) {
 	return loadRuntimes(Path, ToolkitPath)
 }
 
-// Runtimes is LoadRuntimes without the error. After an error, it returns no runtime.
-func Runtimes() []string {
-	runtimes, _ := LoadRuntimes()
-	return runtimes
-}
-
 func loadRuntimes(path, toolkitPath string) ([]string, error) {
 	source, text, err := readFirst(path, toolkitPath)
 	if err != nil {
