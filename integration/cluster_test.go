@@ -197,7 +197,7 @@ func (k kube) checkEnforcement() {
 	for _, args := range [][]string{{"no-limit"}, {"no-limit-sys-admin"}, {"no-limit-userns"}, {"several", "bare-init"}, {"several", "bare-sidecar"}} {
 		k.Empty(k.reportOf(args...), args)
 	}
-	k.eventuallyLogged("giving no GPU to a pod's container that has no allocation, whatever NVIDIA_VISIBLE_DEVICES says: request it as a resource, or see the trusted_namespaces and trust_pod_env settings")
+	k.eventuallyLogged("giving no GPU to a pod's container that has no allocation, whatever NVIDIA_VISIBLE_DEVICES says: request it as a resource, or see the trusted_pods, trusted_namespaces and trust_pod_env settings")
 	k.Regexp(`^\d driver$`, k.reportOf("several", "init"))
 	var held []string
 	for _, args := range [][]string{{"greedy"}, {"userns"}, {"several", "main"}, {"several", "sidecar"}, {"restarted"}} {
