@@ -189,7 +189,7 @@ bin/gputest.tar.gz: build bin/gputest $(CONTAINERD)/containerd $(TOOLS)/static-r
 FUZZ_TIME ?= 30s
 fuzz: ## Run each fuzz target for FUZZ_TIME
 	grep -roE --include='*_test.go' '^func Fuzz\w+' cmd gpu internal shim | while IFS=': ' read -r file _ target; do \
-		$(GO) test -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZ_TIME) ./$${file%/*} </dev/null || exit; \
+		$(GO) test -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZ_TIME) -fuzzminimizetime 100x ./$${file%/*} </dev/null || exit; \
 	done
 
 test-checkpoint: build $(BED_TOOLS) ## Checkpoint and restore a container; needs criu on PATH
