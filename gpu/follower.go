@@ -9,20 +9,20 @@ import (
 	"nvshim/gpu/internal/inventory"
 )
 
-// retryInterval paces the probes of a host whose driver does not work yet.
+// retryInterval is the time between probes on a host whose driver does not work yet.
 const retryInterval = 3 * time.Second
 
-// Follower serves a program that wants the inventory every second or so. It is
+// Follower keeps the inventory current for a program that asks for it about once a second. It is
 // not safe for concurrent use.
 type Follower struct {
-	// Interval is the longest time between two probes of a host that has MIG on or a
-	// GPU in trouble. No cheap fact shows every change of those.
+	// Interval is the longest time between two probes on a host that has a GPU in MIG mode or an
+	// unhealthy GPU. Such a GPU can change in ways that only a probe shows.
 	Interval time.Duration
-	// Always extends that to every host.
+	// Always makes the Follower probe at every Interval on any other host too.
 	Always bool
 	// UsesIndices is for a program that must number the GPUs as a container's start does. The
 	// numbers change when NVML drops a GPU, and again when that GPU returns. So the Follower
-	// also takes up another process's probe that finds a GPU dropped, and then probes every few
+	// also uses the result of another process's probe that finds a GPU dropped, and then probes every few
 	// seconds until the GPU is back.
 	UsesIndices bool
 

@@ -58,7 +58,8 @@ func Decide(req request.Request, inv *inventory.Inventory, policy Policy) (Grant
 		return Grant{}, err
 	}
 	var err error
-	if grant.Capabilities, err = policy.capabilities(req.Capabilities); err != nil {
+	grant.Capabilities, err = policy.capabilities(req.Capabilities)
+	if err != nil {
 		return Grant{}, err
 	}
 	if err := grant.checkRequirements(req.Requirements, inv, policy.Requirements); err != nil {

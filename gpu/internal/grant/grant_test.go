@@ -41,33 +41,37 @@ func ids(list string) request.Request {
 }
 
 func TestEachSpellingNamesOneDevice(t *testing.T) {
-	for spellings, expected := range map[string]string{
-		"0 00 gpu0 GPU-aa1 gpu-AA1 0000:3b:00.0 00000000:3B:00.0 0:3b:0": "GPU-aa1",
-		"2 1:af:00.0": "GPU-aa2",
-		"2:1 02:01 mig2:1 MIG-c2 mig-C MIG-GPU-aa2/5/1": "GPU-aa2 MIG-c2",
+	for _, c := range []struct{ name, spellings, granted string }{
+		{"a GPU by index, UUID or address", "0 00 gpu0 GPU-aa1 gpu-AA1 0000:3b:00.0 00000000:3B:00.0 0:3b:0", "GPU-aa1"},
+		{"a GPU in MIG mode comes without its MIG devices", "2 1:af:00.0", "GPU-aa2"},
+		{"a MIG device comes with its GPU", "2:1 02:01 mig2:1 MIG-c2 mig-C MIG-GPU-aa2/5/1", "GPU-aa2 MIG-c2"},
 	} {
-		for _, list := range append(strings.Fields(spellings), spellings) {
-			granted, err := decide(ids(list), whole, lost, split)
-			require.NoError(t, err, list)
-			require.Equal(t, strings.Fields(expected), granted, list)
-		}
+		t.Run(c.name, func(t *testing.T) {
+			for _, list := range append(strings.Fields(c.spellings), c.spellings) {
+				granted, err := decide(ids(list), whole, lost, split)
+				require.NoError(t, err, list)
+				require.Equal(t, strings.Fields(c.granted), granted, list)
+			}
+		})
 	}
 }
 
 func TestOneBadIDRefusesTheWholeRequest(t *testing.T) {
-	for id, message := range map[string]string{
-		"3":      `unknown GPU "3" in X: use "all", "none", or an index or UUID from 0 (GPU-aa1), 2 (GPU-aa2), 2:0 (MIG-b1), 2:1 (MIG-c2)`,
-		"GPU-aa": `ambiguous GPU "GPU-aa" in X: write more of GPU-aa1 or GPU-aa2`,
-		"0\n1":   `unknown GPU "0\n1"`,
-		"1":      "GPU 1 is not usable (GPU is lost)",
-		"1:0":    "GPU 1 is not usable",
-		"GPU-":   "unknown", "MIG-": "unknown", "aa1": "unknown", "GPU-aa11": "unknown", "+0": "unknown", "0x0": "unknown",
-		"0:0": "unknown", "2:": "unknown", "2:2": "unknown", "MIG-GPU-aa2/5/0": "unknown",
-		"af:00.0": "unknown", "0000:3b:00.1": "unknown", "0000:af:00.0": "unknown",
+	for _, c := range []struct{ name, ids, message string }{
+		{"the error lists the choices", "3", `unknown GPU "3" in X: use "all", "none", or an index or UUID from 0 (GPU-aa1), 2 (GPU-aa2), 2:0 (MIG-b1), 2:1 (MIG-c2)`},
+		{"a prefix must be unique", "GPU-aa", `ambiguous GPU "GPU-aa" in X: write more of GPU-aa1 or GPU-aa2`},
+		{"the id is quoted", "0\n1", `unknown GPU "0\n1"`},
+		{"a lost GPU is not usable", "1 1:0", "GPU 1 is not usable (GPU is lost)"},
+		{"a near miss names no GPU", "GPU- aa1 GPU-aa11 +0 0x0 af:00.0 0000:3b:00.1 0000:af:00.0", "unknown"},
+		{"a near miss names no MIG device", "MIG- 0:0 2: 2:2 MIG-GPU-aa2/5/0", "unknown"},
 	} {
-		granted, err := decide(request.Request{IDs: []string{"0", id}}, whole, lost, split)
-		require.ErrorContains(t, err, message, id)
-		require.Empty(t, granted)
+		t.Run(c.name, func(t *testing.T) {
+			for id := range strings.SplitSeq(c.ids, " ") {
+				granted, err := decide(request.Request{IDs: []string{"0", id}}, whole, lost, split)
+				require.ErrorContains(t, err, c.message, id)
+				require.Empty(t, granted)
+			}
+		})
 	}
 }
 

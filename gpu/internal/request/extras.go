@@ -68,10 +68,12 @@ func (r *Request) readExtras(env ocispec.Env, channels []string) (err error) {
 	for variable, enabled := range Switches(&r.Extras) {
 		*enabled = env.Get(variable) == "enabled"
 	}
-	if r.IMEXChannels, err = parseChannels(channels); err != nil {
+	r.IMEXChannels, err = parseChannels(channels)
+	if err != nil {
 		return err
 	}
-	if r.MIGConfig, err = r.managesMIG(env, MIGConfigVariable); err != nil {
+	r.MIGConfig, err = r.managesMIG(env, MIGConfigVariable)
+	if err != nil {
 		return err
 	}
 	r.MIGMonitor, err = r.managesMIG(env, MIGMonitorVariable)
