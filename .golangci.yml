@@ -43,41 +43,52 @@ linters:
             - { pkg: github.com/containerd/ttrpc, desc: gpu knows nothing of the task service }
             - { pkg: github.com/containerd/containerd, desc: gpu knows nothing of containerd }
             - { pkg: nvshim/cmd, desc: commands wire packages and not the reverse }
-        # A step of the pipeline may import the steps before it, and none after it.
-        values:
-          files: ["${base-path}/gpu/internal/{device,ocispec}/**"]
+        # A step of the pipeline may import only the steps before it. From the packages that read the
+        # host, grant, edits and render take only types and constants.
+        steps:
+          files: ["${base-path}/gpu/internal/{device,ocispec,request,policy,grant,edits,render,topology}/**", "!$test"]
+          list-mode: lax
+          allow:
+            - nvshim/gpu/internal/device
+            - nvshim/gpu/internal/edits
+            - nvshim/gpu/internal/grant
+            - nvshim/gpu/internal/hook/hookargs
+            - nvshim/gpu/internal/host$
+            - nvshim/gpu/internal/host/driver
+            - nvshim/gpu/internal/host/kernel
+            - nvshim/gpu/internal/inventory
+            - nvshim/gpu/internal/ocispec
+            - nvshim/gpu/internal/request
+            - nvshim/gpu/internal/version
           deny:
-            - &request { pkg: nvshim/gpu/internal/request, desc: that is a later step of the pipeline }
-            - &policy { pkg: nvshim/gpu/internal/policy, desc: that is a later step of the pipeline }
-            - &grant { pkg: nvshim/gpu/internal/grant, desc: that is a later step of the pipeline }
-            - &edits { pkg: nvshim/gpu/internal/edits, desc: that is a later step of the pipeline }
-            - &render { pkg: nvshim/gpu/internal/render, desc: that is a later step of the pipeline }
-            - &pipeline { pkg: nvshim/gpu/internal/pipeline, desc: the pipeline calls the steps and not the reverse }
+            - { pkg: nvshim/gpu, desc: &pure a step takes values and returns values }
+            - { pkg: os, desc: *pure }
+            - { pkg: io/ioutil, desc: *pure }
+            - { pkg: net, desc: *pure }
+            - { pkg: syscall, desc: *pure }
+            - { pkg: golang.org/x/sys, desc: *pure }
+        values:
+          files: ["${base-path}/gpu/internal/{device,ocispec,topology}/**"]
+          deny:
+            - { pkg: nvshim/gpu/internal/request, desc: &later that is a later step of the pipeline }
+            - &grant { pkg: nvshim/gpu/internal/grant, desc: *later }
+            - &edits { pkg: nvshim/gpu/internal/edits, desc: *later }
             - &host { pkg: nvshim/gpu/internal/host, desc: this step does not depend on the host }
             - &inventory { pkg: nvshim/gpu/internal/inventory, desc: this step does not depend on the host }
-        request:
+        policy:
           files: ["${base-path}/gpu/internal/{request,policy}/**"]
-          deny: [*policy, *grant, *edits, *render, *pipeline, *host, *inventory]
-        readers:
-          files: ["${base-path}/gpu/internal/{host,inventory,hook}/**"]
-          deny: [*policy, *grant, *edits, *render, *pipeline]
+          deny: [*grant, *edits, *host, *inventory]
         grant:
           files: ["${base-path}/gpu/internal/grant/**"]
-          deny: [*edits, *render, *pipeline, *host]
-        edits:
-          files: ["${base-path}/gpu/internal/edits/**"]
-          deny: [*render, *pipeline]
-        render:
-          files: ["${base-path}/gpu/internal/render/**"]
-          deny: [*pipeline]
-        no-io:
-          files: ["${base-path}/gpu/internal/{device,ocispec,request,policy,grant,edits,render,topology,hook/hookargs}/**", "!$test"]
+          deny: [*edits, *host]
+        readers:
+          files: ["${base-path}/gpu/internal/{host,inventory,hook}/**"]
           deny:
-            - { pkg: os, desc: a step takes values and returns values }
-            - { pkg: net, desc: a step takes values and returns values }
-            - { pkg: syscall, desc: a step takes values and returns values }
-            - { pkg: golang.org/x/sys, desc: a step takes values and returns values }
-            - { pkg: nvshim/gpu/internal/hook$, desc: only hookargs is free of I/O }
+            - { pkg: nvshim/gpu/internal/policy, desc: *later }
+            - *grant
+            - *edits
+            - { pkg: nvshim/gpu/internal/render, desc: *later }
+            - { pkg: nvshim/gpu/internal/pipeline, desc: *later }
         shared:
           files: ["${base-path}/internal/**"]
           deny:
