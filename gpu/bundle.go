@@ -63,7 +63,7 @@ func (b *bundle) revertEarlierEdits() error {
 		record, err := readRecord(b.dir)
 		if err != nil {
 			return problem.Causef("%s has GPU edits from an earlier run, and nothing says which they are (%w)", b.configPath(), err).
-				Remedyf("write that file anew")
+				Remedyf("create the bundle again, or restore the original file")
 		}
 		added = record.added()
 	}

@@ -120,7 +120,8 @@ func (e Editor) plan(ctx context.Context, b *bundle) (pipeline.Result, error) {
 	}
 	settings, err := e.LoadSettings()
 	if err != nil {
-		// The default folder of kubelet serves only to tell whether this mistake matters here.
+		// A mistake in the settings must not stop a pod that has no GPU. kubelet_dir is unknown
+		// now, so look for an allocation in kubelet's default folder.
 		if !mentions && len(Settings{}.pipeline().Container(&b.spec).Allocation.IDs) == 0 {
 			err = nil
 		}
@@ -133,11 +134,13 @@ func (e Editor) plan(ctx context.Context, b *bundle) (pipeline.Result, error) {
 	for _, warning := range slices.Concat(result.Denials, settings.warnings(result)) {
 		log.G(ctx).Warn(warning)
 	}
-	if result.Request == nil || result.Request.NodesOnly {
+	if result.Request == nil {
 		return result, nil
 	}
-	if err := addHooks(&result, b.rootfs(), filepath.Join(b.dir, e.HookLog)); err != nil {
-		return pipeline.Result{}, err
+	if !result.Request.NodesOnly {
+		if err := addHooks(&result, b.rootfs(), filepath.Join(b.dir, e.HookLog)); err != nil {
+			return pipeline.Result{}, err
+		}
 	}
 	return result, settings.explain(result).save(b.dir)
 }

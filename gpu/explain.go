@@ -24,8 +24,10 @@ type Explanation struct {
 	// Recorded is set if this is what the container got when it was created.
 	Recorded bool `json:"recorded"`
 	// Bypassed is set if the container exists without the edits that this runtime would make.
-	// Only Request and Devices are filled in then.
+	// The fields that describe edits are empty then.
 	Bypassed bool `json:"bypassed,omitempty"`
+	// Privileged containers can open every GPU, whatever Devices says.
+	Privileged bool `json:"privileged,omitempty"`
 	// Request is nil if the container is left untouched.
 	Request *request.Request `json:"request"`
 	// Refusal is the error with which the start would fail.
@@ -81,28 +83,36 @@ func explainBundle(ctx context.Context, dir string, settings Settings, created b
 		inv, _ := CurrentInventory(ctx, settings)
 		return inv
 	}
-	if image, edited := b.spec.ImagePlan(); edited {
-		record, err := readRecord(dir)
-		if err == nil {
-			record.preview(image)
-			record.Devices = record.openDevices(&b.spec, inventory)
-		}
-		if !errors.Is(err, fs.ErrNotExist) {
-			return record, err
-		}
+	image, hasHook := b.spec.ImagePlan()
+	e, err := readRecord(dir)
+	switch {
+	case err == nil && hasHook:
+		e.preview(image)
+	// Edits that only replace nodes add no hook, so the record is their only trace.
+	case err == nil && created && e.Request != nil && e.Request.NodesOnly:
+	case hasHook && !errors.Is(err, fs.ErrNotExist):
+		return Explanation{}, err
+	default:
 		if err := b.revertEarlierEdits(); err != nil {
 			return Explanation{}, err
 		}
+		e = explainSpec(ctx, &b.spec, b.rootfs(), settings)
+		if created && !hasHook && e.needsEdits() {
+			e = Explanation{Format: recordFormat, Bypassed: true, Request: e.Request, Refusal: e.Refusal}
+		}
 	}
-	e := explainSpec(ctx, &b.spec, b.rootfs(), settings)
-	if created && !b.reverted && (e.Request != nil || e.Refusal != "") {
-		e = Explanation{Format: recordFormat, Bypassed: true, Request: e.Request}
-	}
-	// The edits for an allocation take all other GPUs away.
-	if e.Bypassed || e.Request == nil || len(e.Request.Allocated) == 0 {
+	// A plan for an allocation would remove the spec's other GPUs, so it does not list them.
+	if e.Recorded || len(e.Nodes) == 0 || len(e.Request.Allocated) == 0 {
 		e.Devices = e.openDevices(&b.spec, inventory)
 	}
+	e.Privileged = b.spec.AllowsAllDevices()
 	return e, nil
+}
+
+// needsEdits reports whether this runtime would certainly have edited the spec. A request for
+// nodes alone may need no edit, and if that request fails now, we cannot tell.
+func (e Explanation) needsEdits() bool {
+	return e.Request != nil && (!e.Request.NodesOnly || e.Refusal == "")
 }
 
 // ExplainEnv explains an ordinary container with the given environment. rootfs is the absolute

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"testing"
 
 	cdiopts "github.com/containerd/containerd/v2/pkg/cdi"
@@ -38,13 +39,22 @@ func asPod(namespace, name string) oci.SpecOpts {
 	})
 }
 
-// allocate writes the checkpoint of a kubelet that has given one GPU to the pod named p.
-func (h *host) allocate(gpu simgpu.GPU, answer *api.ContainerAllocateResponse) {
+// allocate writes the checkpoint of a kubelet that has given one GPU to the pod named p. others
+// are the answers of further plugins, whose device ids are not UUIDs.
+func (h *host) allocate(gpu simgpu.GPU, answer *api.ContainerAllocateResponse, others ...*api.ContainerAllocateResponse) {
 	h.Helper()
-	encoded, err := proto.Marshal(answer)
-	h.NoError(err)
-	h.write(checkpointFile, fmt.Sprintf(`{"Data":{"PodDeviceEntries":[{"PodUID":"p","ContainerName":"main","ResourceName":"nvidia.com/gpu","DeviceIDs":{"0":[%q]},"AllocResp":%q}]}}`,
-		gpu.UUID, base64.StdEncoding.EncodeToString(encoded)))
+	var entries []string
+	add := func(resource, id string, answer *api.ContainerAllocateResponse) {
+		encoded, err := proto.Marshal(answer)
+		h.NoError(err)
+		entries = append(entries, fmt.Sprintf(`{"PodUID":"p","ContainerName":"main","ResourceName":%q,"DeviceIDs":{"0":[%q]},"AllocResp":%q}`,
+			resource, id, base64.StdEncoding.EncodeToString(encoded)))
+	}
+	add("nvidia.com/gpu", gpu.UUID, answer)
+	for _, other := range others {
+		add("example.com/device", "made-up", other)
+	}
+	h.write(checkpointFile, `{"Data":{"PodDeviceEntries":[`+strings.Join(entries, ",")+`]}}`)
 }
 
 // reach starts a container, and returns what gpusAndDriver prints in it.
@@ -89,6 +99,52 @@ func TestNodesFromCDIThatAreNotTheAllocationsAreReplaced(t *testing.T) {
 		running := h.start(task{id: "c", spec: []oci.SpecOpts{asPod("default", "p"), cdiopts.WithCDIDevices("nvidia.com/gpu=0")}})
 		h.Equal("3 driver\ncard2 renderD129\n", h.exec(running, gpusAndDriver+"; cd /dev/dri; echo card* render*"))
 		h.Equal([]string{"c:1"}, h.holders())
+		h.Regexp(`Warnings: +removing the devices .*195:2(.|\n)*GPUs: +1 `, h.must("nvshim", "explain", "c"))
+	})
+}
+
+func TestExplainNamesTheLostGPUOfAPodThatCDIServed(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.generateCDI(cdiFile)
+		h.allocate(simgpu.GPUs()[1], &api.ContainerAllocateResponse{CdiDevices: []*api.CDIDevice{{Name: "nvidia.com/gpu=1"}}})
+		h.start(task{id: "c", spec: []oci.SpecOpts{asPod("default", "p"), cdiopts.WithCDIDevices("nvidia.com/gpu=1")}})
+		h.NoError(simgpu.LostGPU.Set(1))
+		nvshim("probe")
+		explanation := h.nvshimFails(3, "explain", "c")
+		h.Contains(explanation, "no longer a usable device")
+		h.NotContains(explanation, "bypassed")
+	})
+}
+
+func TestAPodKeepsWhatASecondPluginAllocated(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.NoError(simgpu.LoadDRM(renderGroup))
+		h.must("nvshim", "probe")
+		const render, stale = "/dev/dri/renderD128", "/dev/nvidia1"
+		gpu, pod := simgpu.GPUs()[1], asPod("default", "p")
+		answer := func(variable string, nodes ...string) *api.ContainerAllocateResponse {
+			response := &api.ContainerAllocateResponse{Envs: map[string]string{"NVIDIA_VISIBLE_DEVICES": variable}}
+			for _, path := range nodes {
+				response.Devices = append(response.Devices, &api.DeviceSpec{HostPath: path, ContainerPath: path})
+			}
+			return response
+		}
+		withNode := func(path string) oci.SpecOpts { return oci.WithLinuxDevice(path, "rw") }
+
+		h.allocate(gpu, answer(gpu.UUID, stale), answer("2"))
+		h.Equal("0 3 driver\n", h.reach(pod, withNode(stale)), "an index")
+		h.allocate(gpu, answer(gpu.UUID, stale), answer("0", "/dev/nvidia0"))
+		h.Equal("0 3 driver\n", h.reach(pod, withNode(stale), withNode("/dev/nvidia0")), "a node, whose index has moved")
+		h.allocate(gpu, answer(gpu.UUID), answer("void", render))
+		h.Equal(render+": allowed\n", h.exec(h.start(task{id: "c", spec: []oci.SpecOpts{pod, withNode(render)}}), "check open "+render))
+	})
+}
+
+func TestPsAndExplainSayThatAPrivilegedContainerCanOpenEveryGPU(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.start(task{id: "c", spec: append(withGPUs("0"), oci.WithAllDevicesAllowed)})
+		h.Contains(h.must("nvshim", "ps"), "c (privileged)")
+		h.Contains(h.must("nvshim", "explain", "c"), "can open every GPU")
 	})
 }
 

@@ -71,7 +71,8 @@ func explain(cmd *cobra.Command, args, env []string, rootfs string) (gpu.Explana
 		}
 	}
 	if rootfs != "" {
-		if rootfs, err = filepath.Abs(rootfs); err != nil {
+		rootfs, err = filepath.Abs(rootfs)
+		if err != nil {
 			return gpu.Explanation{}, err
 		}
 	}
@@ -86,18 +87,20 @@ func tabulateExplanation(t *table, e gpu.Explanation) {
 		}
 	}
 	switch {
-	case e.Refusal != "":
-		section("Refused:", e.Refusal)
 	case e.Bypassed:
 		section("Result:", "this runtime was bypassed, or its settings have changed since: the container lacks the edits that it would get now")
 		section("Fix:", "create it again with runtimeClassName: nvidia, ctr run --runtime io.containerd.nvidia.v2, or the runtime nvshim-runc",
 			"or make this runtime the default with nvshim install --default")
+	case e.Refusal != "":
 	case e.Request == nil:
 		section("Result:", "the container is left untouched")
 	case e.Recorded:
 		section("Result:", "the container got this when it was created")
 	default:
 		section("Result:", "a container created now would get this")
+	}
+	if e.Refusal != "" {
+		section("Refused:", e.Refusal)
 	}
 	if r := e.Request; r != nil {
 		devices := r.List()
@@ -128,6 +131,9 @@ func tabulateExplanation(t *table, e gpu.Explanation) {
 	}
 	for _, link := range e.Links {
 		links = append(links, link.Path+" -> "+link.Target)
+	}
+	if e.Privileged {
+		devices = append(devices, "the container is privileged, so it can open every GPU")
 	}
 	section("GPUs:", devices...)
 	if e.Driver != "" && e.Request.Memory != nil {

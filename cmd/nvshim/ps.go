@@ -34,7 +34,10 @@ func psCommand() *cobra.Command {
 		Short: "List which container and pod holds which GPU",
 		Long: `List the running containers that can open a GPU, whether they got it from this
 runtime, through CDI or as a device node. The command reads their bundles and
-processes. It needs root, but containerd does not have to be running.`,
+processes. It needs root, but containerd does not have to be running.
+
+A privileged container can open every GPU. It is listed only with the GPUs that it
+asked for or has a node of, and is marked as privileged.`,
 		Example: "  sudo nvshim ps\n  sudo nvshim ps --json | jq '.containers[].pod'",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -80,6 +83,9 @@ func tabulateHolders(t *table, list holders) {
 		const generatedLength, shown = 64, 12
 		if len(id) == generatedLength {
 			id = id[:shown]
+		}
+		if h.Privileged {
+			id += " (privileged)"
 		}
 		if h.Pod != nil {
 			pod = h.Pod.Namespace + "/" + cmp.Or(h.Pod.Name, h.Pod.UID) + "/" + h.Pod.Container

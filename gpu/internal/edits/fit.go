@@ -149,6 +149,12 @@ func (f *fitter) removeOtherGPUs() {
 		}
 	}
 	granted := f.AllNodes()
+	for _, node := range f.spec.Linux.Devices {
+		number, isCharacter := ocispec.NumberOf(node)
+		if isCharacter && slices.Contains(f.edits.grant.OtherNodes, node.Path) {
+			granted = append(granted, host.Node{Number: number})
+		}
+	}
 	var names []string
 	for _, number := range f.spec.NamedDevices() {
 		isNVIDIAs := number.IsGPU() || number.Major == f.edits.host.Majors.Caps || hasNumber(otherDRM, number)
@@ -157,7 +163,8 @@ func (f *fitter) removeOtherGPUs() {
 		}
 	}
 	if len(names) > 0 {
-		f.warn("removing the devices %s from a pod's container: they are not those of its allocation, as happens when a reboot renumbers the GPUs", strings.Join(names, ", "))
+		f.warn("removing the devices %s from a pod's container, because they do not belong to its allocation: a reboot may have renumbered the GPUs",
+			strings.Join(names, ", "))
 	}
 }
 

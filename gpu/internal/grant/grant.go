@@ -43,8 +43,10 @@ type Grant struct {
 	Memory       *request.MemoryLimits
 	// Management and NodesOnly are as in the request.
 	Management, NodesOnly bool
-	// Exclusive is set if the container must lose any other GPU that its spec has already.
-	Exclusive bool
+	// Exclusive is set if the container must lose any other GPU that its spec has already,
+	// except for the request's OtherNodes.
+	Exclusive  bool
+	OtherNodes []string
 	request.Extras
 	// Warnings say why the container may not work as its user expects.
 	Warnings []string
@@ -53,7 +55,10 @@ type Grant struct {
 // Decide resolves a request against the host. One id that cannot be served
 // fails the whole request.
 func Decide(req request.Request, inv *inventory.Inventory, policy Policy) (Grant, error) {
-	grant := Grant{Extras: req.Extras, Management: req.Management, NodesOnly: req.NodesOnly, Exclusive: len(req.Allocated) > 0}
+	grant := Grant{
+		Extras: req.Extras, Management: req.Management, NodesOnly: req.NodesOnly,
+		Exclusive: len(req.Allocated) > 0, OtherNodes: req.OtherNodes,
+	}
 	if err := grant.choose(req, inv.GPUs); err != nil {
 		return Grant{}, err
 	}

@@ -2,7 +2,7 @@
 // kubelet allocated.
 //
 // A container outside Kubernetes gets what it asks for. A pod gets its allocation, and only a
-// trusted pod may ask for more. Trust never switches a check off.
+// trusted pod may ask for more. The nodes in a pod's spec are checked however trusted it is.
 package policy
 
 import (
@@ -54,33 +54,39 @@ func (p Policy) Decide(container Container) (Decision, error) {
 		err = problem.Causef("cannot check the GPU nodes in a pod's spec, because the engine does not say which pod this is").
 			Remedyf("remove the pod's io.kubernetes.cri* annotations, and keep its termination log mounted")
 
-	// CDI has supplied the driver. Acting on the image's "all" would widen what the engine gave.
+	// The engine has added the driver and the GPUs through CDI. The container's variables are
+	// ignored, because a CUDA image's "all" would give it more than the engine did.
 	case c.Spec.EditedThroughCDI():
 		req = c.allocatedNodesOnly()
-	case c.trusted && c.asked.Hook != nil:
-		req = c.keepingAllocation(c.asked.Hook)
-	case c.trusted && c.own.Asks():
+	case c.trusted && c.sources.Hook != nil:
+		req = c.keepingAllocation(c.sources.Hook)
+	case c.listCounts && c.list.Asks():
 		req, err = c.ownRequest()
 
-	// Nodes that the engine added stand in for an allocation, if the pod asks for the driver.
-	case len(c.Allocation.IDs) == 0 && (!c.hasNodes() || !c.asked.Asks()):
+	// A container without an allocation gets nothing. The exception is one that has GPU nodes
+	// from the engine and asks for the driver, which the last case serves.
+	case len(c.Allocation.IDs) == 0 && (!c.hasNodes() || !c.sources.Asks()):
 		c.denyWithoutAllocation()
-	// A pod may decline its allocation. CDI takes no notice of the variable, so neither do we
-	// when we stand in for it.
-	case c.own.SaysVoid() && !c.Allocation.ByCDI:
+	// A pod may decline its allocation, unless that travels as CDI names. An engine that applies
+	// CDI would ignore the pod's variable, and the result must be the same on one that does not.
+	case c.list.SaysVoid() && !c.Allocation.ByCDI:
 		req = c.allocatedNodesOnly()
-	case c.own.SaysNone() && !c.Allocation.ByCDI && !c.hasNodes():
-		req, err = request.New(request.List{Source: c.own.Source}, nil, c.Spec.Process.Env)
+	case c.list.SaysNone() && !c.Allocation.ByCDI && !c.hasNodes():
+		req, err = request.New(request.List{Source: c.list.Source}, nil, c.Spec.Process.Env)
 	default:
 		req, err = c.allocatedRequest()
 	}
 	if err == nil && req != nil {
+		req.OtherNodes = c.Allocation.OtherNodes
 		err = c.checkMIGManagement(req)
 	}
 	if err != nil {
 		return Decision{}, err
 	}
-	return Decision{Request: req, Denials: c.denials, FromHook: req != nil && req == c.asked.Hook}, nil
+	if c.AllocationErr != nil {
+		c.deny("going on without the container's allocation, if it has one: %s", c.AllocationErr.Error())
+	}
+	return Decision{Request: req, Denials: c.denials, FromHook: req != nil && req == c.sources.Hook}, nil
 }
 
 // candidate is a container with the facts that Decide's cases test.
@@ -89,10 +95,12 @@ type candidate struct {
 	trusted bool
 	// envCounts is false if a setting keeps the container from naming devices in variables.
 	envCounts bool
-	// asked holds what the container and its image ask for, without what plugins added.
-	asked request.Sources
-	// own is the one list among those that counts. An untrusted pod can use it only to decline.
-	own request.List
+	// sources holds all that the container and its image ask for, without what plugins added.
+	sources request.Sources
+	// list is the source that takes precedence. It can name devices only if listCounts is set.
+	// Otherwise it can only decline an allocation.
+	list       request.List
+	listCounts bool
 	// minors and capabilityMinors are those of the NVIDIA nodes in a pod's spec.
 	minors, capabilityMinors []uint32
 	denials                  []string
@@ -107,18 +115,19 @@ func (p Policy) examine(container Container) (*candidate, error) {
 		return c, nil
 	}
 	sources, err := request.Read(c.Spec, p.SwarmVariables)
-	c.asked = sources.Without(c.Allocation)
-	c.own = c.asked.Variable
-	if c.trusted && c.asked.Hook == nil {
-		c.own = c.firstAcceptedList(p)
+	c.sources = sources.Without(c.Allocation)
+	c.list = c.sources.Variable
+	if c.trusted && c.sources.Hook == nil {
+		c.list, c.listCounts = c.firstAcceptedList(p)
 	}
 	return c, err
 }
 
 // firstAcceptedList returns the first source that names devices and that the settings accept.
-func (c *candidate) firstAcceptedList(p Policy) request.List {
+// It returns false if a setting refuses the only source.
+func (c *candidate) firstAcceptedList(p Policy) (request.List, bool) {
 	const envRefused = "ignoring %s because the container lacks CAP_SYS_ADMIN and the accept_env_when_unprivileged setting is false"
-	mounts, variable := c.asked.Mounts, c.asked.Variable
+	mounts, variable := c.sources.Mounts, c.sources.Variable
 	if !p.AcceptVolumeMounts && mounts.Source != "" {
 		c.deny("ignoring %s because the accept_volume_mounts setting is false", mounts.Source)
 		mounts = request.List{}
@@ -126,14 +135,13 @@ func (c *candidate) firstAcceptedList(p Policy) request.List {
 	list := variable
 	switch {
 	// Podman takes annotations from the image, so they deserve no more trust than variables.
-	case len(c.asked.Annotations.IDs) > 0 && c.envCounts:
-		list = c.asked.Annotations
+	case len(c.sources.Annotations.IDs) > 0 && c.envCounts:
+		list = c.sources.Annotations
 	case len(mounts.IDs) > 0:
 		list = mounts
-	case !c.envCounts && (variable.Asks() || c.asked.Annotations.Asks()):
-		c.deny(envRefused, cmp.Or(c.asked.Annotations.Source, variable.Source))
-		c.trusted = false
-		return variable
+	case !c.envCounts && (variable.Asks() || c.sources.Annotations.Asks()):
+		c.deny(envRefused, cmp.Or(c.sources.Annotations.Source, variable.Source))
+		return variable, false
 	}
 	list.Channels = mounts.Channels
 	if len(list.Channels) == 0 && c.envCounts {
@@ -141,7 +149,7 @@ func (c *candidate) firstAcceptedList(p Policy) request.List {
 	} else if len(list.Channels) == 0 && len(variable.Channels) > 0 && list.Asks() {
 		c.deny(envRefused, request.IMEXVariable)
 	}
-	return list
+	return list, true
 }
 
 func (c *candidate) deny(format, subject string) {
@@ -159,19 +167,19 @@ func (c *candidate) dependsOnAllocation() bool {
 		_, byIndex := device.GPUIndexIn(id)
 		return byIndex || id == request.MountFolder
 	}
-	return c.hasNodes() || (c.asked.Asks() && (!c.trusted || slices.ContainsFunc(c.own.IDs, mayBeStale)))
+	return c.hasNodes() || (c.sources.Asks() && (!c.listCounts || slices.ContainsFunc(c.list.IDs, mayBeStale)))
 }
 
 func (c *candidate) denyWithoutAllocation() {
 	// If a setting has refused the request, that is the better explanation.
-	if c.Pod != nil && c.asked.Asks() && len(c.denials) == 0 {
+	if c.Pod != nil && c.sources.Asks() && len(c.denials) == 0 {
 		c.deny("giving no GPU to a pod's container that has no allocation, whatever %s says: request it as a resource, or see "+trustSettings,
-			cmp.Or(c.own.Source, "its spec"))
+			cmp.Or(c.list.Source, "its spec"))
 	}
 }
 
 func (c *candidate) ownRequest() (*request.Request, error) {
-	list := c.own
+	list := c.list
 	list.Channels = slices.Concat(list.Channels, c.Allocation.Channels)
 	req, err := request.New(list, c.Spec.Process.Env, c.Spec.Process.Env)
 	if err != nil {
@@ -180,8 +188,9 @@ func (c *candidate) ownRequest() (*request.Request, error) {
 	return c.keepingAllocation(req), nil
 }
 
-// keepingAllocation adds a trusted pod's allocation to its own request. The exception is an
-// allocation that travels only in the variable, because the pod has overridden that.
+// keepingAllocation adds a trusted pod's allocation to the pod's own request. If the plugin passed
+// the allocation only in NVIDIA_VISIBLE_DEVICES, the pod has replaced that value with its own, and
+// nothing is added.
 func (c *candidate) keepingAllocation(req *request.Request) *request.Request {
 	if c.hasNodes() || c.Allocation.ByCDI || c.Allocation.ByMounts {
 		req.Allocated = c.Allocation.UUIDs
@@ -202,7 +211,7 @@ func (c *candidate) allocatedNodesOnly() *request.Request {
 func (c *candidate) allocatedRequest() (*request.Request, error) {
 	list, env, trustedEnv := c.Allocation.List, c.Spec.Process.Env, c.Allocation.Env
 	if c.trusted && c.envCounts {
-		list.Channels, trustedEnv = slices.Concat(list.Channels, c.own.Channels), env
+		list.Channels, trustedEnv = slices.Concat(list.Channels, c.list.Channels), env
 	}
 	list.Source = request.AllocationSource
 	req, err := request.New(list, trustedEnv, env)
@@ -215,9 +224,9 @@ func (c *candidate) allocatedRequest() (*request.Request, error) {
 		req.All, req.IDs = false, nil
 	}
 
-	asksForMore := slices.ContainsFunc(c.own.IDs, func(id string) bool { return !slices.Contains(list.IDs, id) })
-	if c.own.Asks() && !c.own.SaysNone() && asksForMore && len(c.denials) == 0 {
-		c.deny("giving a pod's container its allocation, whatever %s says: for more, request it as a resource, or see "+trustSettings, c.own.Source)
+	asksForMore := slices.ContainsFunc(c.list.IDs, func(id string) bool { return !slices.Contains(list.IDs, id) })
+	if c.list.Asks() && !c.list.SaysNone() && asksForMore && len(c.denials) == 0 {
+		c.deny("giving a pod's container its allocation, whatever %s says: for more, request it as a resource, or see "+trustSettings, c.list.Source)
 	}
 	if ignored := request.ExtrasOnlyIn(env, trustedEnv); len(ignored) > 0 {
 		c.deny("ignoring %s, which no device plugin set: see "+trustSettings, strings.Join(ignored, ", "))

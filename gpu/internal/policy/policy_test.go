@@ -57,6 +57,11 @@ func allocatedByIndexAlone(c *Container) {
 	says("3")(c)
 }
 
+func allocatedTheDriverAlone(c *Container) {
+	c.Allocation = request.NewAllocation([]request.Answer{{DeviceIDs: []string{"share-1"}, Env: []string{devices + "none"}}})
+	says("none")(c)
+}
+
 func nodeWithoutRule(c *Container) {
 	c.Spec.Linux.Devices = append(c.Spec.Linux.Devices, specs.LinuxDevice{Path: "/dev/any", Type: "c", Major: 195, Minor: 2})
 }
@@ -146,6 +151,7 @@ func TestWhoGetsWhat(t *testing.T) {
 		{name: "CAP_SYS_ADMIN is no trust", traits: traits{ordinary, says("all"), sysAdmin}, gets: "nothing", denial: "no allocation"},
 		{name: "a pod's own mounts give nothing", policy: byMounts, traits: traits{ordinary, mounts("all")}, gets: "nothing", denial: "no allocation"},
 		{name: "a pod's own annotations give nothing", traits: traits{ordinary, annotated}, gets: "nothing", denial: "no allocation"},
+		{name: "a pod's own hook gives nothing", traits: traits{ordinary, gpusFlag}, gets: "nothing", denial: "no allocation"},
 		{name: "a node without a rule is no allocation", traits: traits{ordinary, says("all"), nodeWithoutRule}, gets: "nothing", denial: "no allocation"},
 		{name: "nodes that the engine added get the driver", traits: traits{ordinary, says("all"), node}, gets: "the minors [2]", denial: "its allocation"},
 
@@ -160,6 +166,7 @@ func TestWhoGetsWhat(t *testing.T) {
 		{name: "we stand in for an engine that ignores CDI", traits: traits{ordinary, allocatedByCDI, says("void")}, gets: "the allocation"},
 		{name: "without UUIDs, the plugin's index counts", traits: traits{ordinary, allocatedByIndexAlone}, gets: "3"},
 		{name: "without UUIDs, nodes count before that index", traits: traits{ordinary, allocatedByIndexAlone, node}, gets: "the minors [2]"},
+		{name: "a plugin can pass nodes and say none", traits: traits{ordinary, allocatedTheDriverAlone, node}, gets: "the minors [2]"},
 
 		// Trust.
 		{name: "a default namespace is trusted", traits: traits{pod("gpu-operator"), says("all")}, gets: "all"},
@@ -175,6 +182,7 @@ func TestWhoGetsWhat(t *testing.T) {
 		{name: "a plugin's index is not a trusted pod's request", traits: traits{trusted, allocated(devices + "3")}, gets: "the allocation"},
 		{name: "a trusted pod can override the plugin's variable", traits: traits{trusted, allocated(devices + "3"), says("1")}, gets: "1"},
 		{name: "its nodes are still checked", traits: traits{trusted, allocated(devices + "3"), node, says("1")}, gets: "1 and the allocation"},
+		{name: "they are checked with --gpus too", traits: traits{trusted, allocated(), node, gpusFlag}, gets: "5 and the allocation"},
 		{
 			name: "a refused variable leaves it its allocation", policy: strictEnv, traits: traits{trusted, allocated(devices + "3"), says("all")},
 			gets: "the allocation", denial: "accept_env_when_unprivileged",
@@ -188,8 +196,9 @@ func TestWhoGetsWhat(t *testing.T) {
 		{name: "a request needs the checkpoint", traits: traits{ordinary, unreadable, says(uuid)}, failure: "unreadable"},
 		{name: "nodes need it, whatever the trust", traits: traits{trusted, unreadable, node}, failure: "unreadable"},
 		{name: "a trusted pod's index needs it", traits: traits{trusted, unreadable, says("0")}, failure: "unreadable"},
-		{name: "the plugin's own pod does not", traits: traits{trusted, unreadable, says(request.ManagementDevice)}, gets: "all"},
-		{name: "a pod that mentions no GPU does not", traits: traits{ordinary, unreadable}, gets: "nothing"},
+		{name: "so does a plugin's pointer to its mounts", traits: traits{trusted, unreadable, says(request.MountFolder)}, failure: "unreadable"},
+		{name: "the plugin's own pod does not", traits: traits{trusted, unreadable, says(request.ManagementDevice)}, gets: "all", denial: "unreadable"},
+		{name: "a pod that mentions no GPU does not", traits: traits{ordinary, unreadable}, gets: "nothing", denial: "unreadable"},
 		{name: "nodes need a known pod", traits: traits{anonymous, node}, failure: "which pod this is"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
@@ -225,6 +234,14 @@ func TestWhoGetsExtras(t *testing.T) {
 		{
 			name: "a trusted pod gets its own too", traits: []trait{pod("kube-system"), fromPlugin, own},
 			gets: request.Extras{GDS: true, MOFED: true, IMEXChannels: []uint32{1}},
+		},
+		{
+			name: "it keeps the plugin's channel beside its own request", gets: request.Extras{IMEXChannels: []uint32{3}},
+			traits: []trait{pod("kube-system"), allocated(devices+uuid, request.IMEXVariable+"=3"), says("1")},
+		},
+		{
+			name: "it gets only the plugin's if its variables are refused", policy: Policy{IgnoreUnprivilegedEnv: true},
+			traits: []trait{pod("kube-system"), fromPlugin, own}, gets: request.Extras{GDS: true}, denied: true,
 		},
 		{
 			name: "mounted channels replace the variable's", policy: Policy{AcceptVolumeMounts: true}, traits: []trait{mounts("0", "imex/7"), own},

@@ -24,15 +24,19 @@ type Answer struct {
 	Mounts      []specs.Mount
 	Annotations map[string]string
 	CDIDevices  []string
+	// Nodes are the paths of device nodes in the container.
+	Nodes []string
 }
 
 // Allocation is what all device plugins together gave to one container.
 type Allocation struct {
 	// List names the devices and the IMEX channels.
 	List
-	// UUIDs holds the devices if every one of them is known by its UUID. Only then is it
-	// certain which devices are meant, because a reboot can change indices and minors.
+	// UUIDs holds those devices that are known by their UUIDs. Only for them is it certain which
+	// device is meant, because a reboot can change indices and minors.
 	UUIDs []string
+	// OtherNodes are the nodes in the answers that have no UUIDs. Nothing can check them.
+	OtherNodes []string
 	// ByCDI is set if a plugin asked the engine to add the GPUs through CDI, and ByMounts if a
 	// plugin named them in mounts.
 	ByCDI, ByMounts bool
@@ -45,22 +49,36 @@ type Allocation struct {
 // NewAllocation sums up a container's answers. Those of plugins for other hardware add no device.
 func NewAllocation(answers []Answer) Allocation {
 	a := Allocation{List: List{Source: AllocationSource}, answers: answers}
+	var besideNodes []string
+	driverAlone := false
 	for _, answer := range answers {
 		variable, mounted := variableList(answer.Env, nil), mountedList(answer.Mounts)
 		cdiGPUs, cdiExtras := answer.cdiNames()
 		a.Env = append(a.Env, answer.Env...)
 		a.ByCDI, a.ByMounts = a.ByCDI || len(cdiGPUs) > 0, a.ByMounts || mounted.Asks()
 		a.Channels = slices.Concat(a.Channels, mounted.Channels, variable.Channels)
+		driverAlone = driverAlone || variable.SaysNone()
 
-		if gpus := answer.gpus(mounted, variable, List{IDs: cdiGPUs}); len(gpus) > 0 {
+		gpus := answer.gpus(mounted, variable, List{IDs: cdiGPUs})
+		switch {
+		case len(gpus) > 0 && allUUIDs(gpus):
 			a.UUIDs, a.IDs = append(a.UUIDs, gpus...), slices.Concat(a.IDs, gpus, cdiExtras)
+		case len(answer.Nodes) > 0:
+			a.OtherNodes, besideNodes = append(a.OtherNodes, answer.Nodes...), append(besideNodes, gpus...)
+		case len(gpus) > 0:
+			a.IDs = slices.Concat(a.IDs, gpus, cdiExtras)
 		}
+	}
+	// After a reboot, an answer's index and its node may be two different GPUs. So the index
+	// counts only if nothing else shows that the container was allocated a GPU.
+	if len(a.IDs) == 0 {
+		a.IDs = besideNodes
+	}
+	if len(a.IDs) == 0 && driverAlone {
+		a.IDs = []string{"none"}
 	}
 	// A plugin that lists devices as mounts puts their folder in its variables.
 	a.Channels = slices.DeleteFunc(a.Channels, func(channel string) bool { return channel == MountFolder })
-	if !allUUIDs(a.UUIDs) {
-		a.UUIDs = nil
-	}
 	return a
 }
 

@@ -40,12 +40,12 @@ func TestWhatAnAllocationHolds(t *testing.T) {
 			ids:     []string{gpuB}, uuids: []string{gpuB},
 		},
 		{
-			name: "one index makes the whole allocation uncertain",
+			name: "a second plugin's index comes beside the UUIDs",
 			answers: []Answer{
 				{Resource: resource, DeviceIDs: []string{gpuA}},
 				{Resource: "example.com/share", DeviceIDs: []string{"share-17"}, Env: []string{devices + "3"}},
 			},
-			ids: []string{gpuA, "3"},
+			ids: []string{gpuA, "3"}, uuids: []string{gpuA},
 		},
 		{
 			name:    "another vendor's device is no GPU, even if its id looks like one",

@@ -45,7 +45,7 @@ func TestAnAllocationIsWhatKubeletsTypesEncoded(t *testing.T) {
 	require.Equal(t, []request.Answer{{
 		Resource: "nvidia.com/gpu", DeviceIDs: []string{"GPU-a::0"},
 		Env: []string{"A=b=c"}, Mounts: []specs.Mount{{Destination: "/in", Source: "/dev/null"}},
-		Annotations: map[string]string{"not": "env"}, CDIDevices: []string{"nvidia.com/gpu=0"},
+		Annotations: map[string]string{"not": "env"}, CDIDevices: []string{"nvidia.com/gpu=0"}, Nodes: []string{"/dev/nvidia0"},
 	}}, allocations)
 
 	for _, other := range [][2]string{{"uid", "sidecar"}, {"other", "main"}} {

@@ -12,7 +12,7 @@ import (
 // parseResponse decodes a ContainerAllocateResponse by hand, because kubelet's Go package would
 // bring gRPC into the shim.
 func parseResponse(message []byte) (request.Answer, error) {
-	const envsField, mountsField, annotationsField, cdiDevicesField = 1, 2, 4, 5
+	const envsField, mountsField, devicesField, annotationsField, cdiDevicesField = 1, 2, 3, 4, 5
 	answer := request.Answer{Annotations: map[string]string{}}
 	fields, err := delimitedFields(message)
 	// Each of these fields repeats a message whose first two fields are strings.
@@ -27,6 +27,7 @@ func parseResponse(message []byte) (request.Answer, error) {
 	each(mountsField, func(containerPath, hostPath string) {
 		answer.Mounts = append(answer.Mounts, specs.Mount{Destination: containerPath, Source: hostPath})
 	})
+	each(devicesField, func(containerPath, _ string) { answer.Nodes = append(answer.Nodes, containerPath) })
 	each(annotationsField, func(key, value string) { answer.Annotations[key] = value })
 	each(cdiDevicesField, func(name, _ string) { answer.CDIDevices = append(answer.CDIDevices, name) })
 	return answer, err

@@ -41,7 +41,8 @@ func Render(devices []device.Device, nodes []host.Node, o Options) (*api.Contain
 		channels = append(channels, fmt.Sprint(channel))
 	}
 
-	response := &api.ContainerAllocateResponse{Envs: map[string]string{}}
+	// With CDI alone, "void" hides a CUDA image's "all" from a runtime that would act on it.
+	response := &api.ContainerAllocateResponse{Envs: map[string]string{request.DevicesVariable: "void"}}
 	for _, node := range nodes {
 		response.Devices = append(response.Devices, &api.DeviceSpec{HostPath: node.Path, ContainerPath: node.Path, Permissions: "rw"})
 	}
