@@ -55,6 +55,8 @@ func TestTheWrapperServesTheStockShim(t *testing.T) {
 		h.Equal("plain\n", h.sh("echo plain", onStockShim("--runc-binary=nvshim-runc")...))
 		h.configure("version = 1\nruntimes = runsc")
 		h.Contains(h.refusal(onStockShim("--runc-binary=nvshim-runc")...), "config.toml, line 2")
+		h.must("nvshim-runc", "list")
+		h.must("nvshim-runc", "delete", "--force", "absent")
 		other := h.wrapRunc("/opt/other-runc")
 		h.configure(`runtimes = ["absent", "nvshim-runc", "/opt/other-runc"]`)
 		h.Equal("nvidia3\n", h.sh(listGPUNodes, onStockShim("--runc-binary=nvshim-runc", gpus("1"))...))

@@ -1,12 +1,12 @@
 package shim
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -23,8 +23,8 @@ import (
 type Wrapper struct {
 	// Runtimes are names or paths. The first that exists is used.
 	Runtimes []string
-	// RuntimesErr is set if the caller could not tell which runtimes to use. Exec then reports it
-	// in the runtime's log, where engines look for errors.
+	// RuntimesErr is set if Runtimes is only a guess. A command that creates a container then fails
+	// with this error. The other commands go on, so that running containers can be stopped.
 	RuntimesErr error
 	// EditBundle is like Runtime.EditBundle, except that only the NoCheckpoint field of its result
 	// is used.
@@ -35,7 +35,6 @@ type Wrapper struct {
 // that fails.
 func (w Wrapper) Exec(args []string) error {
 	call, err := runcargs.Parse(args)
-	err = cmp.Or(err, w.RuntimesErr)
 	if err == nil {
 		err = w.exec(call, args)
 	}
@@ -49,6 +48,12 @@ func (w Wrapper) Exec(args []string) error {
 }
 
 func (w Wrapper) exec(call runcargs.Call, args []string) error {
+	if call.Bundle == "" {
+		// The list may have been mistyped since the container was created.
+		w.Runtimes = slices.Concat(w.Runtimes, []string{"runc", "crun"})
+	} else if w.RuntimesErr != nil {
+		return w.RuntimesErr
+	}
 	runtime, err := w.findRuntime()
 	if err != nil {
 		return err

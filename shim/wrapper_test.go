@@ -19,6 +19,32 @@ func TestTheWrapperRefusesOnlyARestoreForNoCheckpoint(t *testing.T) {
 	require.ErrorIs(t, wrapper.edit(runcargs.Call{Verb: "restore", Bundle: dir}), refusal)
 }
 
+func TestAMistakeInTheRuntimesStopsOnlyTheCreationOfContainers(t *testing.T) {
+	// Executing an empty file fails, so Exec returns and names the runtime that it chose.
+	dir := t.TempDir()
+	require.NoError(t, os.WriteFile(dir+"/runc", nil, 0o700))
+	require.NoError(t, os.WriteFile(dir+"/chosen", nil, 0o700))
+	t.Setenv("PATH", dir)
+	mistake := errors.New("a mistake")
+	for _, c := range []struct {
+		name             string
+		wrapper          Wrapper
+		refusal, runtime string
+	}{
+		{"a list with a mistake is still used", Wrapper{Runtimes: []string{"chosen"}, RuntimesErr: mistake}, "a mistake", "chosen"},
+		{"runc stands in for a runtime that is missing", Wrapper{Runtimes: []string{"runcc"}}, "found no OCI runtime named runcc:", "runc"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			for _, verb := range []string{"create", "run", "restore"} {
+				require.ErrorContains(t, c.wrapper.Exec([]string{verb, "id"}), c.refusal)
+			}
+			for _, verb := range []string{"kill", "delete", "state", "list"} {
+				require.EqualError(t, c.wrapper.Exec([]string{verb, "id"}), "run "+dir+"/"+c.runtime+": exec format error")
+			}
+		})
+	}
+}
+
 func TestTheWrapperSkipsLinksToItself(t *testing.T) {
 	self, err := os.Executable()
 	require.NoError(t, err)

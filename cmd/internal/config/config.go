@@ -52,7 +52,7 @@ func read(path, toolkitPath string) (Result, error) {
 	}
 	result := Result{Source: source}
 	if source == path {
-		result.Warnings, err = f.keepRestrictions(assignments(text), path, toolkitPath)
+		result.Warnings, err = f.checkRestrictions(assignments(text), path, toolkitPath)
 		if err != nil {
 			return Result{}, err
 		}

@@ -125,6 +125,9 @@ func TestErrorsNameFileLineAndKey(t *testing.T) {
 		{"a pod has no container part", `trusted_pods = ["a/b/c"]`, `bad value for trusted_pods`},
 		{"a pod's pattern is well formed", `trusted_pods = ["a/b*[0-9"]`, `bad value for trusted_pods`},
 		{"a pod's pattern is not a regular expression", `trusted_pods = ["a/b-.*"]`, `bad value for trusted_pods`},
+		{"a pod's pattern has no anchor", `trusted_pods = ["monitoring/^dcgm"]`, `bad value for trusted_pods`},
+		{"a pod's pattern has no stray bracket", `trusted_pods = ["a/b]"]`, `bad value for trusted_pods`},
+		{"a pod's namespace has no dot", `trusted_pods = ["a.b/c"]`, `bad value for trusted_pods`},
 		{"two folders do not share quotes", `search_paths = ["/opt/a, /opt/b"]`, `bad value for search_paths`},
 		{"a colon does not separate folders", `search_paths = ["/opt/a:/opt/b"]`, `bad value for search_paths`},
 		{"two runtimes do not share quotes", `runtimes = ["runc,crun"]`, `bad value for runtimes`},
@@ -174,7 +177,7 @@ func TestUnusualSpellingsWithOneMeaningAreUnderstood(t *testing.T) {
 }
 
 func TestTrustedPodsAddToTheDefaultNamespaces(t *testing.T) {
-	policy := mustLoad(t, `trusted_pods = ["monitoring/dcgm-exporter-*", "team-[ab]/agent.v?"]`, absent).Request
+	policy := mustLoad(t, `trusted_pods = ["monitoring/dcgm-exporter-*", "team-[^b-z]/agent.v?"]`, absent).Request
 	require.True(t, policy.Trusts("monitoring", "dcgm-exporter-x7k2p"))
 	require.True(t, policy.Trusts("team-a", "agent.v2"))
 	require.True(t, policy.Trusts("kube-system", "nvshim-device-plugin-x7k2p"))

@@ -71,16 +71,6 @@ func badLine(text []byte, line int, cause, remedy string) error {
 	return problem.Causef("line %d: %.100q %s", line, content, cause).Remedyf("%s", remedy)
 }
 
-// uncommentedLines splits a file that cannot be decoded into lines, and cuts off what
-// looks like a comment.
-func uncommentedLines(text []byte) []string {
-	lines := strings.FieldsFunc(string(text), func(r rune) bool { return r == '\n' || r == '\r' })
-	for i, line := range lines {
-		lines[i], _, _ = strings.Cut(line, "#")
-	}
-	return lines
-}
-
 // keysLike returns the keys that begin as the given one does, or else all keys.
 func keysLike(key string) []string {
 	all := slices.Sorted(maps.Keys(expectedValues()))

@@ -4,6 +4,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -92,7 +93,7 @@ func (f file) badKey() string {
 		{"trusted_namespaces", all(f.TrustedNamespaces, isNamespace)},
 		{"trusted_pods", all(f.TrustedPods, isPodPattern)},
 		{"kubelet_dir", isFolder(f.KubeletDir)},
-		{"runtimes", f.Runtimes == nil || (len(f.Runtimes) > 0 && all(f.Runtimes, isProgram))},
+		{"runtimes", f.Runtimes == nil || areRuntimes(f.Runtimes)},
 		{"allowed_capabilities", capabilitiesErr == nil},
 		{"requirements", slices.Contains([]string{"warn", "enforce", "ignore"}, f.Requirements)},
 		{"sockets", all(f.Sockets, func(daemon string) bool { return slices.Contains(gpu.Daemons(), daemon) })},
@@ -116,8 +117,8 @@ func isName(name string) bool {
 	return name != "" && !strings.ContainsAny(name, separators+"=")
 }
 
-func isProgram(name string) bool {
-	return isName(name) || isFolder(name)
+func areRuntimes(names []string) bool {
+	return len(names) > 0 && all(names, func(name string) bool { return isName(name) || isFolder(name) })
 }
 
 // isFolder accepts an absolute path, which need not exist yet. A path that looks like
@@ -131,21 +132,18 @@ func isFolder(folder string) bool {
 	return filepath.IsAbs(folder)
 }
 
-// namespaceCharacters are all that Kubernetes allows in the name of a namespace.
-const namespaceCharacters = "abcdefghijklmnopqrstuvwxyz0123456789-"
-
 // isNamespace accepts the empty string, which matches no pod.
 func isNamespace(name string) bool {
-	return strings.Trim(name, namespaceCharacters) == ""
+	return strings.Trim(name, "abcdefghijklmnopqrstuvwxyz0123456789-") == ""
 }
 
+// isPodPattern refuses a pattern that could match no pod.
 func isPodPattern(pattern string) bool {
-	namespace, name, _ := strings.Cut(pattern, "/")
-	return all([]string{namespace, name}, func(part string) bool {
-		_, err := path.Match(part, "")
-		// Whoever writes ".*" means a regular expression, and would silently match no pod.
-		return err == nil && part != "" && strings.Trim(part, namespaceCharacters+".*?[^]") == "" && !strings.Contains(part, ".*")
-	})
+	const namespace, name = `([a-z0-9*?-]|\[\^?[a-z0-9-]+\])+`, `([a-z0-9.*?-]|\[\^?[a-z0-9.-]+\])+`
+	wellFormed, _ := regexp.MatchString("^"+namespace+"/"+name+"$", pattern)
+	_, err := path.Match(pattern, "")
+	// Whoever writes ".*" means a regular expression.
+	return wellFormed && err == nil && !strings.Contains(pattern, ".*")
 }
 
 // settings converts a file that has no bad key.

@@ -1,63 +1,63 @@
 package config
 
 import (
+	"bytes"
 	"fmt"
+	"regexp"
 	"slices"
-	"strings"
+
+	"github.com/pelletier/go-toml/v2"
 )
 
 // LoadRuntimes returns the OCI runtimes that nvshim-runc tries, in order. Containers
-// without GPUs need them too, so a mistake in another key is not an error here. A mistake
-// that may hide the operator's choice of runtime is an error, because that runtime may be
-// a sandbox.
+// without GPUs need them too, so a mistake in another key is not an error here.
+//
+// After an error, the list is a best guess. It serves to stop the containers that exist, but
+// not to create one, because the runtime that the operator meant may be a sandbox.
 func LoadRuntimes() ([]string, error) {
 	return loadRuntimes(Path, ToolkitPath)
 }
 
 func loadRuntimes(path, toolkitPath string) ([]string, error) {
 	source, text, err := readFirst(path, toolkitPath)
-	if err != nil {
-		return nil, err
-	}
-	parse := parseOwn
-	if source == toolkitPath {
-		parse = parseToolkit
-	}
-	f, err := parse(text)
-	if err != nil {
-		var ok bool
-		f, ok = salvageRuntimes(text)
-		if !ok {
-			return nil, fmt.Errorf("%s, %w", source, err)
+	runtimes := decodeRuntimes(text)
+	// This finds the lines that set the key, or that try to.
+	keys := regexp.MustCompile(`(?im)(?:^|\r)[\t\pZ]*(?:[\w-]+\.)?(runtime|["']runtimes["'])`).FindAllSubmatchIndex(text, -1)
+	if len(keys) > 0 {
+		start := keys[len(keys)-1][2]
+		if runtimes == nil {
+			// The decoder may have stopped at a mistake before the key.
+			runtimes = decodeRuntimes(text[start:])
+		}
+		// NVIDIA's file may have an empty list, or empty items.
+		if runtimes == nil || len(keys) > 1 || (source == path && !areRuntimes(runtimes)) {
+			err = fmt.Errorf("%s, %w", source, badValue(1+bytes.Count(text[:start], []byte("\n")), "runtimes"))
 		}
 	}
-	if f.Runtimes == nil {
-		return []string{"runc", "crun"}, nil
+	runtimes = withoutEmpty(runtimes)
+	if len(runtimes) == 0 {
+		return []string{"runc", "crun"}, err
 	}
-	return f.Runtimes, nil
+	return runtimes, err
 }
 
-// salvageRuntimes reads only the runtimes key of a file that has a mistake. The key has
-// the same name in NVIDIA's file. ok is false if the mistake may be in that key.
-func salvageRuntimes(text []byte) (f file, ok bool) {
-	lines := uncommentedLines(text)
-	mentionsKey := func(line string) bool {
-		line = strings.ToLower(strings.TrimSpace(line))
-		return strings.HasPrefix(line, "runtime") || strings.Contains(line, "runtimes")
+// decodeRuntimes reads only the runtimes key, in our format or NVIDIA's. It returns nil if the
+// key is absent or cannot be decoded.
+func decodeRuntimes(text []byte) []string {
+	var keys struct {
+		Ours    []string `toml:"runtimes"`
+		Toolkit struct {
+			Runtimes []string `toml:"runtimes"`
+		} `toml:"nvidia-container-runtime"`
 	}
-	first := slices.IndexFunc(lines, mentionsKey)
-	if first < 0 {
-		return file{}, true
+	// The decoder keeps what it has read before a mistake.
+	_ = toml.Unmarshal(text, &keys)
+	if keys.Ours != nil {
+		return keys.Ours
 	}
-	if slices.ContainsFunc(lines[first+1:], mentionsKey) {
-		return file{}, false
-	}
-	// The list may take several lines.
-	for last := first; last < len(lines); last++ {
-		f, err := parseOwn([]byte(strings.Join(lines[first:last+1], "\n")))
-		if err == nil {
-			return f, true
-		}
-	}
-	return file{}, false
+	return keys.Toolkit.Runtimes
+}
+
+func withoutEmpty(items []string) []string {
+	return slices.DeleteFunc(items, func(item string) bool { return item == "" })
 }

@@ -12,9 +12,10 @@ import (
 // ToolkitPath is the config file of NVIDIA's container toolkit.
 const ToolkitPath = "/etc/nvidia-container-runtime/config.toml"
 
-const toolkitRemedy = "correct it, or write " + Path + ", which takes its place"
+const toolkitRemedy = "correct it, or write " + Path + ", which takes its place, and set " + acceptEnvKey + " there"
 
-// toolkitFile has the keys of NVIDIA's file that have an equivalent in ours.
+// toolkitFile has the keys of NVIDIA's file that have an equivalent in ours, except for
+// runtimes. Only nvshim-runc needs that key, so a mistake in it must not stop the shim.
 type toolkitFile struct {
 	AcceptEnv      bool   `toml:"accept-nvidia-visible-devices-envvar-when-unprivileged"`
 	AcceptMounts   bool   `toml:"accept-nvidia-visible-devices-as-volume-mounts"`
@@ -26,9 +27,8 @@ type toolkitFile struct {
 		LoadModules bool   `toml:"load-kmods"`
 	} `toml:"nvidia-container-cli"`
 	Runtime struct {
-		Runtimes []string `toml:"runtimes"`
-		Mode     string   `toml:"mode"`
-		Modes    struct {
+		Mode  string `toml:"mode"`
+		Modes struct {
 			Legacy struct {
 				CompatMode string `toml:"cuda-compat-mode"`
 			} `toml:"legacy"`
@@ -68,7 +68,6 @@ func parseToolkit(text []byte) (file, error) {
 	f := t.translate()
 	key := map[string]string{
 		"driver_root":          "nvidia-container-cli.root",
-		"runtimes":             "nvidia-container-runtime.runtimes",
 		"swarm_variables":      "swarm-resource",
 		"allowed_capabilities": "supported-driver-capabilities",
 	}[f.badKey()]
@@ -81,24 +80,23 @@ func parseToolkit(text []byte) (file, error) {
 // translate returns the equivalent settings in our own format.
 func (t toolkitFile) translate() file {
 	f := defaults()
-	f.DriverRoot, f.AcceptVolumeMounts, f.SwarmVariables = t.CLI.Root, t.AcceptMounts, commaList(t.SwarmResource)
-	if len(t.Runtime.Runtimes) > 0 {
-		f.Runtimes = t.Runtime.Runtimes
-	}
+	f.DriverRoot, f.LoadModules = t.CLI.Root, t.CLI.LoadModules
+	f.AcceptEnvWhenUnprivileged, f.AcceptVolumeMounts = t.AcceptEnv, t.AcceptMounts
+	f.SwarmVariables, f.AllowedCapabilities = commaList(t.SwarmResource), commaList(t.Capabilities)
+	f.CUDACompat, f.DeviceGroups = !t.Features.NoCompat, !t.Features.NoGroups
 	// Only NVIDIA's legacy mode enforces capabilities and requirements, and creates IMEX channels.
 	if t.Runtime.Mode == "legacy" {
 		f.StrictCapabilities, f.Requirements = true, "enforce"
-		f.CUDACompat = t.Runtime.Modes.Legacy.CompatMode != "disabled"
-	} else {
-		f.IMEXChannels = "existing"
+		f.CUDACompat = f.CUDACompat && t.Runtime.Modes.Legacy.CompatMode != "disabled"
 	}
 	if t.DisableRequire {
 		f.Requirements = "ignore"
 	}
-	for _, r := range t.restrictions() {
-		if r.isSet {
-			r.apply(&f)
-		}
+	switch {
+	case t.Features.IgnoreChannels:
+		f.IMEXChannels = "ignore"
+	case t.Features.NoChannelCreation || t.Runtime.Mode != "legacy":
+		f.IMEXChannels = "existing"
 	}
 	return f
 }

@@ -8,22 +8,44 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-const restrictsEnv = "accept-nvidia-visible-devices-envvar-when-unprivileged = false\n"
+const (
+	restrictsEnv   = "accept-nvidia-visible-devices-envvar-when-unprivileged = false\n"
+	legacy         = "[nvidia-container-runtime]\nmode = \"legacy\"\n"
+	noLegacyCompat = "[nvidia-container-runtime.modes.legacy]\ncuda-compat-mode = \"disabled\"\n"
+
+	// stockValues has the keys that we read, as the toolkit's packages set them.
+	stockValues = `#accept-nvidia-visible-devices-envvar-when-unprivileged = true
+disable-require = false
+supported-driver-capabilities = "compat32,compute,display,graphics,ngx,utility,video"
+#swarm-resource = "DOCKER_RESOURCE_GPU"
+[nvidia-container-cli]
+load-kmods = true
+[nvidia-container-runtime]
+mode = "auto"
+runtimes = ["docker-runc", "runc", "crun"]
+[nvidia-container-runtime.modes.legacy]
+cuda-compat-mode = "ldconfig"
+`
+)
 
 // toolkitCases pair a file of NVIDIA's with the file of ours that means the same.
 var toolkitCases = []struct {
 	name, nvidia, ours string
 	isRestriction      bool
 }{
-	{"default values", "disable-require = false\n#swarm-resource = \"X\"\n[nvidia-container-runtime]\nmode = \"auto\"\nruntimes = []", "", false},
-	{"all capabilities", `supported-driver-capabilities = "compat32,compute,display,graphics,ngx,utility,video"`, "", false},
+	{"the values of the stock file", stockValues, "", false},
+	{"no runtimes", "[nvidia-container-runtime]\nruntimes = []", "", false},
+	{"an empty item in runtimes", "[nvidia-container-runtime]\nruntimes = [\"\", \"/usr/bin/runc\"]", "", false},
+	{"runtimes that only the wrapper would refuse", "[nvidia-container-runtime]\nruntimes = \"runc\"", "", false},
 	{"volume mounts", "accept-nvidia-visible-devices-as-volume-mounts = true", "accept_volume_mounts = true", false},
 	{"swarm variables", `swarm-resource = "A, B"`, `swarm_variables = ["A", "B"]`, false},
 	{"a driver root", "[nvidia-container-cli]\nroot = \"/driver/\"", `driver_root = "/driver"`, false},
-	{"legacy mode", "[nvidia-container-runtime]\nmode = \"legacy\"", "strict_capabilities = true\nrequirements = \"enforce\"", false},
 	{"no requirements", "disable-require = true", `requirements = "ignore"`, false},
-	{"no variables when unprivileged", "\ufeff" + strings.ReplaceAll(restrictsEnv, "\n", "\r\n"), "accept_env_when_unprivileged = false", true},
-	{"some capabilities", `supported-driver-capabilities = "utility"`, `allowed_capabilities = ["utility"]`, true},
+	{"a key of legacy mode in another mode", noLegacyCompat, "", false},
+	{"legacy mode", legacy, "strict_capabilities = true\nrequirements = \"enforce\"", true},
+	{"legacy mode without forward compatibility", legacy + noLegacyCompat, "strict_capabilities = true\nrequirements = \"enforce\"\ncuda_compat = false", true},
+	{"another runtime", "[nvidia-container-runtime]\nruntimes = [\"runsc\", \"runc\"]", `runtimes = ["runsc", "runc"]`, true},
+	{"some capabilities", `supported-driver-capabilities = "utility,video"`, `allowed_capabilities = ["utility", "video"]`, true},
 	{"no module loading", "[nvidia-container-cli]\nload-kmods = false", "load_modules = false", true},
 	{"no IMEX channels", "[features]\nignore-imex-channel-requests = true", `imex_channels = "ignore"`, true},
 	{"no new IMEX channels", "[features]\ndisable-imex-channel-creation = true", `imex_channels = "existing"`, true},
@@ -36,7 +58,7 @@ func TestNVIDIAsFileIsReadWhileOursIsMissing(t *testing.T) {
 	for _, c := range toolkitCases {
 		t.Run(c.name, func(t *testing.T) {
 			// Only NVIDIA's legacy mode creates IMEX channels.
-			if !strings.Contains(c.ours, "imex") && !strings.Contains(c.nvidia, "legacy") {
+			if !strings.Contains(c.ours, "imex") && !strings.Contains(c.nvidia, legacy) {
 				c.ours += "\nimex_channels = \"existing\""
 			}
 			require.Equal(t, mustLoad(t, c.ours, absent), mustLoad(t, absent, c.nvidia))
@@ -44,27 +66,38 @@ func TestNVIDIAsFileIsReadWhileOursIsMissing(t *testing.T) {
 	}
 }
 
-func TestOnlyNVIDIAsRestrictionsStayInForceBesideOurFile(t *testing.T) {
+func TestBesideOurFileNVIDIAsRestrictionsOnlyCauseWarnings(t *testing.T) {
 	for _, c := range toolkitCases {
 		t.Run(c.name, func(t *testing.T) {
-			if !c.isRestriction {
-				require.Equal(t, defaultSettings(), mustLoad(t, "", c.nvidia))
-				return
+			settings := mustLoad(t, "", c.nvidia)
+			var advice []string
+			for _, found := range regexp.MustCompile(`write (.*) there`).FindAllStringSubmatch(strings.Join(settings.Warnings, "\n"), -1) {
+				advice = append(advice, found[1])
 			}
-			restricted := mustLoad(t, c.ours, absent)
-			require.Equal(t, restricted, mustLoad(t, c.ours, c.nvidia), "setting the key ends the warning")
-
-			for _, ours := range []string{"", "# " + c.ours} {
-				carried := mustLoad(t, ours, c.nvidia)
-				require.NotEmpty(t, carried.Warnings)
-				advice := regexp.MustCompile(`write (.*) there`).FindStringSubmatch(carried.Warnings[0])
-				carried.Warnings = nil
-				require.Equal(t, restricted, carried)
-				require.NotNil(t, advice)
-				require.Equal(t, defaultSettings(), mustLoad(t, advice[1], c.nvidia), "the warning's advice lifts the restriction")
+			if c.isRestriction {
+				require.Equal(t, c.ours, strings.Join(advice, "\n"))
+				require.Equal(t, mustLoad(t, c.ours, absent), mustLoad(t, c.ours, c.nvidia), "the advice ends the warning")
+				settings.Warnings = nil
 			}
+			require.Equal(t, defaultSettings(), settings)
 		})
 	}
+	t.Run("legacy mode without requirements", func(t *testing.T) {
+		require.Empty(t, mustLoad(t, "strict_capabilities = false", "disable-require = true\n"+legacy).Warnings)
+	})
+}
+
+func TestNVIDIAsRestrictionOnVariablesStaysInForceUntilOurFileSetsTheKey(t *testing.T) {
+	const restricts = "accept_env_when_unprivileged = false"
+	nvidia := "\ufeff" + strings.ReplaceAll(restrictsEnv, "\n", "\r\n")
+	require.True(t, mustLoad(t, absent, nvidia).Request.IgnoreUnprivilegedEnv)
+
+	carried := mustLoad(t, "# "+restricts, nvidia)
+	require.Regexp(t, "nvidia.toml, line 1.* stays in force", carried.Warnings)
+	carried.Warnings = nil
+	require.Equal(t, mustLoad(t, restricts, absent), carried)
+	require.Equal(t, carried, mustLoad(t, restricts, nvidia))
+	require.Equal(t, defaultSettings(), mustLoad(t, "accept_env_when_unprivileged = true", nvidia))
 }
 
 func TestAMistakeInNVIDIAsFileIsAnErrorWhileOursIsMissing(t *testing.T) {
@@ -77,32 +110,41 @@ func TestAMistakeInNVIDIAsFileIsAnErrorWhileOursIsMissing(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) { require.Contains(t, refusal(t, absent, c.nvidia), c.message) })
 	}
+	t.Run("the remedy leads to no second error", func(t *testing.T) {
+		nvidia := "not TOML\n" + restrictsEnv
+		require.Contains(t, refusal(t, absent, nvidia), "set accept_env_when_unprivileged")
+		mustLoad(t, "accept_env_when_unprivileged = false", nvidia)
+	})
 }
 
-func TestBesideOurFileAMistakeInNVIDIAsIsAnErrorOnlyIfItMayHideARestriction(t *testing.T) {
+func TestBesideOurFileAMistakeInNVIDIAsIsAnErrorOnlyIfItMayHideTheRestrictionOnVariables(t *testing.T) {
 	const broken, decided = "not TOML\n", "accept_env_when_unprivileged = true"
-	for _, c := range []struct{ name, ours, nvidia, missingKey string }{
-		{"a restriction after the mistake", "", broken + restrictsEnv, "accept_env_when_unprivileged"},
-		{"a mistake in the restriction", "", strings.Replace(restrictsEnv, "false", "no", 1), "accept_env_when_unprivileged"},
-		{"a restriction that a later line contradicts", "", restrictsEnv + "A" + strings.Replace(restrictsEnv[1:], "false", "true", 1), "accept_env_when_unprivileged"},
-		{"a restriction in a table", decided, broken + "[nvidia-container-cli]\nload-kmods = false", "load_modules"},
-		{"an unknown capability", "", `supported-driver-capabilities = "cuda"`, "allowed_capabilities"},
-		{"a comment that ends in a carriage return alone", "", "# Ours.\r" + restrictsEnv, "accept_env_when_unprivileged"},
-		{"a dangling link", "", danglingLink, "accept_env_when_unprivileged"},
-		{"UTF-16", "", "\xff\xfe#\x00", "accept_env_when_unprivileged"},
-		{"a restriction that our file decides", decided, broken + restrictsEnv, ""},
-		{"a dangling link where our file decides", decided, danglingLink, ""},
-		{"a restriction in a comment", "", broken + "#" + restrictsEnv, ""},
-		{"values that restrict nothing", "", broken + "[nvidia-container-cli]\nload-kmods = true", ""},
-		{"a bad value for another key", "", "[nvidia-container-cli]\nroot = \"driver\"", ""},
+	allowsEnv := strings.Replace(restrictsEnv, "false", "true # Why.", 1)
+	for _, c := range []struct {
+		name, ours, nvidia string
+		isError            bool
+	}{
+		{"the restriction after the mistake", "", broken + restrictsEnv, true},
+		{"a mistake in the restriction", "", strings.Replace(restrictsEnv, "false", "no", 1), true},
+		{"a later line that contradicts the restriction", "", restrictsEnv + "A" + allowsEnv[1:], true},
+		{"a comment that ends in a carriage return alone", "", "# Ours.\r" + restrictsEnv, true},
+		{"a dangling link", "", danglingLink, true},
+		{"UTF-16", "", "\xff\xfe#\x00", true},
+		{"the restriction where our file decides", decided, broken + restrictsEnv, false},
+		{"a dangling link where our file decides", decided, danglingLink, false},
+		{"the restriction in a comment", "", broken + "#" + restrictsEnv, false},
+		{"the value that restricts nothing", "", broken + allowsEnv, false},
+		{"another restriction", "", broken + "[nvidia-container-cli]\nload-kmods = false", false},
+		{"an unknown capability", "", `supported-driver-capabilities = "cuda"`, false},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			if c.missingKey != "" {
-				require.Regexp(t, "nvidia.toml.* set "+c.missingKey+" in ours.toml", refusal(t, c.ours, c.nvidia))
+			if c.isError {
+				require.Regexp(t, "nvidia.toml.* set accept_env_when_unprivileged in ours.toml", refusal(t, c.ours, c.nvidia))
 				return
 			}
 			settings := mustLoad(t, c.ours, c.nvidia)
-			require.Equal(t, c.nvidia == danglingLink, len(settings.Warnings) > 0, settings.Warnings)
+			require.Len(t, settings.Warnings, 1)
+			require.Contains(t, settings.Warnings[0], "nvidia.toml")
 			settings.Warnings = nil
 			require.Equal(t, defaultSettings(), settings)
 		})
