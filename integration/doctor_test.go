@@ -202,6 +202,8 @@ func TestDoctorNamesEachBreakOfTheChainAndItsFix(t *testing.T) {
 				replacing(mainConfig, config+strings.ReplaceAll(nvidiasHandler, ".nvidia", ".theirs"))},
 			{"trust in a pod's name in any namespace", `warn pod policy: anybody who can create a pod named exporter-\* `,
 				replacing(settings, `trusted_pods = ["*/exporter-*"]`)},
+			{"trust in namespaces that match a wildcard", `warn pod policy: .* in a namespace that matches team-\? `,
+				replacing(settings, `trusted_pods = ["team-?/exporter"]`)},
 			{"a kubelet_dir that does not exist", `warn pod policy: .*/var/lib/kublet, which does not exist`,
 				replacing(settings, `kubelet_dir = "/var/lib/kublet"`)},
 		} {

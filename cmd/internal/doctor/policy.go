@@ -48,17 +48,17 @@ func checkPolicy(settings gpu.Settings, effective containerd.Effective) diagnose
 	return finding
 }
 
-// excessiveTrust finds the settings that trust a pod in any namespace.
+// excessiveTrust finds the settings that trust pods in namespaces that they do not name.
 func excessiveTrust(settings gpu.Settings) []problem.Problem {
 	if settings.Request.TrustPodEnv {
 		return []problem.Problem{problem.Causef("any pod can take any GPU, because trust_pod_env is set").Remedyf("remove it from %s", config.Path)}
 	}
 	var warnings []problem.Problem
 	for _, pattern := range settings.Request.TrustedPods {
-		name, inAnyNamespace := strings.CutPrefix(pattern, "*/")
-		if inAnyNamespace {
-			warnings = append(warnings, problem.Causef("anybody who can create a pod named %s can take any GPU", name).
-				Remedyf("give %q a namespace in trusted_pods", pattern))
+		namespace, name, _ := strings.Cut(pattern, "/")
+		if strings.ContainsAny(namespace, "*?[") {
+			warnings = append(warnings, problem.Causef("anybody who can create a pod named %s in a namespace that matches %s can take any GPU", name, namespace).
+				Remedyf("in trusted_pods, write the namespace of %q without a wildcard", pattern))
 		}
 	}
 	return warnings
