@@ -180,7 +180,7 @@ func TestAPrefixIsSearchedOnlyWhereRootAloneCanWrite(t *testing.T) {
 		h.must("chown", "1000", cloudPrefix+"/bin/nvidia-smi")
 		h.Contains(h.diagnose(), "warn libraries: nvidia-smi was not found, so containers will lack it")
 		h.configure(`driver_root = "` + cloudPrefix + `"`)
-		h.Contains(h.smi("0"), simgpu.GPUs()[0].UUID, "the operator's word is enough")
+		h.Contains(h.smi("0"), simgpu.GPUs()[0].UUID, "a folder that a setting names is used without the check")
 	})
 }
 

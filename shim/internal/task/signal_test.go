@@ -6,6 +6,7 @@ import (
 	"syscall"
 	"testing"
 
+	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/go-runc"
 	"golang.org/x/sys/unix"
@@ -40,6 +41,25 @@ func TestADirectSignalDoesNotWaitForRunc(t *testing.T) {
 		r.Equal(unix.SIGTERM, reap())
 		r.NoError(release())
 	})
+}
+
+func TestASignalForAllProcessesIsDirectOnlyIfItReachesThemAll(t *testing.T) {
+	for _, c := range []struct {
+		name, namespaces string
+		signal           unix.Signal
+		runcCalls        []string
+	}{
+		{"SIGKILL to init ends its pid namespace", `{"type": "pid"}`, unix.SIGKILL, []string{}},
+		{"another signal reaches only init", `{"type": "pid"}`, unix.SIGTERM, []string{"kill all"}},
+		{"a shared pid namespace outlasts init", "", unix.SIGKILL, []string{"kill all"}},
+	} {
+		claim(t, c.name, func(r *rig) {
+			r.writeSpec(`{"linux": {"namespaces": [` + c.namespaces + `]}}`)
+			r.runRealInit()
+			r.NoError(errorOf(r.service.Kill(r.Context(), &taskapi.KillRequest{ID: "c", Signal: uint32(c.signal), All: true})))
+			r.Equal(c.runcCalls, r.ran()[2:])
+		})
+	}
 }
 
 // On cgroup v1, a frozen process dies of SIGKILL only when runc thaws it.
