@@ -5,6 +5,7 @@ package integration
 import (
 	"fmt"
 	"net/http"
+	"os"
 	"strings"
 	"testing"
 
@@ -94,6 +95,34 @@ func TestThePluginDropsNoRestrictionOfItsConfig(t *testing.T) {
 	} {
 		t.Run(c.claim, func(t *testing.T) { onGPUHost(t, c.run) })
 	}
+}
+
+func TestTheManualsPluginConfigSharesEveryModel(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		manual, err := os.ReadFile("../docs/kubernetes.md")
+		h.NoError(err)
+		_, example, _ := strings.Cut(string(manual), "\n## The device plugin")
+		_, example, _ = strings.Cut(example, "```yaml\n")
+		example, _, _ = strings.Cut(example, "```")
+		// The simulated GPUs stand for another model first, and then for A100s.
+		for _, c := range []struct{ pattern, resource string }{{"*A100*", "gpu.shared"}, {"*Simulated*", "a100.shared"}} {
+			kubelet, p := h.startPluginWith(strings.Replace(example, "*A100*", c.pattern, 1))
+			p.awaitReady()
+			h.eventually(c.resource+" has every replica", func() bool { return len(kubelet.listed("nvidia.com/"+c.resource)) == 4*len(allUUIDs()) })
+			p.stop()
+		}
+	})
+}
+
+func TestAnXidDoesNotDependOnWritingTheCDIFile(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		kubelet, p := h.startWatchingPlugin("--probe-interval=1h", "--device-list-strategy=cdi-cri", "--cdi-file=/tmp/cdi/plugin.json")
+		defer p.stop()
+		h.NoError(os.RemoveAll("/tmp/cdi"))
+		h.write("/tmp/cdi", "a file in the place of the folder")
+		h.NoError(simgpu.RaiseXid(3, 48))
+		h.eventually("one GPU is unhealthy", func() bool { return strings.Count(kubelet.health(gpuResource), "U") == 1 })
+	})
 }
 
 // The fake kubelet has gRPC's default limit on the size of a message, as the real one has.

@@ -2,6 +2,7 @@ package deviceplugin
 
 import (
 	"cmp"
+	"fmt"
 	"regexp"
 	"slices"
 	"strings"
@@ -14,7 +15,7 @@ import (
 //
 // A pattern that matches nothing here may be meant for other nodes, or it may be mistyped. The
 // difference matters only for a device that no pattern matches, which would go to any pod that
-// asks for nvidia.com/gpu. Such a device is not offered while a pattern is unmatched.
+// asks for nvidia.com/gpu. Such a device is not offered while a pattern may be mistyped.
 func (o *offer) addByName(config Config, devices []device.Device) {
 	var models, profiles []string
 	for _, d := range device.All(o.GPUs) {
@@ -24,21 +25,26 @@ func (o *offer) addByName(config Config, devices []device.Device) {
 			profiles = append(profiles, d.MIG.Profile)
 		}
 	}
-	unmatchedGPU := o.unmatched(config.GPUNames, models, Naming.matchesModel)
-	unmatchedMIG := o.unmatched(config.MIGNames, profiles, Naming.matchesProfile)
+	suspectGPU := o.unmatched(config.GPUNames, models, Naming.matchesModel)
+	// MIG devices come and go, so a pattern that could match one is not taken for a mistake.
+	suspectMIG := slices.DeleteFunc(o.unmatched(config.MIGNames, profiles, Naming.matchesProfile), Naming.fitsAnyProfile)
+	if len(o.Unidentified()) > 0 {
+		// The pattern may mean a GPU that does not answer, which must not cost the node its others.
+		suspectGPU, suspectMIG = nil, nil
+	}
 
 	for _, d := range devices {
 		name := config.resourceOf(d)
-		suspects, text := unmatchedGPU, d.GPU.Model
-		if d.MIG != nil && len(unmatchedMIG) > 0 {
-			suspects, text = unmatchedMIG, d.MIG.Profile
+		suspects, text := suspectGPU, d.GPU.Model
+		if d.MIG != nil && len(suspectMIG) > 0 {
+			suspects, text = suspectMIG, d.MIG.Profile
 		}
 		if name != "" || len(suspects) == 0 {
 			name = cmp.Or(name, GPUResource)
 			o.resources[name] = append(o.resources[name], unit{Device: d, id: d.UUID(), healthy: o.WhyUnhealthy(d) == ""})
 			continue
 		}
-		refusal := problem.Causef("%s, so the devices that are %q are not offered", suspects[0], text).
+		refusal := problem.Causef("%s, so the devices that are %q are not offered", suspects[0].noMatch(), text).
 			Remedyf(`correct the pattern, or end resources.gpus with {pattern: "*", name: gpu} to offer them as %s`, GPUResource)
 		if !slices.ContainsFunc(o.refusals, func(err error) bool { return err.Error() == refusal.Error() }) {
 			o.refusals = append(o.refusals, refusal)
@@ -46,15 +52,20 @@ func (o *offer) addByName(config Config, devices []device.Device) {
 	}
 }
 
-// unmatched warns of each pattern that matches none of the texts, and returns those warnings.
-func (o *offer) unmatched(namings []Naming, texts []string, matches func(Naming, string) bool) []string {
-	first := len(o.warnings)
+// unmatched warns of each pattern that matches none of the texts, and returns those patterns.
+func (o *offer) unmatched(namings []Naming, texts []string, matches func(Naming, string) bool) []Naming {
+	var unmatched []Naming
 	for _, naming := range namings {
 		if !slices.ContainsFunc(texts, func(text string) bool { return matches(naming, text) }) {
-			o.warn("%s: %q matches no device of this node", cmp.Or(naming.Source, "a pattern"), naming.Pattern)
+			o.warn("%s", naming.noMatch())
+			unmatched = append(unmatched, naming)
 		}
 	}
-	return o.warnings[first:]
+	return unmatched
+}
+
+func (n Naming) noMatch() string {
+	return fmt.Sprintf("%s: %q matches no device of this node", cmp.Or(n.Source, "a pattern"), n.Pattern)
 }
 
 // resourceOf returns "" if neither a pattern nor the MIG strategy gives the device a name.
@@ -85,6 +96,20 @@ func (n Naming) matchesModel(model string) bool {
 // matchesProfile needs the whole profile to match, because 1g.5gb is part of 1g.5gb+me.
 func (n Naming) matchesProfile(profile string) bool {
 	return matchesWhole(n.Pattern, profile)
+}
+
+// fitsAnyProfile reports whether the pattern could match a MIG profile on some GPU. It tries each
+// form that a profile can have, and lets a number in the pattern stand for any number.
+func (n Naming) fitsAnyProfile() bool {
+	pattern := regexp.MustCompile(`\d+`).ReplaceAllString(n.Pattern, "1")
+	for _, form := range []string{"1g.1gb", "1g.11gb", "1c.1g.1gb"} {
+		for _, suffix := range []string{"", "+me", "+me.all", "-me", "+gfx"} {
+			if matchesWhole(pattern, form+suffix) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 func matchesWhole(pattern, text string) bool {

@@ -151,6 +151,11 @@ func TestNoRestrictionIsDropped(t *testing.T) {
 			offered: resources{"gpu": "GPU-aa GPU-ab", "mig-1g.5gb": "MIG-a"}, warning: `"3g.*" matches no device`,
 		},
 		{
+			claim:   "a MIG pattern without an instance at the moment holds nothing back",
+			config:  Config{MIGStrategy: MIGSingle, MIGNames: []Naming{named("3g.*", "large")}},
+			offered: resources{"gpu": "GPU-aa GPU-ab MIG-a"}, warning: `"3g.*" matches no device`,
+		},
+		{
 			claim:   "ids that this node lacks share nothing",
 			config:  Config{Sharing: []Sharing{{Name: GPUResource, Rename: GPUResource, Replicas: 2, IDs: []string{"7"}}}},
 			offered: resources{"gpu": "GPU-aa GPU-ab GPU-c"}, warning: `unknown GPU "7" in the devices to share`,
@@ -167,6 +172,37 @@ func TestNoRestrictionIsDropped(t *testing.T) {
 			}
 			require.Len(t, o.refusals, 1)
 			require.ErrorContains(t, o.refusals[0], c.refusal)
+		})
+	}
+}
+
+func TestAPatternThatMayMeanALostGPUHoldsNothingBack(t *testing.T) {
+	all := gpus(2)
+	all[0], all[1].Model = device.GPU{BusID: all[0].BusID, Fault: "GPU is lost"}, "Tesla T4"
+	state := stateOf(all)
+	state.GPUs = all[1:]
+	o := makeOffer(Config{GPUNames: []Naming{{Pattern: "*A100*", Name: "nvidia.com/a100"}}}, state)
+	require.Equal(t, map[string]string{"gpu": "GPU-b"}, o.summary())
+	require.Empty(t, o.refusals)
+	require.Contains(t, strings.Join(o.warnings, "\n"), `"*A100*" matches no device`)
+}
+
+func TestOnlyAMIGPatternThatFitsNoProfileHoldsDevicesBack(t *testing.T) {
+	all := gpus(1)
+	all[0].MIGEnabled, all[0].MIG = true, []device.MIGDevice{{UUID: "MIG-a", Profile: "4g.71gb"}}
+	for _, c := range []struct {
+		claim, patterns string
+		offered         int
+	}{
+		{"a whole profile is understood", "1g.5gb 7G.80GB 1c.2g.10gb 1g.5gb+me 1g.24gb+me.all 1g.24gb-me 2g.48gb+gfx", 1},
+		{"a part of a profile is understood", "1g.* 1g* *.10gb *+me 1c.* 2g.*gb 1g.2*0gb", 1},
+		{"anything else is a mistake", "1g 1g.5g 1g-5gb mig-1g.* 1gb.* *A100* 1g.5gb+em", 0},
+	} {
+		t.Run(c.claim, func(t *testing.T) {
+			for pattern := range strings.FieldsSeq(c.patterns) {
+				o := offerOf(Config{MIGStrategy: MIGSingle, MIGNames: []Naming{{Pattern: pattern, Name: "nvidia.com/small"}}}, all)
+				require.Len(t, o.ids(GPUResource), c.offered, pattern)
+			}
 		})
 	}
 }

@@ -18,12 +18,14 @@ import (
 	"nvshim/gpu/cdi"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/monitor"
 	"nvshim/internal/problem"
 )
 
 const (
-	// tick is the time between two checks of the registration with kubelet.
+	// tick is the time between two checks of the registration with kubelet, and between two
+	// attempts to prepare the host.
 	tick = 500 * time.Millisecond
 	// ownCDIKind is the kind in the plugin's own CDI file. NVIDIA's plugin uses the same.
 	ownCDIKind = "k8s.device-plugin.nvidia.com/gpu"
@@ -41,6 +43,8 @@ type plugin struct {
 	servers  map[string]*server // by resource
 	labels   labelWriter
 	warnings monitor.Warnings
+	// prepared is the last inventory for which prepareHost has succeeded.
+	prepared *inventory.Inventory
 }
 
 // Run serves until ctx ends. It waits for a driver and for kubelet, and fails only
@@ -94,14 +98,20 @@ func (p *plugin) loop(ctx context.Context, states <-chan monitor.State) {
 	defer p.shutDown()
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
+	var state monitor.State
 	for {
 		select {
-		case state, open := <-states:
+		case next, open := <-states:
 			if !open {
 				return
 			}
+			state = next
 			p.publish(state)
 		case <-ticker.C:
+			if state.Err == nil && state.Inventory != p.prepared && p.prepareHost(state) == nil {
+				p.prepared = state.Inventory
+				p.publish(state)
+			}
 		}
 		if ctx.Err() != nil {
 			continue
@@ -121,8 +131,12 @@ func (p *plugin) loop(ctx context.Context, states <-chan monitor.State) {
 func (p *plugin) publish(state monitor.State) {
 	if state.Inventory == nil {
 		state.Err = explainInPod(state.Err)
-	} else if state.Err == nil {
+	} else if state.Err == nil && state.Inventory != p.prepared {
+		// New settings always come with a new inventory.
 		state.Err = p.prepareHost(state)
+		if state.Err == nil {
+			p.prepared = state.Inventory
+		}
 	}
 	o := makeOffer(p.config, state)
 	close(p.offer.Swap(o).replaced)
@@ -139,7 +153,7 @@ func explainInPod(err error) error {
 		return err
 	}
 	return problem.Causef("the runtime gave this pod no driver").
-		Remedyf("run the pod with the RuntimeClass, in one of the trusted_namespaces, and with CAP_SYS_ADMIN if accept_env_when_unprivileged is false")
+		Remedyf("run the pod with the RuntimeClass, trust it through trusted_pods or trusted_namespaces, and give it CAP_SYS_ADMIN if accept_env_when_unprivileged is false")
 }
 
 // inGPUContainer reports whether the runtime has mounted the host's driver for this process.
@@ -149,7 +163,7 @@ func inGPUContainer() bool {
 }
 
 // prepareHost checks for IMEX channels and writes the CDI file, where the config needs them. If
-// it fails, the devices are unhealthy until it succeeds for a later state.
+// it fails, the devices are unhealthy until a later attempt succeeds.
 func (p *plugin) prepareHost(state monitor.State) error {
 	if len(p.config.IMEXChannels) > 0 && p.config.IMEXRequired && p.allocator.channels() == nil {
 		return problem.Causef("IMEX channels are required, but the driver has none").Remedyf("upgrade the driver, or turn imex.required off")

@@ -217,12 +217,27 @@ func TestARefusedResourceDoesNotStopTheOthers(t *testing.T) {
 	require.Empty(t, kubelet.registrations)
 }
 
-func TestMissingIMEXChannelsMakeEveryDeviceUnhealthy(t *testing.T) {
+func TestEveryDeviceIsUnhealthyOnlyUntilTheHostIsPrepared(t *testing.T) {
 	p := startPlugin(t, Config{IMEXChannels: []uint32{0}, IMEXRequired: true})
 	kubelet := p.startKubelet()
-	p.states <- stateOf(gpus(2))
-	kubelet.accept().awaitHealth("UU")
+	state := stateOf(gpus(2))
+	p.states <- state
+	c := kubelet.accept()
+	c.awaitHealth("UU")
 	p.awaitReadiness("IMEX channels are required")
+
+	proc := filepath.Dir(p.config.KubeletSocket) + "/proc"
+	require.NoError(t, os.Mkdir(proc, 0o700))
+	require.NoError(t, os.WriteFile(proc+"/devices", []byte("195 nvidia\n234 nvidia-caps-imex-channels\n510 nvidia-uvm\n"), 0o600))
+	c.awaitHealth("HH")
+
+	// A fault does not make the plugin prepare the host again, but a new inventory does.
+	require.NoError(t, os.RemoveAll(proc))
+	state.Faults = map[string]string{"GPU-b": "Xid 48"}
+	p.states <- state
+	c.awaitHealth("HU")
+	p.states <- stateOf(gpus(2))
+	c.awaitHealth("UU")
 }
 
 func TestAStoppedPluginLeavesNoFile(t *testing.T) {

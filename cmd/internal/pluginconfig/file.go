@@ -12,6 +12,7 @@ import (
 
 	"github.com/containerd/log"
 
+	"nvshim/gpu/cdi"
 	"nvshim/gpu/deviceplugin"
 	"nvshim/internal/problem"
 )
@@ -130,8 +131,12 @@ func splitIDs(text string) ([]string, error) {
 	if len(ids) == 0 {
 		return nil, deviceplugin.CheckDeviceID(text)
 	}
-	for _, id := range ids {
-		if err := deviceplugin.CheckDeviceID(id); err != nil {
+	for i, id := range ids {
+		kind, name, qualified := strings.Cut(id, "=")
+		if qualified && strings.EqualFold(kind, cdi.Kind) {
+			ids[i] = name
+		}
+		if err := deviceplugin.CheckDeviceID(ids[i]); err != nil {
 			return nil, err
 		}
 	}

@@ -83,6 +83,7 @@ func TestExclusionsAreUnderstood(t *testing.T) {
 		{claim: "an item may hold several", file: `exclude: ["0,1", "2, 3"]`, ids: "0 1 2 3"},
 		{claim: "the list may be a single value", file: "exclude: 0,1", ids: "0 1"},
 		{claim: "an id is not read as a number", file: "exclude: [47:00.0, 1:2, 010]", ids: "47:00.0 1:2 010"},
+		{claim: "an id may be a CDI name", file: `exclude: ["nvidia.com/gpu=0"]`, flag: "NVIDIA.com/gpu=1:2", ids: "1:2 0"},
 		{claim: "the flag adds to the file", file: "exclude: [0]", flag: "1, 2", ids: "1 2 0"},
 	} {
 		t.Run(c.claim, func(t *testing.T) {
@@ -119,6 +120,7 @@ func TestAMistakeInTheFileIsRefusedWithItsLineAndKey(t *testing.T) {
 		{"no boolean", "flags: {gdsEnabled: maybe}", `line 1, flags.gdsEnabled: the value cannot be "maybe": write true or false`},
 		{"a negative channel", "imex: {channelIDs: [-1]}", `line 1, imex.channelIDs: the value cannot be "-1"`},
 		{"a malformed id", "exclude:\n  - 0\n  - nvidia1", `line 3, exclude: "nvidia1" is not the id of a GPU`},
+		{"a PCI address that looks like a MIG index", `exclude: ["41:00"]`, `line 1, exclude: "41:00" is not the id of a GPU`},
 		{"a range of ids", "exclude: [0-3]", `line 1, exclude: "0-3" is not the id of a GPU`},
 		{"an empty id", `exclude: [""]`, `line 1, exclude: "" is not the id of a GPU`},
 		{"an id that YAML takes for a key", "exclude:\n  - 0: 1", "line 2, exclude: the value cannot be a set of keys"},

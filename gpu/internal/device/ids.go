@@ -77,9 +77,10 @@ func GPUIndexIn(id string) (index int, found bool) {
 
 // IsWellFormed reports whether id could name a device on some host.
 func IsWellFormed(id string) bool {
-	const index, busID, uuid = `(gpu)?\d+|(mig)?\d+:\d+`, `[0-9a-f]+:[0-9a-f]+:[0-9a-f]+`, `(gpu|mig)-[0-9a-f-]+|mig-gpu-[0-9a-f-]+/\d+/\d+`
+	const index, busID, uuid = `(gpu)?\d+|(mig)?\d+:0?\d`, `[0-9a-f]+:[0-9a-f]+:[0-9a-f]+`, `(gpu|mig)-[0-9a-f-]+|mig-gpu-[0-9a-f-]+/\d+/\d+`
 	matched, _ := regexp.MatchString("^("+index+"|"+busID+"|"+uuid+")$", normalize(id))
-	return matched
+	// "41:00" is a PCI address that lacks its ".0", and not the first MIG device of GPU 41.
+	return matched && (!IsMIG(id) || !strings.HasSuffix(id, ":00"))
 }
 
 // IsMIG reports whether id has the form of a MIG device's name.

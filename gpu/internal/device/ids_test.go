@@ -30,6 +30,11 @@ func TestTheFormOfAnID(t *testing.T) {
 	}
 }
 
+func TestPartOfAnAddressIsNotTakenForAMIGIndex(t *testing.T) {
+	require.False(t, IsWellFormed("41:00"))
+	require.False(t, IsWellFormed("0000:41"))
+}
+
 func TestAnAddressWithoutADomainIsInDomainZero(t *testing.T) {
 	gpus := []GPU{{UUID: "GPU-a", BusID: "0001:47:00.0"}, {Index: 1, UUID: "GPU-b", BusID: "0000:47:00.0"}}
 	found, err := Find("47:00.0", "a test", gpus)

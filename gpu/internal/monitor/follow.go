@@ -29,7 +29,7 @@ func follow(ctx context.Context, config Config, probeDue <-chan struct{}, result
 		settings, err := config.LoadSettings()
 		result := probeResult{settings: settings, err: err, unreadable: err != nil}
 		if err == nil {
-			if !first && (last.unreadable || !sameSettings(settings, last.settings)) {
+			if !first && (last.unreadable || !reflect.DeepEqual(settings, last.settings)) {
 				// The follower would repeat its last answer, which was for the earlier settings.
 				follower = unused
 				follower.ProbeNext()
@@ -50,8 +50,4 @@ func follow(ctx context.Context, config Config, probeDue <-chan struct{}, result
 		case <-time.After(tick):
 		}
 	}
-}
-
-func sameSettings(a, b gpu.Settings) bool {
-	return reflect.DeepEqual(a, b)
 }

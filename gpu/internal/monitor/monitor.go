@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"reflect"
 	"sync"
 	"time"
 
@@ -165,7 +166,7 @@ func (m *Monitor) takeProbe(result probeResult) {
 	// Unreadable settings say nothing about the hardware. Nor do settings that have never worked,
 	// such as a mistyped driver_root. They stop new work, but no fault is stored for them, so the
 	// GPUs return as soon as the file is corrected.
-	settingsFail := result.unreadable || !sameSettings(result.settings, m.lastGood.settings)
+	settingsFail := result.unreadable || !reflect.DeepEqual(result.settings, m.lastGood.settings)
 	if m.failingSince.IsZero() || settingsFail != m.settingsFail {
 		m.failingSince, m.settingsFail = time.Now(), settingsFail
 	}
