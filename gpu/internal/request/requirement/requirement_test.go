@@ -12,23 +12,32 @@ var tesla = Host{CUDA: "12.4", Driver: "535.104.05", GPUs: []GPU{{Arch: "8.0", B
 
 func TestExpressions(t *testing.T) {
 	const unmet, malformed = "unsatisfied condition", "malformed term"
-	for expression, complaint := range map[string]string{
-		"": "", " , ,": "",
-		"cuda>=12.4": "", "CUDA<=12.4.0": "", "cuda=12.4": "", "cuda>12": "", "cuda!=12": "", "cuda<12.10": "",
-		"cuda>=12.10": unmet, "cuda>12.4": unmet, "cuda<12.4": unmet, "cuda!=12.4": unmet,
-		"driver>=535,driver<536": "", "driver=535": unmet, "driver=535.104.5": "",
-		"arch>=7.5": "", "arch>=8.6": unmet,
-		"brand=TESLA": "", "brand!=geforce": "", "brand=geforce": unmet, "brand!=tesla": unmet,
-		"cuda>=99 brand=tesla,driver>=535": "", "cuda>=99 brand=tesla,driver>=536": unmet,
-		"cuda>=1 nonsense": "", "cuda>=99,nonsense": unmet, "cuda>=99 ,": unmet, "cuda>=99 nonsense": malformed,
-		"cuda>=": malformed, "cuda>=12.": malformed, "cuda=>1": malformed, "cuda==12.4": malformed, "os=1": malformed, "brand>a": malformed, "cuda>=-1": malformed,
-		strings.Repeat("cuda>=99 ", 10000): "over the limit",
+	for _, c := range []struct {
+		claim, complaint string
+		expressions      []string
+	}{
+		{"an expression without terms is met", "", []string{"", " , ,"}},
+		{"versions compare number by number", "", []string{"cuda>=12.4", "CUDA<=12.4.0", "cuda=12.4", "cuda>12", "cuda!=12", "cuda<12.10", "driver=535.104.5", "arch>=7.5"}},
+		{"a false comparison is unmet", unmet, []string{"cuda>=12.10", "cuda>12.4", "cuda<12.4", "cuda!=12.4", "driver=535", "arch>=8.6"}},
+		{"brands ignore case", "", []string{"brand=TESLA", "brand!=geforce"}},
+		{"another brand is unmet", unmet, []string{"brand=geforce", "brand!=tesla"}},
+		{"one alternative is enough", "", []string{"driver>=535,driver<536", "cuda>=99 brand=tesla,driver>=535"}},
+		{"an alternative needs all its terms", unmet, []string{"cuda>=99 brand=tesla,driver>=536", "cuda>=99 ,"}},
+		{"nothing is read after an alternative that is met", "", []string{"cuda>=1 nonsense"}},
+		{"an alternative ends at its first unmet term", unmet, []string{"cuda>=99,nonsense"}},
+		{"a malformed term is an error", malformed, []string{"cuda>=99 nonsense", "cuda>=", "cuda>=12.", "cuda=>1", "cuda==12.4", "os=1", "brand>a", "cuda>=-1"}},
+		{"the length is limited", "over the limit", []string{strings.Repeat("cuda>=99 ", 10000)}},
 	} {
-		if err := Check(expression, tesla); complaint == "" {
-			require.NoError(t, err, expression)
-		} else {
-			require.ErrorContains(t, err, complaint, "%.80s", expression)
-		}
+		t.Run(c.claim, func(t *testing.T) {
+			for _, expression := range c.expressions {
+				err := Check(expression, tesla)
+				if c.complaint == "" {
+					require.NoError(t, err, expression)
+				} else {
+					require.ErrorContains(t, err, c.complaint, "%.80s", expression)
+				}
+			}
+		})
 	}
 }
 
