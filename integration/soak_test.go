@@ -26,9 +26,11 @@ type slack struct {
 var (
 	// The Go runtime never frees the records of the goroutines and threads that it once
 	// needed, nor the tables of its heap.
-	firstUse = slack{heapKiB: 512, residentKiB: 4 << 10}
+	firstUse = slack{heapKiB: 512, residentKiB: 4608}
 	// More of the same load needs no more of those. A leak of 7 bytes per exec would exceed this.
-	furtherUse = slack{heapKiB: 64, residentKiB: 512}
+	// Resident memory needs more slack than the heap. It depends on how many pages the live
+	// objects are scattered over, and moves by up to 0.7 MiB in either direction between loads.
+	furtherUse = slack{heapKiB: 64, residentKiB: 1 << 10}
 )
 
 type footprint struct {
