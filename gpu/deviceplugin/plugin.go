@@ -108,8 +108,8 @@ func (p *plugin) loop(ctx context.Context, states <-chan monitor.State) {
 			state = next
 			p.publish(state)
 		case <-ticker.C:
-			if state.Err == nil && state.Inventory != p.prepared && p.prepareHost(state) == nil {
-				p.prepared = state.Inventory
+			// If the host could not be prepared for the last state, try again.
+			if state.Err == nil && state.Inventory != p.prepared && p.ensurePrepared(state) == nil {
 				p.publish(state)
 			}
 		}
@@ -131,12 +131,8 @@ func (p *plugin) loop(ctx context.Context, states <-chan monitor.State) {
 func (p *plugin) publish(state monitor.State) {
 	if state.Inventory == nil {
 		state.Err = explainInPod(state.Err)
-	} else if state.Err == nil && state.Inventory != p.prepared {
-		// New settings always come with a new inventory.
-		state.Err = p.prepareHost(state)
-		if state.Err == nil {
-			p.prepared = state.Inventory
-		}
+	} else if state.Err == nil {
+		state.Err = p.ensurePrepared(state)
 	}
 	o := makeOffer(p.config, state)
 	close(p.offer.Swap(o).replaced)
@@ -160,6 +156,19 @@ func explainInPod(err error) error {
 func inGPUContainer() bool {
 	_, err := os.Stat(driver.Folder)
 	return err == nil
+}
+
+// ensurePrepared prepares the host, unless that has already succeeded for the state's inventory.
+// It need not compare the settings, because new settings always come with a new inventory.
+func (p *plugin) ensurePrepared(state monitor.State) error {
+	if state.Inventory == p.prepared {
+		return nil
+	}
+	if err := p.prepareHost(state); err != nil {
+		return err
+	}
+	p.prepared = state.Inventory
+	return nil
 }
 
 // prepareHost checks for IMEX channels and writes the CDI file, where the config needs them. If
