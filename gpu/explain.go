@@ -88,8 +88,8 @@ func explainBundle(ctx context.Context, dir string, settings Settings, created b
 	switch {
 	case err == nil && hasHook:
 		e.preview(image)
-	// Edits that only replace nodes add no hook, so the record is their only trace.
 	case err == nil && created && e.Request != nil && e.Request.NodesOnly:
+		// Use the record as it is. Edits that only replace nodes add no hook to preview.
 	case hasHook && !errors.Is(err, fs.ErrNotExist):
 		return Explanation{}, err
 	default:
@@ -101,7 +101,8 @@ func explainBundle(ctx context.Context, dir string, settings Settings, created b
 			e = Explanation{Format: recordFormat, Bypassed: true, Request: e.Request, Refusal: e.Refusal}
 		}
 	}
-	// A plan for an allocation would remove the spec's other GPUs, so it does not list them.
+	// Also list the GPUs that the spec lets the container open. The exception is a preview of the
+	// edits for an allocation, because those edits would remove the spec's other GPUs.
 	if e.Recorded || len(e.Nodes) == 0 || len(e.Request.Allocated) == 0 {
 		e.Devices = e.openDevices(&b.spec, inventory)
 	}
@@ -109,8 +110,9 @@ func explainBundle(ctx context.Context, dir string, settings Settings, created b
 	return e, nil
 }
 
-// needsEdits reports whether this runtime would certainly have edited the spec. A request for
-// nodes alone may need no edit, and if that request fails now, we cannot tell.
+// needsEdits reports whether this runtime would certainly have edited the spec. A NodesOnly
+// request needs no edit if the spec has the right nodes already. If such a request is refused now,
+// for example because its GPU is lost, there is no way to tell whether the nodes were right.
 func (e Explanation) needsEdits() bool {
 	return e.Request != nil && (!e.Request.NodesOnly || e.Refusal == "")
 }

@@ -49,7 +49,8 @@ func (w Wrapper) Exec(args []string) error {
 
 func (w Wrapper) exec(call runcargs.Call, args []string) error {
 	if call.Bundle == "" {
-		// The list may have been mistyped since the container was created.
+		// This command creates no container. Fall back to the default runtimes, so that a mistake
+		// in the settings cannot keep a running container from being stopped.
 		w.Runtimes = slices.Concat(w.Runtimes, []string{"runc", "crun"})
 	} else if w.RuntimesErr != nil {
 		return w.RuntimesErr

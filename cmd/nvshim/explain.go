@@ -92,6 +92,7 @@ func tabulateExplanation(t *table, e gpu.Explanation) {
 		section("Fix:", "create it again with runtimeClassName: nvidia, ctr run --runtime io.containerd.nvidia.v2, or the runtime nvshim-runc",
 			"or make this runtime the default with nvshim install --default")
 	case e.Refusal != "":
+		// The refusal below takes the place of a result.
 	case e.Request == nil:
 		section("Result:", "the container is left untouched")
 	case e.Recorded:

@@ -29,7 +29,8 @@ func (o *offer) addByName(config Config, devices []device.Device) {
 	// MIG devices come and go, so a pattern that could match one is not taken for a mistake.
 	suspectMIG := slices.DeleteFunc(o.unmatched(config.MIGNames, profiles, Naming.matchesProfile), Naming.fitsAnyProfile)
 	if len(o.Unidentified()) > 0 {
-		// The pattern may mean a GPU that does not answer, which must not cost the node its others.
+		// The model of a GPU that does not answer is unknown, so an unmatched pattern may be meant
+		// for that GPU. Keep offering the node's other devices.
 		suspectGPU, suspectMIG = nil, nil
 	}
 

@@ -142,7 +142,7 @@ func isPodPattern(pattern string) bool {
 	const namespace, name = `([a-z0-9*?-]|\[\^?[a-z0-9-]+\])+`, `([a-z0-9.*?-]|\[\^?[a-z0-9.-]+\])+`
 	wellFormed, _ := regexp.MatchString("^"+namespace+"/"+name+"$", pattern)
 	_, err := path.Match(pattern, "")
-	// Whoever writes ".*" means a regular expression.
+	// A pattern with ".*" was probably meant as a regular expression, and would not match as intended.
 	return wellFormed && err == nil && !strings.Contains(pattern, ".*")
 }
 

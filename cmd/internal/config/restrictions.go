@@ -68,7 +68,8 @@ type restriction struct {
 	ourKey, ourValue string
 }
 
-// restrictions lists every restriction that is not applied beside our file, set or not.
+// restrictions lists the restrictions that only cause a warning once our file exists. The list
+// includes those that NVIDIA's file does not set.
 func (t toolkitFile) restrictions(runtimes []string) []restriction {
 	f := t.translate()
 	var allowed gpu.Settings

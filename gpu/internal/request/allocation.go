@@ -35,7 +35,8 @@ type Allocation struct {
 	// UUIDs holds those devices that are known by their UUIDs. Only for them is it certain which
 	// device is meant, because a reboot can change indices and minors.
 	UUIDs []string
-	// OtherNodes are the nodes in the answers that have no UUIDs. Nothing can check them.
+	// OtherNodes are the device nodes of each answer that does not name its GPUs by UUID. Without
+	// a UUID, there is no way to check that such a node is still the right one.
 	OtherNodes []string
 	// ByCDI is set if a plugin asked the engine to add the GPUs through CDI, and ByMounts if a
 	// plugin named them in mounts.
@@ -49,7 +50,7 @@ type Allocation struct {
 // NewAllocation sums up a container's answers. Those of plugins for other hardware add no device.
 func NewAllocation(answers []Answer) Allocation {
 	a := Allocation{List: List{Source: AllocationSource}, answers: answers}
-	var besideNodes []string
+	var idsBesideNodes []string
 	driverAlone := false
 	for _, answer := range answers {
 		variable, mounted := variableList(answer.Env, nil), mountedList(answer.Mounts)
@@ -64,7 +65,7 @@ func NewAllocation(answers []Answer) Allocation {
 		case len(gpus) > 0 && allUUIDs(gpus):
 			a.UUIDs, a.IDs = append(a.UUIDs, gpus...), slices.Concat(a.IDs, gpus, cdiExtras)
 		case len(answer.Nodes) > 0:
-			a.OtherNodes, besideNodes = append(a.OtherNodes, answer.Nodes...), append(besideNodes, gpus...)
+			a.OtherNodes, idsBesideNodes = append(a.OtherNodes, answer.Nodes...), append(idsBesideNodes, gpus...)
 		case len(gpus) > 0:
 			a.IDs = slices.Concat(a.IDs, gpus, cdiExtras)
 		}
@@ -72,7 +73,7 @@ func NewAllocation(answers []Answer) Allocation {
 	// After a reboot, an answer's index and its node may be two different GPUs. So the index
 	// counts only if nothing else shows that the container was allocated a GPU.
 	if len(a.IDs) == 0 {
-		a.IDs = besideNodes
+		a.IDs = idsBesideNodes
 	}
 	if len(a.IDs) == 0 && driverAlone {
 		a.IDs = []string{"none"}
