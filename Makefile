@@ -61,6 +61,9 @@ define extract-from
 	git archive '$(FROM)' | tar -x -C $(TOOLS)/earlier
 endef
 
+# Installs the packages $(2) from conda-forge into the folder $(1).
+conda-create = micromamba create --yes --quiet --prefix $(1) --override-channels --channel conda-forge $(2)
+
 # go-nvml binds the functions that NVIDIA has deprecated too.
 export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
@@ -208,7 +211,7 @@ bench: build $(BED_TOOLS) $(TOOLKIT)/nvidia-ctk ## Measure beside the stock shim
 
 lint: $(GOLANGCI_LINT) ## Run gofmt, go vet and golangci-lint
 	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l cmd gpu integration internal shim) && test -z "$$unformatted" || { echo "not gofmt-ed: $$unformatted"; exit 1; }
-	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd,kubernetes,driver,docker,package ./...
+	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd,kubernetes,driver,docker,engines,node,package ./...
 	$(GOLANGCI_LINT) run
 
 clean: ## Remove bin/ and .tools/
@@ -253,14 +256,13 @@ $(JUDGES)/runc:
 	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install -tags seccomp github.com/opencontainers/runc@v$(RUNC_VERSION)
 
 $(TOOLS)/kubernetes-%/bin/kubelet:
-	micromamba create --yes --quiet --prefix $(TOOLS)/kubernetes-$* --override-channels --channel conda-forge \
-		kubernetes-server=$* kubernetes-client=$* kubernetes-helm=4.2.0 etcd=3.4.16 cni-plugins=1.3.0
+	$(call conda-create,$(TOOLS)/kubernetes-$*,kubernetes-server=$* kubernetes-client=$* kubernetes-helm=4.2.0 etcd=3.4.16 cni-plugins=1.3.0)
 
 $(TOOLS)/driver-%:
 	integration/fetch-driver.sh $(DEBIAN_SUITE_$*) $* $@
 
 $(TOOLS)/cuda-compat-%/cuda-compat:
-	micromamba create --yes --quiet --no-deps --prefix $(@D) --override-channels --channel conda-forge cuda-compat-impl=$*
+	$(call conda-create,$(@D),--no-deps cuda-compat-impl=$*)
 
 # It is unpacked and not installed, which would start it.
 $(TOOLS)/docker/usr/sbin/dockerd:
@@ -280,7 +282,7 @@ $(TOOLS)/runc-%/runc:
 	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install -tags "$$(pkg-config --exists libseccomp 2>/dev/null && echo seccomp)" github.com/opencontainers/runc@v$*
 
 $(TOOLS)/sysroot-%/$(shell uname -m)-conda-linux-gnu/sysroot:
-	micromamba create --yes --quiet --prefix $(TOOLS)/sysroot-$* --override-channels --channel conda-forge sysroot_linux-$(subst x86_,,$(shell uname -m))=$*
+	$(call conda-create,$(TOOLS)/sysroot-$*,sysroot_linux-$(subst x86_,,$(shell uname -m))=$*)
 
 $(TOOLKIT)/nvidia-ctk:
 	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install -ldflags '-s -w -extldflags=-Wl,-z,lazy' \
@@ -291,3 +293,5 @@ $(NFPM):
 
 $(GOLANGCI_LINT):
 	GOBIN=$(@D) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)
+
+include integration/make/*.mk
