@@ -73,6 +73,9 @@ func (n Node) CharLink() string {
 
 // create renames a finished node into place, because other shims may be
 // creating or reading the same one.
+//
+// SELinux labels a new node by its name and by the label of its folder, and a rename keeps the
+// label. So the draft has the node's own name, in a folder that inherits the label of the node's.
 func (n Node) create() error {
 	if err := makeFolder(filepath.Dir(n.Path)); err != nil {
 		return err
@@ -82,7 +85,7 @@ func (n Node) create() error {
 		return err
 	}
 	defer os.RemoveAll(drafts)
-	draft := filepath.Join(drafts, "node")
+	draft := filepath.Join(drafts, filepath.Base(n.Path))
 	if err := unix.Mknod(draft, unix.S_IFCHR, int(unix.Mkdev(n.Major, n.Minor))); err != nil {
 		return err
 	}
