@@ -51,7 +51,7 @@ func TestTheCDIFileNamesEachDeviceAtTheLowestVersion(t *testing.T) {
 		h.Equal(allowed+denied, h.sh(own+neighbours, onStockShim(cdiDevice("1:1"))...))
 
 		h.NoError(simgpu.LoadDRM(renderGroup))
-		h.Equal("0.7.0", h.generateCDI("/tmp/groups.json").Version, "groups came then")
+		h.Equal("0.5.0", h.generateCDI("/tmp/groups.json").Version, "older engines reject a file that names groups")
 		output, _ := exec.Command("nvshim", "cdi", "generate", "--output=/tmp/spec.txt").CombinedOutput()
 		h.Contains(string(output), "engines read only CDI files named *.yaml or *.json")
 	})
@@ -78,6 +78,37 @@ func TestCDIGivesWhatTheShimWould(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestCDILetsAnyUserOpenTheNodesOfAGroup(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.installFullDriver()
+		h.NoError(simgpu.LoadDRM(renderGroup))
+		const node = "/dev/dri/renderD129"
+		open := func() string { return h.sh("check open "+node, onStockShim(cdiDevice("1"), "--user=1000:1000")...) }
+		h.generateCDI(cdiFile)
+		h.Equal(node+": allowed\n", open())
+		h.Equal("660\n", h.must("stat", "--format=%a", node), "the host's node is as it was")
+
+		h.configure("device_groups = false")
+		h.generateCDI(cdiFile)
+		h.Equal(node+": Permission denied\n", open())
+	})
+}
+
+func TestTheCDIFileOfAnEarlierReleaseStillWorks(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.generateCDI(cdiFile)
+		earlier := strings.NewReplacer("hookName: createRuntime", "hookName: createContainer", "-from-bundle", "-inside").Replace(h.read(cdiFile))
+		h.Contains(earlier, "hookName: createContainer")
+		h.Contains(earlier, "- -inside")
+		h.write(cdiFile, earlier)
+		// The variable would add the other GPUs if the shim did not recognise the file's hook.
+		spec := append([]oci.SpecOpts{cdiopts.WithCDIDevices("nvidia.com/gpu=1")}, withGPUs("all")...)
+		for _, container := range []task{{id: "plain", spec: spec}, h.inUserNamespace(task{id: "userns", spec: spec})} {
+			h.Equal(driverLoaded+"nvidia3\n", h.exec(h.start(container), loadDriver+"; "+listGPUNodes))
+		}
+	})
 }
 
 func TestAContainerThatCameThroughCDIIsNotEditedAgain(t *testing.T) {

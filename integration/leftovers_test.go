@@ -47,7 +47,8 @@ func (h *host) leftovers() []string {
 			left = append(left, "cgroup "+dir)
 		}
 	}
-	for _, pattern := range []string{"/run/containerd/s/*", filepath.Dir(bundles) + "/*/*", "/run/containerd/runc/*/*", "/tmp/pty*", "/tmp/runc-process*"} {
+	// crun keeps hidden folders beside the containers' state, which all containers share.
+	for _, pattern := range []string{"/run/containerd/s/*", filepath.Dir(bundles) + "/*/*", "/run/containerd/runc/*/[^.]*", "/tmp/pty*", "/tmp/runc-process*"} {
 		files, _ := filepath.Glob(pattern)
 		left = append(left, files...)
 	}

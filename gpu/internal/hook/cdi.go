@@ -2,6 +2,7 @@ package hook
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
 	"path"
 	"path/filepath"
@@ -18,10 +19,18 @@ import (
 	"nvshim/internal/problem"
 )
 
-// openFromInside opens the root of the container in whose namespaces the hook runs. It
-// also fills in the parts of the plan that a CDI file cannot know, since one file serves
-// all containers.
-func openFromInside(p *hookargs.Plan, bundle string) (*rootfs.Root, error) {
+// openFromBundle opens the root of the container whose folder in /proc is given. It also
+// fills in the parts of the plan that a CDI file cannot know, since one file serves all
+// containers.
+func openFromBundle(p *hookargs.Plan, process, bundle string) (*rootfs.Root, error) {
+	if bundle == "/" {
+		// crun reports its working directory as the bundle, and loses that when it prepares devices
+		// for a user namespace: https://github.com/containers/crun/issues/2025. The container's
+		// process is still in the bundle.
+		if folder, err := os.Readlink(process + "/cwd"); err == nil {
+			bundle = folder
+		}
+	}
 	var spec struct {
 		Root   specs.Root
 		Mounts []specs.Mount
@@ -31,11 +40,13 @@ func openFromInside(p *hookargs.Plan, bundle string) (*rootfs.Root, error) {
 	if err == nil {
 		err = json.Unmarshal(config, &spec)
 	}
-	base := "/"
+	base := process + "/root"
 	p.Rootfs = spec.Root.Path
 	switch {
+	case err != nil && !p.Inside:
+		return nil, fmt.Errorf("read the container's spec: %w", err)
 	case err != nil:
-		// In a user namespace, the hook may lack permission to read the bundle. Use the
+		// Inside a user namespace, the hook may lack permission to read the bundle. Use the
 		// working directory, which runc sets to the container's root.
 		base, p.Rootfs = ".", "."
 	case !filepath.IsAbs(p.Rootfs):

@@ -49,7 +49,9 @@ func Run(args []string, stdin io.Reader) error {
 	process := "/proc/" + strconv.Itoa(state.Pid)
 	if plan.Inside {
 		process = "/proc/self"
-		root, err = openFromInside(&plan, state.Bundle)
+	}
+	if plan.FromBundle || plan.Inside {
+		root, err = openFromBundle(&plan, process, state.Bundle)
 	} else {
 		root, err = rootfs.Open(process+"/root", plan.Rootfs)
 	}

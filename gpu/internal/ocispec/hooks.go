@@ -13,10 +13,13 @@ import (
 // NVIDIA's. It goes by that file's hooks. Recent files also set NVIDIA_VISIBLE_DEVICES to
 // "void", but older ones leave an image's "all" in place.
 func (s *Spec) EditedThroughCDI() bool {
-	return slices.ContainsFunc(s.Hooks.CreateContainer, func(h specs.Hook) bool {
+	isNVIDIAs := func(h specs.Hook) bool {
 		name := path.Base(h.Path)
-		return name == "nvidia-cdi-hook" || name == "nvidia-ctk" || hookargs.IsOurs(h)
-	})
+		return name == "nvidia-cdi-hook" || name == "nvidia-ctk"
+	}
+	// The files of earlier releases have our hook at the stage createContainer.
+	return slices.ContainsFunc(s.Hooks.CreateContainer, isNVIDIAs) ||
+		slices.ContainsFunc(slices.Concat(s.Hooks.CreateRuntime, s.Hooks.CreateContainer), hookargs.IsOurs)
 }
 
 // ImagePlan returns the plan of our prestart hook, and false if the spec has no such hook.

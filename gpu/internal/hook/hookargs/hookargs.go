@@ -30,9 +30,12 @@ const (
 type Plan struct {
 	// Rootfs is the absolute path of the container's root on the host.
 	Rootfs string
-	// Inside is set for a createContainer hook, which is what a CDI file has. One such entry
-	// serves all containers. So the hook works out Rootfs, Log, CoverParams and MountLabel by
-	// itself, and limits EGLMask and DRMLinks to the nodes that the container has.
+	// FromBundle is set in a CDI file, whose one entry serves all containers. The hook then works
+	// out Rootfs, Log, CoverParams and MountLabel from the bundle, and limits EGLMask and DRMLinks
+	// to the nodes that the container has.
+	FromBundle bool
+	// Inside is like FromBundle, for a createContainer hook, which runs in the container's
+	// namespaces. Only the CDI files of earlier releases have it.
 	Inside bool
 	// Log is a file or fifo for warnings. It is needed because runc discards the output of a hook
 	// that succeeds.
@@ -66,7 +69,7 @@ func (p *Plan) texts() map[string]*string {
 }
 
 func (p *Plan) switches() map[string]*bool {
-	return map[string]*bool{"fill-folder": &p.FillFolder, "cover-params": &p.CoverParams, "inside": &p.Inside}
+	return map[string]*bool{"fill-folder": &p.FillFolder, "cover-params": &p.CoverParams, "from-bundle": &p.FromBundle, "inside": &p.Inside}
 }
 
 // Hook returns the spec entry that runs program as the hook, with this plan.
@@ -149,7 +152,7 @@ func Parse(args []string) (Plan, error) {
 	if err := flags.Parse(args); err != nil {
 		return Plan{}, err
 	}
-	if (p.Rootfs == "" && !p.Inside) || p.DriverVersion == "" || flags.NArg() > 0 {
+	if (p.Rootfs == "" && !p.FromBundle && !p.Inside) || p.DriverVersion == "" || flags.NArg() > 0 {
 		return Plan{}, errors.New("expected -rootfs, -driver-version and the driver's files")
 	}
 	return p, nil

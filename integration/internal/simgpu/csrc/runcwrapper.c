@@ -44,9 +44,9 @@ static char *value_of(char *json, const char *name)
 
 static void add_hook(void)
 {
-	char self[PATH_MAX], *config = read_all(fopen("config.json", "re"));
+	char self[PATH_MAX], bundle[PATH_MAX], *config = read_all(fopen("config.json", "re"));
 	// The hook is there already if an earlier runc failed before it ran the hooks.
-	if (!config || *config != '{' || strstr(config, HOOK_VERB) || !realpath("/proc/self/exe", self))
+	if (!config || *config != '{' || strstr(config, HOOK_VERB) || !realpath("/proc/self/exe", self) || !getcwd(bundle, sizeof bundle))
 		return;
 	char *prestart = value_of(config, "prestart"), *hooks = value_of(config, "hooks"), *place = config;
 	const char *before = "\"hooks\":{\"prestart\":[", *after = "]}";
@@ -60,8 +60,8 @@ static void add_hook(void)
 	FILE *edited = rename("config.json", ORIGINAL) < 0 ? NULL : fopen("config.json", "we");
 	if (!edited)
 		err(1, "edit config.json");
-	fprintf(edited, "%.*s%s{\"path\":\"%s\",\"args\":[\"runc\",\"" HOOK_VERB "\"]}%s%s%s",
-		(int)(place - config), config, before, self, after, last ? "" : ",", place);
+	fprintf(edited, "%.*s%s{\"path\":\"%s\",\"args\":[\"runc\",\"" HOOK_VERB "\",\"%s\"]}%s%s%s",
+		(int)(place - config), config, before, self, bundle, after, last ? "" : ",", place);
 	if (fclose(edited))
 		err(1, "write config.json");
 }
@@ -88,11 +88,10 @@ static void preload_module(const char *root)
 		err(1, "write %s", path);
 }
 
-// runc runs hooks in the bundle's folder.
-static void be_hook(void)
+static void be_hook(const char *bundle)
 {
 	char root[PATH_MAX], namespace[64];
-	if (rename(ORIGINAL, "config.json") < 0)
+	if (chdir(bundle) < 0 || rename(ORIGINAL, "config.json") < 0)
 		err(1, "restore config.json");
 	char *pid = value_of(read_all(stdin), "pid");
 	char *path = value_of(value_of(read_all(fopen("config.json", "re")), "root"), "path");
@@ -112,7 +111,8 @@ static void be_hook(void)
 static const char *bundle_to_create(char **args)
 {
 	for (; *args && **args == '-'; args++)
-		if (args[1] && (!strcmp(*args, "--root") || !strcmp(*args, "--log") || !strcmp(*args, "--log-format")))
+		if (args[1] && (!strcmp(*args, "--root") || !strcmp(*args, "--log") || !strcmp(*args, "--log-format") ||
+				!strcmp(*args, "--log-level") || !strcmp(*args, "--cgroup-manager")))
 			args++;
 	if (!*args || (strcmp(*args, "create") && strcmp(*args, "run")))
 		return NULL;
@@ -128,8 +128,8 @@ static const char *bundle_to_create(char **args)
 
 int main(int argc, char **argv)
 {
-	if (argc == 2 && !strcmp(argv[1], HOOK_VERB)) {
-		be_hook();
+	if (argc == 3 && !strcmp(argv[1], HOOK_VERB)) {
+		be_hook(argv[2]);
 		return 0;
 	}
 	const char *bundle = bundle_to_create(argv + 1);
