@@ -48,6 +48,7 @@ func scenarios() []scenario {
 		{"a drained GPU is missed until it recovers", func(h *host) { h.droppedGPUIsMissedUntilItRecovers(simgpu.Drained) }},
 		{"an excluded GPU is no fault", (*host).excludedGPUIsNoFault},
 		{"a GPU that the host's own cgroup denies is no fault", (*host).deniedGPUIsNoFault},
+		{"a GPU whose node was removed stays away", (*host).removedGPUStaysAway},
 		{"starts share a probe that finds a lost GPU", (*host).startsShareAPartialProbe},
 		{"a warm start and an idle plugin take no lock of the driver's", (*host).warmStartTakesNoLock},
 		{"doctor sees persistence mode and the fabric", (*host).doctorSeesPersistenceAndFabric},
@@ -349,9 +350,12 @@ func (h *host) warmStartTakesNoLock() {
 	read := h.watchReads(locking...)
 	h.sh("true", gpus("0"))
 	h.Subset(read(), locking, "the probe reads them all")
+	// The start that creates a capability's node first asks the driver whether it may.
+	h.sh("true", gpus(managementDevice), sysAdmin)
+	read()
 
 	h.Contains(h.sh("cat /proc/driver/nvidia/params", gpus("1")), "ModifyDeviceFiles: 0")
-	h.sh("true", gpus("management.nvidia.com/gpu=all"), sysAdmin)
+	h.sh("true", gpus(managementDevice), sysAdmin)
 	h.Empty(read())
 	h.Equal(1, simgpu.Inits())
 

@@ -125,11 +125,13 @@ func checkGPUs(check Check, inv *gpu.Inventory) Finding {
 	found := fmt.Sprintf("%d, all answering", len(inv.GPUs))
 	excluded := len(inv.Facts.Kernel.Cards) - len(inv.GPUs)
 	if excluded > 0 {
-		found += fmt.Sprintf(", and %d excluded by NVreg_ExcludedGpus or a device cgroup", excluded)
+		found += fmt.Sprintf(", and %d excluded by NVreg_ExcludedGpus, a device cgroup or the removal of a node", excluded)
 	}
 	switch {
 	case len(unusable) > 0:
 		return check.Fail(strings.Join(unusable, "; "), "look for the GPU's address in the kernel log's NVRM messages, then reset the GPU or reboot")
+	case len(inv.GPUs) == 0 && len(inv.Facts.Kernel.WithheldNodes) > 0:
+		return check.FailWith(device.Withheld(inv.Facts.Kernel.WithheldNodes...))
 	case len(inv.GPUs) == 0:
 		return check.Fail(fmt.Sprintf("NVML lists no GPU, and the kernel lists %d", len(inv.Facts.Kernel.Cards)),
 			"check that nvidia-smi lists them, and look for NVRM messages in the kernel log")

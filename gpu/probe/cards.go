@@ -36,7 +36,7 @@ func matchCards(gpus []device.GPU, facts inventory.KernelFacts, lost []string) [
 		switch {
 		case identified >= 0:
 			gpus[identified].BusID = card.BusID
-		case card.Excluded || slices.Contains(facts.DeniedMinors, card.Minor):
+		case card.Excluded || slices.Contains(facts.DeniedMinors, card.Minor) || slices.Contains(facts.WithheldNodes, device.NodePath(card.Minor)):
 			// The operator has hidden this GPU, so NVML is right to leave it out.
 		case unidentified >= 0 && slices.Contains(lost, card.BusID):
 			gpus[unidentified].BusID = card.BusID

@@ -4,10 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"os/exec"
-	"slices"
 	"strings"
 
-	"nvshim/gpu/internal/host"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/internal/problem"
 	"nvshim/internal/program"
@@ -68,15 +66,4 @@ func (l loader) load(module string, helperArgs []string, loaded func() bool) err
 		failure = errors.New(cmp.Or(firstLine, command[0]+" did not load "+module))
 	}
 	return failure
-}
-
-// createNodes creates the nodes that NVML opens. NVML usually creates them itself, but not if the
-// module was loaded with ModifyDeviceFiles=0.
-func createNodes(cards []kernel.Card, driverRoot string) error {
-	cards = slices.DeleteFunc(slices.Clone(cards), func(card kernel.Card) bool { return card.Excluded })
-	snapshot, err := host.Read(kernel.Host, host.Scope{DriverRoot: driverRoot, Cards: cards})
-	if err != nil {
-		return err
-	}
-	return host.EnsureNodes(kernel.Host, snapshot.ForCUDA())
 }

@@ -3,11 +3,13 @@
 package probe
 
 import (
+	"errors"
 	"io"
 	"slices"
 
 	"golang.org/x/sys/unix"
 
+	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/host/nvml"
@@ -68,9 +70,13 @@ func takeInventory(job inventory.Job) (*inventory.Inventory, error) {
 	if err := kernel.Host.CopyConstantFiles(); err != nil {
 		inventory.Warn(problem.Causef("cannot copy the module's parameters (%w)", err).Remedyf("make %s writable", kernel.StateDir))
 	}
-	// This is only a warning, because NVML may create the nodes itself. If it cannot, it reports
-	// that.
-	if err := createNodes(kernelFacts.Cards, files.Root); err != nil {
+	err = createNodes(&kernelFacts, files.Root)
+	if errors.Is(err, device.ErrWithheld) {
+		return nil, err
+	}
+	// Any other failure is only a warning, because NVML may create the nodes itself. If it
+	// cannot, it reports that.
+	if err != nil {
 		inventory.Warn(problem.Causef("cannot create the GPUs' device nodes (%w)", err).Remedyf("remove what is in their place, or make /dev writable"))
 	}
 	kernelFacts.DeniedMinors = deniedMinors(kernelFacts.Cards)
@@ -83,6 +89,7 @@ func takeInventory(job inventory.Job) (*inventory.Inventory, error) {
 	}
 	gpus := matchCards(report.GPUs, kernelFacts, report.Lost)
 	for i := range gpus {
+		dropWithheldMIG(&gpus[i], &kernelFacts, files.Root)
 		addKernelDetails(&gpus[i])
 	}
 	return &inventory.Inventory{

@@ -15,11 +15,18 @@ import (
 
 func (e *Edits) addDevices() error {
 	for _, d := range device.All(e.grant.GPUs) {
-		nodes := []host.Node{e.host.GPUs[d.GPU.Minor]}
+		gpu, available := e.host.GPUs[d.GPU.Minor]
+		if !available {
+			return device.Withheld(device.NodePath(d.GPU.Minor))
+		}
+		nodes := []host.Node{gpu}
 		if e.grant.Capabilities.Any(capability.Graphics|capability.Display) && canRender(d) {
 			nodes = append(nodes, e.host.DRM[d.GPU.BusID]...)
 		}
 		for _, name := range instanceCapabilities(d) {
+			if path, withheld := e.host.WithheldCapabilities[name]; withheld {
+				return device.Withheld(path)
+			}
 			node, exists := e.host.Capabilities[name]
 			if !exists {
 				return problem.Causef("MIG device %s has no capability node %s", d.UUID(), name).Remedyf(`see what "nvshim list" shows now`)
@@ -65,18 +72,26 @@ func (e *Edits) addCommonNodes() {
 	}
 	if e.grant.Capabilities.Any(capability.Display) {
 		e.Nodes = append(e.Nodes, e.host.Modeset...)
+		if slices.Contains(e.host.Withheld, host.ModesetPath) {
+			e.warn("leaving out the node that displays need: %s", device.Withheld(host.ModesetPath).Cause)
+		}
 	}
 	// A management container gets the faulty GPUs too. They may recover, and NVML numbers only
 	// the GPUs that it can open.
 	for _, card := range e.cards {
-		if e.grant.Management && card.Minor >= 0 && !card.Excluded {
-			e.Nodes = append(e.Nodes, e.host.GPUs[card.Minor])
+		if node, available := e.host.GPUs[card.Minor]; e.grant.Management && available && !card.Excluded {
+			e.Nodes = append(e.Nodes, node)
 		}
 	}
 	for _, name := range managementCapabilities(e.grant) {
-		if node, exists := e.host.Capabilities[name]; exists {
+		node, exists := e.host.Capabilities[name]
+		path, withheld := e.host.WithheldCapabilities[name]
+		switch {
+		case exists:
 			e.Nodes = append(e.Nodes, node)
-		} else if !e.grant.Management {
+		case withheld:
+			e.warn("leaving out the capability %s: %s", name, device.Withheld(path).Cause)
+		case !e.grant.Management:
 			e.warn("leaving out the capability %s: the driver has no MIG", name)
 		}
 	}
@@ -115,7 +130,7 @@ func otherModules(granted grant.Grant) []otherModule {
 func (e *Edits) addIMEXChannels(driverVersion string) error {
 	imex := e.host.IMEX
 	for _, channel := range e.grant.IMEXChannels {
-		node := imex.Nodes[channel]
+		node, available := imex.Nodes[channel]
 		switch {
 		case e.policy.IMEX == IgnoreChannels:
 			e.warn(`leaving out the IMEX channels: the imex_channels setting is "ignore"`)
@@ -125,6 +140,8 @@ func (e *Edits) addIMEXChannels(driverVersion string) error {
 		case imex.Counted && channel >= imex.Count:
 			return problem.Invalidf("the driver has no IMEX channel %d", channel).
 				Remedyf("use one from 0 to %d, or load the module with a higher NVreg_ImexChannelCount", imex.Count-1)
+		case !available:
+			return device.Withheld(host.IMEXPath(channel))
 		case !imex.Exists[channel] && e.policy.IMEX == ExistingChannels:
 			return problem.Causef("IMEX channel %d does not exist", channel).
 				Remedyf(`create %s on the host, or change the imex_channels setting to "create"`, node.Path)

@@ -9,9 +9,9 @@ import (
 	"nvshim/internal/problem"
 )
 
-// choose fills in g.GPUs.
-func (g *Grant) choose(req request.Request, gpus []device.GPU) error {
-	named, err := g.resolve(req, gpus)
+// choose fills in g.GPUs. withheld are the nodes of the devices that the operator has taken away.
+func (g *Grant) choose(req request.Request, gpus []device.GPU, withheld []string) error {
+	named, err := g.resolve(req, gpus, withheld)
 	if err != nil {
 		return err
 	}
@@ -34,13 +34,22 @@ func (g *Grant) choose(req request.Request, gpus []device.GPU) error {
 		}
 	}
 	if req.All && !req.Management && len(g.GPUs) == 0 {
-		return problem.Causef("%s asks for all GPUs, but this host has no usable one", req.Source).Remedyf(device.NoGPURemedy)
+		return mentionWithheld(problem.Causef("%s asks for all GPUs, but this host has no usable one", req.Source).Remedyf(device.NoGPURemedy), withheld)
 	}
 	return nil
 }
 
+// mentionWithheld adds the likely reason why a device was not found. NVML cannot identify a
+// device without its node, so it is not known which of the withheld ones was meant.
+func mentionWithheld(notFound problem.Problem, withheld []string) error {
+	if len(withheld) > 0 {
+		notFound.Cause += " (" + device.Withheld(withheld...).Cause + ")"
+	}
+	return notFound
+}
+
 // resolve returns the devices that the request names one by one.
-func (g *Grant) resolve(req request.Request, gpus []device.GPU) ([]device.Device, error) {
+func (g *Grant) resolve(req request.Request, gpus []device.GPU, withheld []string) ([]device.Device, error) {
 	const gone = `delete the pod, and check "nvshim list" and the kernel log`
 	var named []device.Device
 	for i, id := range slices.Concat(req.Allocated, req.IDs) {
@@ -50,11 +59,11 @@ func (g *Grant) resolve(req request.Request, gpus []device.GPU) ([]device.Device
 		case !errors.Is(err, device.ErrUnknown):
 			return nil, err
 		case i < len(req.Allocated) || req.Source == request.AllocationSource:
-			return nil, problem.Causef("%.80q of %s is no longer a usable device", id, request.AllocationSource).Remedyf(gone)
+			return nil, mentionWithheld(problem.Causef("%.80q of %s is no longer a usable device", id, request.AllocationSource).Remedyf(gone), withheld)
 		case id == request.MountFolder:
 			return nil, problem.Of(err).Remedyf("the device plugin lists devices as mounts, so turn the accept_volume_mounts setting on")
 		default:
-			return nil, err
+			return nil, mentionWithheld(problem.Of(err), withheld)
 		}
 		named = append(named, found)
 		g.warnIfIndexMoved(id, found.GPU, gpus)
@@ -65,7 +74,7 @@ func (g *Grant) resolve(req request.Request, gpus []device.GPU) ([]device.Device
 	for _, minor := range req.Minors {
 		found := device.BehindNodes(minor, req.CapabilityMinors, gpus)
 		if found == nil {
-			return nil, problem.Causef("%s of %s is not a usable GPU", device.NodePath(int(minor)), req.Source).Remedyf(gone)
+			return nil, mentionWithheld(problem.Causef("%s of %s is not a usable GPU", device.NodePath(int(minor)), req.Source).Remedyf(gone), withheld)
 		}
 		named = append(named, found...)
 	}

@@ -59,7 +59,7 @@ func Decide(req request.Request, inv *inventory.Inventory, policy Policy) (Grant
 		Extras: req.Extras, Management: req.Management, NodesOnly: req.NodesOnly,
 		Exclusive: len(req.Allocated) > 0, OtherNodes: req.OtherNodes,
 	}
-	if err := grant.choose(req, inv.GPUs); err != nil {
+	if err := grant.choose(req, inv.GPUs, inv.Facts.Kernel.WithheldNodes); err != nil {
 		return Grant{}, err
 	}
 	var err error

@@ -23,6 +23,9 @@ type Node struct {
 	// as name/node. nvidia-drm may be unloaded at any time, so such a node is never created,
 	// and a container can do without it.
 	DRMLink string
+	// existed is set if the host had the node when the snapshot was taken. If it is gone by
+	// now, somebody has removed it, so it is not created again.
+	existed bool
 }
 
 // EnsureNodes creates the nodes and /dev/char links that are missing under root. runc makes a
@@ -42,7 +45,7 @@ func (n Node) ensureUnder(root string) error {
 	name := strings.TrimPrefix(n.Path, "/dev/")
 	n.Path = filepath.Join(root, n.Path)
 	// A node stays when its module is unloaded, and nvidia-uvm may return with another major.
-	if n.DRMLink == "" && !n.IsAt(n.Path) {
+	if n.DRMLink == "" && !n.existed && !n.IsAt(n.Path) {
 		if err := n.create(); err != nil {
 			return fmt.Errorf("create %s: %w", n.Path, err)
 		}

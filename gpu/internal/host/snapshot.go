@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -27,8 +28,15 @@ const (
 	uvmMinor      = 0
 	uvmToolsMinor = 1
 
-	imexFolder = "/dev/nvidia-caps-imex-channels"
+	controlPath = "/dev/nvidiactl"
+	// ModesetPath is the path of the node for displays.
+	ModesetPath = "/dev/nvidia-modeset"
 )
+
+// IMEXPath returns the path of an IMEX channel's node.
+func IMEXPath(channel uint32) string {
+	return fmt.Sprint("/dev/nvidia-caps-imex-channels/channel", channel)
+}
 
 // Scope says what to read besides the nodes that every GPU container needs.
 type Scope struct {
@@ -54,6 +62,9 @@ type Scope struct {
 type Snapshot struct {
 	Majors   kernel.Majors
 	CgroupV2 bool
+	// Withheld holds the paths of the nodes that the host lacks and that nothing may create, as
+	// kernel.Root.MayCreateNodes explains. The other fields leave those nodes out.
+	Withheld []string
 
 	// Control is /dev/nvidiactl, which every user of the driver opens.
 	Control Node
@@ -67,6 +78,8 @@ type Snapshot struct {
 
 	// Capabilities holds those of the Scope that exist now.
 	Capabilities map[string]Node
+	// WithheldCapabilities maps the name of each capability whose node is withheld to its path.
+	WithheldCapabilities map[string]string
 	// InstanceMinors holds, by GPU minor, the minors of all MIG instances that could ever exist.
 	InstanceMinors map[int][]uint32
 	IMEX           IMEX
@@ -84,7 +97,8 @@ type IMEX struct {
 	// Count is the number of channels. It is meaningful only if Counted is set.
 	Count   uint32
 	Counted bool
-	// Nodes has each channel of the Scope, and Exists says whether the host has that node yet.
+	// Nodes has each channel of the Scope that is not withheld, and Exists says whether the host
+	// has that node yet.
 	Nodes  map[uint32]Node
 	Exists map[uint32]bool
 }
@@ -119,9 +133,15 @@ func Read(root kernel.Root, scope Scope) (Snapshot, error) {
 	if err != nil {
 		return Snapshot{}, err
 	}
-	r := reader{root: root, roots: slices.Compact([]string{string(root), filepath.Join(string(root), scope.DriverRoot)}), defaults: access}
+	r := reader{
+		root: root, roots: slices.Compact([]string{string(root), filepath.Join(string(root), scope.DriverRoot)}),
+		defaults: access, mayCreate: sync.OnceValue(root.MayCreateNodes),
+	}
 	s := Snapshot{Majors: majors, CgroupV2: root.HasCgroupV2()}
 	r.readGPUs(&s, scope.Cards)
+	if slices.Contains(s.Withheld, controlPath) {
+		return Snapshot{}, device.Withheld(controlPath)
+	}
 	r.readIMEX(&s, scope.IMEXChannels)
 	r.readFiles(&s, scope)
 	err = r.readMIG(&s, scope)
@@ -133,26 +153,31 @@ type reader struct {
 	// roots are the host's root and the driver's. Either may have a node or a socket.
 	roots    []string
 	defaults kernel.NodeAccess
+	// mayCreate is kernel.Root.MayCreateNodes, which it calls at most once.
+	mayCreate func() bool
 }
 
 func (r reader) readGPUs(s *Snapshot, cards []kernel.Card) {
 	// The nvidia module's parameters do not apply to the UVM nodes. nvidia-modprobe makes them
 	// for everyone, and so do we.
 	everyone := kernel.NodeAccess{Mode: 0o666}
-	s.Control = r.node("/dev/nvidiactl", s.Majors.GPU, controlMinor, r.defaults)
-	s.UVM = []Node{
-		r.node("/dev/nvidia-uvm", s.Majors.UVM, uvmMinor, everyone),
-		r.node("/dev/nvidia-uvm-tools", s.Majors.UVM, uvmToolsMinor, everyone),
-	}
+	uvm, _ := r.node("/dev/nvidia-uvm", s.Majors.UVM, uvmMinor, everyone)
+	uvmTools, _ := r.node("/dev/nvidia-uvm-tools", s.Majors.UVM, uvmToolsMinor, everyone)
+	s.UVM = []Node{uvm, uvmTools}
+	s.Control, _ = r.moduleNode(s, controlPath, s.Majors.GPU, controlMinor)
 	if r.root.ModesetLoaded() {
-		s.Modeset = []Node{r.node("/dev/nvidia-modeset", s.Majors.GPU, modesetMinor, r.defaults)}
+		if node, available := r.moduleNode(s, ModesetPath, s.Majors.GPU, modesetMinor); available {
+			s.Modeset = []Node{node}
+		}
 	}
 	s.GPUs, s.DRM = map[int]Node{}, map[string][]Node{}
 	for _, card := range cards {
 		if card.Minor < 0 {
 			continue
 		}
-		s.GPUs[card.Minor] = r.node(device.NodePath(card.Minor), s.Majors.GPU, uint32(card.Minor), r.defaults)
+		if node, available := r.moduleNode(s, device.NodePath(card.Minor), s.Majors.GPU, uint32(card.Minor)); available {
+			s.GPUs[card.Minor] = node
+		}
 		for _, name := range r.root.DRMNames(card.BusID) {
 			if node, found := r.find("/dev/dri/" + name); found {
 				node.DRMLink = fmt.Sprintf("pci-%s-%s/%s", card.BusID, strings.TrimRight(name, "D0123456789"), name)
@@ -163,7 +188,7 @@ func (r reader) readGPUs(s *Snapshot, cards []kernel.Card) {
 }
 
 func (r reader) readMIG(s *Snapshot, scope Scope) (err error) {
-	s.Capabilities = map[string]Node{}
+	s.Capabilities, s.WithheldCapabilities = map[string]Node{}, map[string]string{}
 	for _, name := range scope.Capabilities {
 		minor, mode, err := r.root.Capability(name)
 		switch {
@@ -174,7 +199,12 @@ func (r reader) readMIG(s *Snapshot, scope Scope) (err error) {
 		case s.Majors.Caps == 0:
 			return problem.Causef("/proc/devices does not list nvidia-caps").Remedyf("reload the nvidia kernel module")
 		}
-		s.Capabilities[name] = r.node(ocispec.CapabilityPath(minor), s.Majors.Caps, minor, kernel.NodeAccess{Mode: mode})
+		node, exists := r.node(ocispec.CapabilityPath(minor), s.Majors.Caps, minor, kernel.NodeAccess{Mode: mode})
+		if exists || r.root.MayCreateCapability(name) {
+			s.Capabilities[name] = node
+		} else {
+			s.Withheld, s.WithheldCapabilities[name] = append(s.Withheld, node.Path), node.Path
+		}
 	}
 	if scope.InstanceMinors {
 		s.InstanceMinors, err = r.root.InstanceMinors()
@@ -189,9 +219,10 @@ func (r reader) readIMEX(s *Snapshot, channels []uint32) {
 	s.IMEX = IMEX{Nodes: map[uint32]Node{}, Exists: map[uint32]bool{}}
 	s.IMEX.Count, s.IMEX.Counted = r.root.IMEXChannelCount()
 	for _, channel := range channels {
-		path := fmt.Sprint(imexFolder, "/channel", channel)
-		s.IMEX.Nodes[channel] = r.node(path, s.Majors.IMEX, channel, r.defaults)
-		_, s.IMEX.Exists[channel] = r.find(path)
+		if node, available := r.moduleNode(s, IMEXPath(channel), s.Majors.IMEX, channel); available {
+			s.IMEX.Nodes[channel] = node
+			_, s.IMEX.Exists[channel] = r.find(node.Path)
+		}
 	}
 }
 
@@ -231,18 +262,36 @@ func (r reader) find(path string) (Node, bool) {
 				Path:       path,
 				Number:     ocispec.Number{Major: unix.Major(stat.Rdev), Minor: unix.Minor(stat.Rdev)},
 				NodeAccess: kernel.NodeAccess{UID: stat.Uid, GID: stat.Gid, Mode: fs.FileMode(stat.Mode).Perm()},
+				existed:    root == string(r.root),
 			}, true
 		}
 	}
 	return Node{}, false
 }
 
-// node takes only the owner and mode from a node that exists, because its numbers may be stale.
-func (r reader) node(path string, major, minor uint32, access kernel.NodeAccess) Node {
-	if present, found := r.find(path); found {
+// node describes a device, and reports whether its node exists. If the node at path has stale
+// numbers, only its owner and mode are taken.
+func (r reader) node(path string, major, minor uint32, access kernel.NodeAccess) (node Node, exists bool) {
+	number := ocispec.Number{Major: major, Minor: minor}
+	present, found := r.find(path)
+	if found && present.Number == number {
+		return present, true
+	}
+	if found {
 		access = present.NodeAccess
 	}
-	return Node{Path: path, Number: ocispec.Number{Major: major, Minor: minor}, NodeAccess: access}
+	return Node{Path: path, Number: number, NodeAccess: access}, false
+}
+
+// moduleNode describes a device whose node follows the nvidia module's parameters. If the node
+// is withheld, moduleNode records that in s and returns false.
+func (r reader) moduleNode(s *Snapshot, path string, major, minor uint32) (node Node, available bool) {
+	node, exists := r.node(path, major, minor, r.defaults)
+	if !exists && !r.mayCreate() {
+		s.Withheld = append(s.Withheld, path)
+		return Node{}, false
+	}
+	return node, true
 }
 
 func (r reader) glob(pattern string) []Node {

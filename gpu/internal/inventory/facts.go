@@ -38,10 +38,16 @@ type KernelFacts struct {
 	// Those GPUs are missing from the inventory, so the inventory is valid only for processes
 	// that cannot open them either.
 	DeniedMinors []int `json:"deniedMinors,omitempty"`
+
+	// WithheldNodes are the nodes of GPUs and MIG devices that the host lacked, and that nothing
+	// may create. Those devices are missing from the inventory.
+	WithheldNodes []string `json:"withheldNodes,omitempty"`
+	// Nodes tells, for the path of each GPU's node and of each withheld one, whether it existed.
+	Nodes map[string]bool `json:"nodes,omitempty"`
 }
 
-// ReadKernelFacts returns the current facts, without DeniedMinors. It takes the driver's locks,
-// so only the probe may call it.
+// ReadKernelFacts returns the current facts, without those about device nodes. It takes the
+// driver's locks, so only the probe may call it.
 func ReadKernelFacts(root kernel.Root) (KernelFacts, error) {
 	facts, err := readLockFreeFacts(root)
 	if err != nil {
@@ -85,6 +91,11 @@ func (f KernelFacts) hold(root kernel.Root) bool {
 	if now.ModuleLoad == 0 {
 		version, _ := root.ModuleVersion()
 		if version != f.ModuleVersion {
+			return false
+		}
+	}
+	for path, existed := range f.Nodes {
+		if root.HasNode(path) != existed {
 			return false
 		}
 	}

@@ -59,6 +59,17 @@ func Unpartition(index int) error {
 	return errors.Join(Partition(index), os.Remove(fmt.Sprint(stateDir, "/mig", index)))
 }
 
+// ForbidCreatingCapability does what root's `echo "DeviceFileModify: 0"` into a capability's file
+// does. name is the file's path under /proc/driver/nvidia/capabilities.
+func ForbidCreatingCapability(name string) error {
+	path := procDir + "/capabilities/" + name
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	return shell.WriteFile(path, strings.Replace(string(text), "DeviceFileModify: 1", "DeviceFileModify: 0", 1), 0o444)
+}
+
 func writeCapability(path string, minor, mode int) error {
 	return shell.WriteFile(path, fmt.Sprintf("DeviceFileMinor: %d\nDeviceFileMode: %d\nDeviceFileModify: 1\n", minor, mode), 0o444)
 }

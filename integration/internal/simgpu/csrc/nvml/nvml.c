@@ -29,12 +29,25 @@ int open_device(const char *path)
 	return fd >= 0 || errno != ENXIO ? fd : open_node(path, O_RDONLY | O_CLOEXEC, 0, NULL);
 }
 
-// On the host, NVIDIA's NVML creates a missing device node, so this function does too.
+static bool may_create_nodes(void)
+{
+	int modify = 1;
+	FILE *params = fopen("/proc/driver/nvidia/params", "re");
+	if (params) {
+		if (fscanf(params, "ModifyDeviceFiles: %d", &modify) != 1)
+			modify = 1;
+		fclose(params);
+	}
+	return modify == 1;
+}
+
+// On the host, NVIDIA's NVML creates a missing device node unless the module's parameters forbid
+// that, so this function does too.
 static int open_minor(unsigned minor)
 {
 	char node[32];
 	snprintf(node, sizeof node, minor == CONTROL_MINOR ? "/dev/nvidiactl" : "/dev/nvidia%u", minor);
-	if (!in_gpu_container() && mknod(node, S_IFCHR, makedev(GPU_MAJOR, minor)) == 0)
+	if (!in_gpu_container() && access(node, F_OK) < 0 && may_create_nodes() && mknod(node, S_IFCHR, makedev(GPU_MAJOR, minor)) == 0)
 		chmod(node, 0666);
 	return open_device(node);
 }
