@@ -77,6 +77,7 @@ func (e Edits) Fit(spec *ocispec.Spec) (Container, error) {
 	}
 	f.addOptionalMounts()
 	f.maskOtherGPUs()
+	f.Image.NamedManifests = driver.NamedManifests(spec.Process.Env.Get)
 	f.Image.DRMLinks = nil
 	if ocispec.OwnsMount(spec.Mounts, "/dev", "tmpfs") {
 		f.Image.DRMLinks = drmLinks(f.Nodes)

@@ -32,9 +32,10 @@ func openFromBundle(p *hookargs.Plan, process, bundle string) (*rootfs.Root, err
 		}
 	}
 	var spec struct {
-		Root   specs.Root
-		Mounts []specs.Mount
-		Linux  struct{ MountLabel string }
+		Root    specs.Root
+		Mounts  []specs.Mount
+		Linux   struct{ MountLabel string }
+		Process struct{ Env ocispec.Env }
 	}
 	config, err := os.ReadFile(filepath.Join(bundle, "config.json"))
 	if err == nil {
@@ -65,6 +66,7 @@ func openFromBundle(p *hookargs.Plan, process, bundle string) (*rootfs.Root, err
 	p.Log = filepath.Join(bundle, "log")
 	p.CoverParams = ocispec.OwnsMount(spec.Mounts, "/proc", "proc")
 	p.MountLabel = spec.Linux.MountLabel
+	p.NamedManifests = driver.NamedManifests(spec.Process.Env.Get)
 	p.DRMLinks = slices.DeleteFunc(p.DRMLinks, func(link string) bool {
 		_, err := root.Stat("/dev/dri/" + path.Base(link))
 		return err != nil || !ocispec.OwnsMount(spec.Mounts, "/dev", "tmpfs")

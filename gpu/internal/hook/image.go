@@ -3,6 +3,7 @@ package hook
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"path"
 	"strings"
 
@@ -56,7 +57,14 @@ func (m *image) install() error {
 	if err != nil {
 		return err
 	}
-	for _, links := range m.links() {
+	manifests := m.planManifests()
+	for _, link := range manifests.surplus {
+		// Another container with the same root may have removed it.
+		if err := m.remove(link); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	for _, links := range m.links(manifests) {
 		if err := m.warnIfBlocked(m.place(links)); err != nil {
 			return err
 		}

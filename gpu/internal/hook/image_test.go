@@ -112,6 +112,7 @@ func TestAPlanSurvivesItsTripThroughArguments(t *testing.T) {
 	plan := planFor("1.2")
 	plan.Log, plan.FillFolder = "/a b/log", true
 	plan.CompatVeto, plan.CoverParams, plan.MountLabel, plan.EGLMask, plan.DRMLinks = "-a reason", true, "u:r:t:s0:c1,c2", "0x5", []string{"a/b"}
+	plan.NamedManifests = []string{"/a b/nvidia_icd.json"}
 	plan.Files = append(plan.Files, driver.File{Kind: driver.Shared, Name: "a.json", Content: "{\"a/b\": 1}\n"})
 	entry := plan.Hook("/shim")
 	require.True(t, hookargs.IsOurs(entry))

@@ -21,7 +21,7 @@ type folderLinks struct {
 
 // links returns the links for each folder in which programs look for the driver's files.
 // It includes folders that get no link, so that place removes an earlier run's links there.
-func (m *image) links() []folderLinks {
+func (m *image) links(manifests manifestLinks) []folderLinks {
 	libraries := m.libraryFolder()
 	kindFolders := map[driver.Kind]string{
 		driver.Library:   libraries,
@@ -35,15 +35,28 @@ func (m *image) links() []folderLinks {
 	byFolder := map[string]map[string]string{}
 	folders := []string{libraries + "/gbm", libraries + "/vdpau"}
 	folders = slices.AppendSeq(folders, maps.Values(kindFolders))
-	folders = slices.AppendSeq(folders, maps.Values(sharedFolders))
+	for _, some := range sharedFolders {
+		folders = append(folders, some...)
+	}
 	for _, folder := range folders {
 		byFolder[folder] = map[string]string{}
+	}
+	add := func(folder, name, target string) {
+		if byFolder[folder] == nil {
+			byFolder[folder] = map[string]string{}
+		}
+		byFolder[folder][name] = target
 	}
 	for _, f := range m.plan.Files {
 		folder := kindFolders[f.Kind]
 		switch {
-		case f.Kind == driver.Shared:
-			folder = sharedFolders[f.Name]
+		case f.Loader() != nil:
+			for _, place := range manifests.places[f.Name] {
+				add(path.Dir(place), path.Base(place), f.Path())
+			}
+			continue
+		case f.Kind == driver.Shared && len(sharedFolders[f.Name]) > 0:
+			folder = sharedFolders[f.Name][0]
 		case f.Kind == driver.XorgModule && xorg != "":
 			// An image without Xorg gets no links. If Xorg is installed later, it finds the
 			// modules through the ModulePath in our configuration file.
@@ -58,11 +71,9 @@ func (m *image) links() []folderLinks {
 			// libvdpau loads this backend by path.
 			byFolder[libraries+"/vdpau"]["libvdpau_nvidia.so.1"] = f.Path()
 		}
-		if byFolder[folder] == nil {
-			byFolder[folder] = map[string]string{}
-		}
-		for _, name := range linkNames(f) {
-			byFolder[folder][name] = path.Join(string(f.Kind), name)
+		// Programs do not load a library by its versioned file name, but scripts look for that.
+		for _, name := range f.Names() {
+			add(folder, name, path.Join(string(f.Kind), name))
 		}
 	}
 	delete(byFolder, "")
@@ -72,17 +83,6 @@ func (m *image) links() []folderLinks {
 		all = append(all, folderLinks{folder: folder, targets: byFolder[folder]})
 	}
 	return all
-}
-
-// linkNames returns the names under which a file is linked. A library gets only the names
-// that programs load it by. CUDA and NVML also get their versioned file names, because
-// scripts read the driver's version from those.
-func linkNames(f driver.File) []string {
-	isLibrary := f.Kind == driver.Library || f.Kind == driver.Library32
-	if !isLibrary || strings.HasPrefix(f.Name, driver.CUDA) || strings.HasPrefix(f.Name, driver.NVML) {
-		return f.Names()
-	}
-	return f.LoadNames()
 }
 
 // libraryFolder returns a folder that the image's loader and linker search by default.

@@ -25,7 +25,8 @@ func Preview(p hookargs.Plan) ([]Link, Compat, error) {
 	}
 	defer root.Close()
 	var links []Link
-	for _, l := range (&image{root: root, plan: p}).links() {
+	m := &image{root: root, plan: p}
+	for _, l := range m.links(m.planManifests()) {
 		for _, name := range slices.Sorted(maps.Keys(l.targets)) {
 			links = append(links, Link{Path: path.Join(l.folder, name), Target: path.Join(driver.Folder, l.targets[name])})
 		}

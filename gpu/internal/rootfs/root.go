@@ -94,6 +94,19 @@ func (r *Root) Stat(path string) (fs.FileInfo, error) {
 	return handle.Stat()
 }
 
+// CheckOwn returns an error unless the entry at path is on the root's own mount, or would be if
+// it were created. It does not follow the entry itself if that is a link.
+func (r *Root) CheckOwn(path string) error {
+	fd, err := resolve(r.fd, path, unix.O_PATH|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	return unix.Close(fd)
+}
+
 // FD returns the root's descriptor, for mounting on it.
 func (r *Root) FD() int {
 	return r.fd

@@ -59,6 +59,8 @@ type Plan struct {
 	// DRMLinks are the entries of /dev/dri/by-path, as name/node. They are only set
 	// if the container's /dev is its own.
 	DRMLinks []string
+	// NamedManifests are the paths at which the container's environment expects manifests.
+	NamedManifests []string
 }
 
 func (p *Plan) texts() map[string]*string {
@@ -88,6 +90,9 @@ func (p Plan) Hook(program string) specs.Hook {
 	slices.Sort(args)
 	for _, link := range p.DRMLinks {
 		args = append(args, "-drm-link="+link)
+	}
+	for _, path := range p.NamedManifests {
+		args = append(args, "-named-manifest="+path)
 	}
 	// A slash is a safe separator, because no file name contains one.
 	for _, f := range p.Files {
@@ -139,6 +144,7 @@ func Parse(args []string) (Plan, error) {
 		})
 	}
 	repeated("drm-link", func(link string) { p.DRMLinks = append(p.DRMLinks, link) })
+	repeated("named-manifest", func(path string) { p.NamedManifests = append(p.NamedManifests, path) })
 	repeated("manifest", func(value string) {
 		name, content, _ := strings.Cut(value, "/")
 		p.Files = append(p.Files, driver.File{Kind: driver.Shared, Name: name, Content: content})

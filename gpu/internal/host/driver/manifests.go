@@ -19,13 +19,13 @@ const (
 	xorgConfig         = "10-nvidia.conf"
 
 	vulkanLibrary = "libGLX_nvidia.so.0"
-	eglPlatforms  = "/usr/share/egl/egl_external_platform.d"
 )
 
 // sharedFile is a file of kind Shared.
 type sharedFile struct {
 	name string
-	// folder is where programs look for the file.
+	// A manifest has a loader. Any other file has a folder, in which programs look for it.
+	loader *Loader
 	folder string
 	// eglLibrary is set for an EGL manifest, whose only content is this library's name.
 	eglLibrary string
@@ -33,26 +33,29 @@ type sharedFile struct {
 
 func sharedFiles() []sharedFile {
 	return []sharedFile{
-		{name: vulkanManifest, folder: "/etc/vulkan/icd.d"},
-		{name: vulkanLayers, folder: "/etc/vulkan/implicit_layer.d"},
-		{name: openCLManifest, folder: "/etc/OpenCL/vendors"},
+		{name: vulkanManifest, loader: vulkanDriverLoader},
+		{name: vulkanLayers, loader: vulkanLayerLoader},
+		{name: openCLManifest, loader: openCLLoader},
 		{name: optixData, folder: "/usr/share/nvidia"},
 		{name: xorgConfig, folder: "/usr/share/X11/xorg.conf.d"},
-		{name: "10_nvidia.json", folder: "/usr/share/glvnd/egl_vendor.d", eglLibrary: "libEGL_nvidia.so.0"},
-		{name: "09_nvidia_wayland2.json", folder: eglPlatforms, eglLibrary: "libnvidia-egl-wayland2.so.1"},
-		{name: "10_nvidia_wayland.json", folder: eglPlatforms, eglLibrary: "libnvidia-egl-wayland.so.1"},
-		{name: "15_nvidia_gbm.json", folder: eglPlatforms, eglLibrary: "libnvidia-egl-gbm.so.1"},
-		{name: "20_nvidia_xcb.json", folder: eglPlatforms, eglLibrary: "libnvidia-egl-xcb.so.1"},
-		{name: "20_nvidia_xlib.json", folder: eglPlatforms, eglLibrary: "libnvidia-egl-xlib.so.1"},
+		{name: "10_nvidia.json", loader: eglVendorLoader, eglLibrary: "libEGL_nvidia.so.0"},
+		{name: "09_nvidia_wayland2.json", loader: eglPlatformLoader, eglLibrary: "libnvidia-egl-wayland2.so.1"},
+		{name: "10_nvidia_wayland.json", loader: eglPlatformLoader, eglLibrary: "libnvidia-egl-wayland.so.1"},
+		{name: "15_nvidia_gbm.json", loader: eglPlatformLoader, eglLibrary: "libnvidia-egl-gbm.so.1"},
+		{name: "20_nvidia_xcb.json", loader: eglPlatformLoader, eglLibrary: "libnvidia-egl-xcb.so.1"},
+		{name: "20_nvidia_xlib.json", loader: eglPlatformLoader, eglLibrary: "libnvidia-egl-xlib.so.1"},
 	}
 }
 
-// SharedFolders maps the name of each file of kind Shared to the folder in which programs look
-// for it.
-func SharedFolders() map[string]string {
-	folders := map[string]string{}
+// SharedFolders maps the name of each file of kind Shared to the folders in which programs look
+// for it. Only a manifest has more than one.
+func SharedFolders() map[string][]string {
+	folders := map[string][]string{}
 	for _, f := range sharedFiles() {
-		folders[f.name] = f.folder
+		folders[f.name] = []string{f.folder}
+		if f.loader != nil {
+			folders[f.name] = f.loader.Folders
+		}
 	}
 	return folders
 }
