@@ -41,7 +41,11 @@ func (c *container) checkpoint(ctx context.Context, r *taskapi.CheckpointTaskReq
 	// Prefer the path in the options, because containerd 1.x does not copy it into the request.
 	imageDir := cmp.Or(options.GetImagePath(), r.GetPath())
 	workDir := options.GetWorkPath()
-	if workDir == "" {
+	if len(r.GetOptions().GetValue()) == 0 {
+		workDir = c.criWorkDir()
+	}
+	temporary := workDir == ""
+	if temporary {
 		// containerd links "work" to a folder on disk, and removes it with the task.
 		workDir = filepath.Join(c.bundle, "work", "criu-work")
 	}
@@ -63,11 +67,31 @@ func (c *container) checkpoint(ctx context.Context, r *taskapi.CheckpointTaskReq
 	if err != nil {
 		return fmt.Errorf("%w (CRIU logs to %s)", runtimeError("checkpoint", err), filepath.Join(workDir, "dump.log"))
 	}
-	if options.GetWorkPath() == "" {
+	if temporary {
 		_ = os.RemoveAll(workDir)
 	}
 	c.config.Publish("/tasks/checkpointed", &eventtypes.TaskCheckpointed{ContainerID: c.id, Checkpoint: imageDir})
 	return nil
+}
+
+// criWorkDir returns the folder in which containerd's CRI plugin looks for CRIU's log and statistics,
+// or "" if the container is not that plugin's. The plugin names the folder in the options, but sends
+// those only to containerd's own runtime. containerd 2.2.1 fails if the statistics are not there,
+// and later versions leave both files out of the archive.
+func (c *container) criWorkDir() string {
+	// The link leads to <containerd's root>/io.containerd.runtime.v2.task/<namespace>/<id>.
+	work, err := os.Readlink(filepath.Join(c.bundle, "work"))
+	if err != nil {
+		return ""
+	}
+	container := filepath.Join(work, "../../../io.containerd.grpc.v1.cri/containers", c.id)
+	// The later versions make a folder for the archive before they ask for the checkpoint.
+	for _, dir := range []string{filepath.Join(container, "ctrd-checkpoint"), container} {
+		if info, err := os.Lstat(dir); err == nil && info.IsDir() {
+			return dir
+		}
+	}
+	return ""
 }
 
 // restore is the Start of a container that was created from a checkpoint.

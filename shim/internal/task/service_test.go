@@ -150,6 +150,25 @@ func TestAFailedCreateGivesTheLastErrorOfRuncsLog(t *testing.T) {
 	})
 }
 
+func TestACheckpointWithoutOptionsLeavesItsStatisticsWhereCRILooks(t *testing.T) {
+	for _, c := range []struct{ name, folder string }{
+		{"containerd 2.2.1 looks in the container's folder", "/io.containerd.grpc.v1.cri/containers/c"},
+		{"later versions look in the archive's", "/io.containerd.grpc.v1.cri/containers/c/ctrd-checkpoint"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			root := t.TempDir()
+			withRig(t, func(r *rig) {
+				r.NoError(os.MkdirAll(root+c.folder, 0o700))
+				r.NoError(os.Symlink(root+"/io.containerd.runtime.v2.task/k8s.io/c", r.bundle+"/work"))
+				r.run()
+				r.NoError(errorOf(r.service.Checkpoint(r.Context(), &taskapi.CheckpointTaskRequest{ID: "c", Path: "/to"})))
+				r.Contains(r.ran(), "checkpoint /to "+root+c.folder+" --leave-running")
+				r.DirExists(root + c.folder)
+			})
+		})
+	}
+}
+
 func TestCheckpointAndRestore(t *testing.T) {
 	withRig(t, func(r *rig) {
 		response, err := r.service.Create(r.Context(), &taskapi.CreateTaskRequest{ID: "c", Bundle: r.bundle, Checkpoint: "/saved"})
