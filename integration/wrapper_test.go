@@ -109,6 +109,28 @@ func TestTheWrapperRunsABundleAgainWithOnlyItsNewRequest(t *testing.T) {
 	})
 }
 
+func TestTheWrapperPassesOnWhatOnlyANewerRuntimeKnows(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		h.write("/opt/newer-runc", "#!/bin/sh\necho \"$*\"\ncat\n")
+		h.configure(`runtimes = ["/opt/newer-runc"]`)
+		dir, setRequest := h.bundleFor("true")
+		for _, args := range []string{"create --bundle " + dir + " --new c", "--new value create --newer value --bundle " + dir + " c"} {
+			setRequest("0")
+			h.Equal(args+"\n", h.must(node.Wrapper, strings.Fields(args)...))
+			h.Contains(h.read(dir+"/config.json"), `"/dev/nvidia2"`)
+			setRequest("void")
+			h.must(node.Wrapper, strings.Fields(args)...)
+			h.NotContains(h.read(dir+"/config.json"), `"/dev/nvidia2"`)
+		}
+
+		const resources = `{"devices": [{"allow": true}], "new": {"limit": 9223372036854775807}}`
+		h.write("/tmp/resources.json", resources)
+		h.Equal("update --new --resources - c\n"+`{"new":{"limit":9223372036854775807}}`,
+			h.must(node.Wrapper, "update", "--new", "--resources", "/tmp/resources.json", "c"))
+		h.Equal(resources, h.read("/tmp/resources.json"))
+	})
+}
+
 func TestTheWrapperLeavesTheBundleAloneOnAMistake(t *testing.T) {
 	onGPUHost(t, func(h *host) {
 		dir, setRequest := h.bundleFor("true")
@@ -116,8 +138,9 @@ func TestTheWrapperLeavesTheBundleAloneOnAMistake(t *testing.T) {
 		before := h.read(dir + "/config.json")
 		h.write("/tmp/broken/config.json", `{"process": `)
 		for _, c := range []struct{ name, args, complaint string }{
-			{"a flag of create is unknown", "create --bundle " + dir + " --frobnicate c", `unknown flag "--frobnicate"`},
-			{"a global flag is unknown", "--frobnicate create -b " + dir + " c", `unknown flag "--frobnicate"`},
+			{"a new flag may swallow the bundle", "create --new --bundle=" + dir + " c", `cannot tell whether the unknown flag "--new" takes a value`},
+			{"crun would read another spec", "create -b " + dir + " --config other.json c", "keep the spec in the bundle's config.json"},
+			{"the resources of an update are damaged", "update -r /tmp/broken/config.json c", "cannot read the resources of the update"},
 			{"there is no id", "create -b " + dir, "create takes one container id"},
 			{"the folder is not a bundle", "restore -b " + dir + "/root c", "is not a bundle"},
 			{"the spec is damaged", "run --bundle=/tmp/broken c", "parse /tmp/broken/config.json"},

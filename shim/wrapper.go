@@ -19,7 +19,8 @@ import (
 )
 
 // Wrapper is an OCI runtime that edits a bundle and then executes the real runtime in its own
-// place. It is for container engines that cannot run a containerd shim.
+// place. It is for container engines that cannot run a containerd shim. Like the shim, it keeps
+// updates from changing which devices a container may use.
 type Wrapper struct {
 	// Runtimes are names or paths. The first that exists is used.
 	Runtimes []string
@@ -39,12 +40,17 @@ func (w Wrapper) Exec(args []string) error {
 		err = w.exec(call, args)
 	}
 	// Engines show the user the last error in the runtime's log, and not the runtime's stderr.
-	file, openErr := os.OpenFile(call.Log, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
-	if openErr == nil {
-		defer file.Close()
-		_, _ = file.Write(logLine(call.LogFormat, err))
-	}
+	appendToLog(call, err.Error())
 	return err
+}
+
+// appendToLog adds an error to the runtime's log, if there is one.
+func appendToLog(call runcargs.Call, message string) {
+	file, err := os.OpenFile(call.Log, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
+	if err == nil {
+		defer file.Close()
+		_, _ = file.Write(logLine(call.LogFormat, message))
+	}
 }
 
 func (w Wrapper) exec(call runcargs.Call, args []string) error {
@@ -59,10 +65,14 @@ func (w Wrapper) exec(call runcargs.Call, args []string) error {
 	if err != nil {
 		return err
 	}
-	if call.Bundle != "" {
-		if err := w.edit(call); err != nil {
-			return err
-		}
+	switch {
+	case call.Bundle != "":
+		err = w.edit(call)
+	case call.Resources != "":
+		args, err = dropDeviceRules(call, args)
+	}
+	if err != nil {
+		return err
 	}
 	return fmt.Errorf("run %s: %w", runtime, unix.Exec(runtime, append([]string{runtime}, args...), os.Environ()))
 }
@@ -115,12 +125,12 @@ func (w deadlineWriter) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func logLine(format string, err error) []byte {
+func logLine(format, message string) []byte {
 	now := time.Now().Format(time.RFC3339)
 	if format != "json" {
-		return fmt.Appendf(nil, "time=%q level=error msg=%q\n", now, err.Error())
+		return fmt.Appendf(nil, "time=%q level=error msg=%q\n", now, message)
 	}
-	line, _ := json.Marshal(map[string]string{"level": "error", "msg": err.Error(), "time": now})
+	line, _ := json.Marshal(map[string]string{"level": "error", "msg": message, "time": now})
 	return append(line, '\n')
 }
 

@@ -1,5 +1,9 @@
 // Package runcargs reads the command line of runc, and of the runtimes that
-// imitate it, far enough to find the bundle.
+// imitate it, far enough to find the bundle of a new container or the resources of an update.
+//
+// A runtime may have flags that this package does not know. Such a flag may or may not take the
+// next argument as its value, so Parse follows both readings. It succeeds if those that make
+// a complete command all name the same input.
 package runcargs
 
 import (
@@ -14,102 +18,165 @@ import (
 // Call is one command line.
 type Call struct {
 	Log, LogFormat string
-	Verb, ID       string
+	// Verb and ID are empty unless Bundle or Resources is set.
+	Verb, ID string
 	// Bundle is empty unless the command makes a container.
 	Bundle string
+	// Resources is the file that an update reads, or "-" for stdin.
+	Resources string
+	// resourcesAt is the index of the argument that ends in Resources.
+	resourcesAt int
 }
 
-// flagSet lists flags by name, without dashes and separated by spaces. Switches take no value.
-type flagSet struct {
-	switches, valued string
+// WithResourcesOnStdin returns the arguments that c was parsed from, changed so that the update
+// reads stdin.
+func (c Call) WithResourcesOnStdin(args []string) []string {
+	args = slices.Clone(args)
+	args[c.resourcesAt] = strings.TrimSuffix(args[c.resourcesAt], c.Resources) + "-"
+	return args
 }
 
-var (
-	globalFlags = flagSet{
-		switches: "debug systemd-cgroup",
-		valued:   "log log-format root rootless criu log-level cgroup-manager",
-	}
-	containerFlags = flagSet{
-		switches: "no-pivot no-new-keyring d detach keep no-subreaper",
-		valued:   "b bundle console-socket pidfd-socket pid-file preserve-fds",
-	}
-	restoreFlags = flagSet{
-		switches: containerFlags.switches + " tcp-established tcp-close ext-unix-sk shell-job file-locks auto-dedup lazy-pages",
-		valued:   containerFlags.valued + " image-path work-path manage-cgroups-mode empty-ns lsm-profile lsm-mount-context",
-	}
-)
-
-func makesContainer(verb string) bool {
-	return verb == "create" || verb == "run" || verb == "restore"
-}
-
-func isHelp(arg string) bool {
-	return slices.Contains([]string{"-h", "--help", "-help", "-v", "--version", "-version"}, arg)
-}
-
-// Parse reads a command line. An unknown flag is an error only if the command may create a
-// container, because a wrong guess at its meaning could lead to editing the wrong bundle, or none.
-// Other commands are left for the real runtime to check. Log and LogFormat are set even if there
-// is an error.
+// Parse reads a command line. Commands that neither make a container nor read resources are left
+// for the real runtime to check. Log and LogFormat are set even if there is an error.
 func Parse(args []string) (Call, error) {
-	values := map[string]string{}
-	rest, err := globalFlags.read(args, values)
-	call := Call{Log: values["log"], LogFormat: values["log-format"]}
+	p := parser{args: args, forks: map[reading]bool{}}
+	p.follow(reading{})
 	switch {
-	case !slices.ContainsFunc(args, makesContainer) || (len(rest) > 0 && isHelp(rest[0])):
-		return call, nil
-	case err != nil:
-		return call, err
-	case len(rest) == 0 || !makesContainer(rest[0]):
-		return call, nil
+	case p.refusal.err != nil:
+		return p.refusal.logOnly(), p.refusal.err
+	case len(p.complete) == 0:
+		// If the runtime accepted an incomplete command after all, it would skip the edits.
+		end := cmp.Or(p.incomplete, p.unrelated)
+		return end.logOnly(), end.err
 	}
-
-	verb, flags := rest[0], containerFlags
-	if verb == "restore" {
-		flags = restoreFlags
-	}
-	var ids []string
-	// runc takes flags after the id too.
-	for rest = rest[1:]; len(rest) > 0; {
-		rest, err = flags.read(rest, values)
-		switch {
-		case err != nil && isHelp(rest[0]):
-			return call, nil
-		case err != nil:
-			return call, err
-		case len(rest) > 0:
-			ids, rest = append(ids, rest[0]), rest[1:]
+	first := p.complete[0]
+	for _, other := range p.complete[1:] {
+		if other.Verb != first.Verb || other.Bundle != first.Bundle || other.resourcesAt != first.resourcesAt {
+			return first.logOnly(), problem.Causef("cannot tell whether the unknown flag %.80q takes a value", p.firstUnknown).
+				Remedyf("write each unknown flag as --name=value or --name=true")
 		}
 	}
-	if len(ids) != 1 {
-		return call, fmt.Errorf("%s takes one container id, and got %q", verb, ids)
-	}
-	call.Verb, call.ID, call.Bundle = verb, ids[0], cmp.Or(values["bundle"], ".")
-	return call, nil
+	return first.Call, nil
 }
 
-// read stores the leading flags in values, and returns the remaining arguments. After an error,
-// those begin with the flag that caused it.
-func (f flagSet) read(args []string, values map[string]string) ([]string, error) {
-	for ; len(args) > 0 && strings.HasPrefix(args[0], "-"); args = args[1:] {
-		if args[0] == "--" {
-			return args[1:], nil
+// reading is one interpretation of the arguments before the index next.
+type reading struct {
+	Call
+	next int
+	ids  int
+	err  error
+}
+
+func (r reading) logOnly() Call {
+	return Call{Log: r.Log, LogFormat: r.LogFormat}
+}
+
+// parser sorts the readings of a command line by how they end.
+type parser struct {
+	args []string
+	// forks are the readings that have been followed from an unknown flag. Many lead to the same
+	// one, and following each again would take exponential time.
+	forks        map[reading]bool
+	firstUnknown string
+
+	complete []reading
+	// Of the other endings, only one of each kind is kept.
+	incomplete, unrelated, refusal reading
+}
+
+// follow reads the remaining arguments. runc takes flags after the id too.
+func (p *parser) follow(r reading) {
+	for r.next < len(p.args) {
+		arg := p.args[r.next]
+		r.next++
+		isFlag := len(arg) > 1 && arg[0] == '-'
+		if arg == "--" {
+			if r.next == len(p.args) {
+				break
+			}
+			arg, isFlag = p.args[r.next], false
+			r.next++
 		}
-		name, value, joined := strings.Cut(strings.TrimLeft(args[0], "-"), "=")
 		switch {
-		case slices.Contains(strings.Fields(f.switches), name):
-		case !slices.Contains(strings.Fields(f.valued), name):
-			return args, problem.Causef("unknown flag %.80q", args[0]).Remedyf("use only those of runc")
-		case !joined && len(args) == 1:
-			return args, fmt.Errorf("the flag %s needs a value", args[0])
-		case !joined:
-			args = args[1:]
-			value = args[0]
+		case isFlag:
+			if !p.readFlag(&r, arg) {
+				return
+			}
+		case r.Verb != "":
+			r.ID, r.ids = arg, r.ids+1
+		case makesContainer(arg) || arg == "update":
+			r.Verb = arg
+		default:
+			p.unrelated = r
+			return
 		}
-		if name == "b" {
-			name = "bundle"
-		}
-		values[name] = value
 	}
-	return args, nil
+	p.finish(r)
+}
+
+// readFlag returns false if the reading ends with this flag.
+func (p *parser) readFlag(r *reading, arg string) bool {
+	flags := flagsOf(r.Verb)
+	name, value, joined := strings.Cut(strings.TrimLeft(arg, "-"), "=")
+	switch {
+	case !joined && listed(flags.informative, name):
+		p.unrelated = *r
+		return false
+	case listed(flags.switches, name):
+	case listed(flags.valued, name):
+		if !joined && r.next == len(p.args) {
+			r.err = fmt.Errorf("the flag %s needs a value", arg)
+			p.finish(*r)
+			return false
+		}
+		if !joined {
+			value = p.args[r.next]
+			r.next++
+		}
+		r.set(name, value)
+	case flags.mayNameInput(arg, name):
+		r.err = problem.Causef("the flag %.80q may name a file that would not be checked", arg).Remedyf("%s", flags.remedy)
+		p.refusal = *r
+		return false
+	case !joined && r.next < len(p.args):
+		p.firstUnknown = cmp.Or(p.firstUnknown, arg)
+		withValue := *r
+		withValue.next++
+		if !p.forks[withValue] {
+			p.forks[withValue] = true
+			p.follow(withValue)
+		}
+	}
+	return true
+}
+
+func (r *reading) set(flag, value string) {
+	switch flag {
+	case "log":
+		r.Log = value
+	case "log-format":
+		r.LogFormat = value
+	case "b", "bundle":
+		r.Bundle = value
+	case "r", "resources":
+		r.Resources, r.resourcesAt = value, r.next-1
+	}
+}
+
+func (p *parser) finish(r reading) {
+	if makesContainer(r.Verb) {
+		r.Bundle = cmp.Or(r.Bundle, ".")
+	}
+	if r.err == nil && r.ids != 1 {
+		r.err = fmt.Errorf("%s takes one container id, and got %d", r.Verb, r.ids)
+	}
+	switch {
+	case r.Bundle == "" && r.Resources == "":
+		r.err = nil
+		p.unrelated = r
+	case r.err != nil:
+		p.incomplete = r
+	default:
+		p.complete = append(p.complete, r)
+	}
 }

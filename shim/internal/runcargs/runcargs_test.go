@@ -26,6 +26,15 @@ func TestOnlyACommandThatMakesAContainerHasABundle(t *testing.T) {
 		{"an exec's arguments are not a command", "--log /l exec --new-flag c run", Call{Log: "/l"}},
 		{"an id is not a command", "delete create", Call{}},
 		{"other commands may have unknown flags", "--new-flag state c", Call{}},
+		{"a new switch is passed on", "create --new --bundle /b c", Call{Verb: "create", ID: "c", Bundle: "/b"}},
+		{"a new switch may precede the id", "create --bundle /b --new c", Call{Verb: "create", ID: "c", Bundle: "/b"}},
+		{"a new flag's value is not the id", "create --new x --bundle /b --newer=y c", Call{Verb: "create", ID: "c", Bundle: "/b"}},
+		{"a new global flag's value is not the command", "--new x --log /l create -b /b c", Call{Log: "/l", Verb: "create", ID: "c", Bundle: "/b"}},
+		{"a new global switch does not hide the command", "--new create -b /b c", Call{Verb: "create", ID: "c", Bundle: "/b"}},
+		{"a new flag's value may look like help", "create --new --help c", Call{Verb: "create", ID: "c", Bundle: "."}},
+		{"only a global -v prints the version", "create -v c", Call{Verb: "create", ID: "c", Bundle: "."}},
+		{"many new flags take no time", "create -b /b" + strings.Repeat(" --new", 200) + " c", Call{Verb: "create", ID: "c", Bundle: "/b"}},
+		{"an update by flags reads no resources", "update --memory 5 --memory-swap -1 c", Call{}},
 		{"help after the command makes no container", "create c --help", Call{}},
 		{"help before the command makes no container", "--help create", Call{}},
 		{"an empty line makes no container", "", Call{}},
@@ -38,10 +47,34 @@ func TestOnlyACommandThatMakesAContainerHasABundle(t *testing.T) {
 	}
 }
 
+func TestAnUpdateCanBeMadeToReadStdin(t *testing.T) {
+	for _, c := range []struct{ name, line, resources, changed string }{
+		{"containerd's update does already", "--root /r update --resources=- c", "-", "--root /r update --resources=- c"},
+		{"Podman's names a file", "update --resources=/r c", "/r", "update --resources=- c"},
+		{"the file may be an argument of its own", "update --memory 5 -r r c", "r", "update --memory 5 -r - c"},
+		{"the last file counts", "update -r a c -r b", "b", "update -r a c -r -"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			args := strings.Fields(c.line)
+			call, err := Parse(args)
+			require.NoError(t, err)
+			require.Empty(t, call.Bundle)
+			require.Equal(t, c.resources, call.Resources)
+			require.Equal(t, strings.Fields(c.changed), call.WithResourcesOnStdin(args))
+		})
+	}
+}
+
 func TestADoubtfulCommandLineIsRefusedWithItsLog(t *testing.T) {
 	for _, c := range []struct{ name, line, complaint string }{
-		{"a global flag is unknown", "--new x create c", `unknown flag "--new"`},
-		{"a flag of create is unknown", "create --config other.json c", `unknown flag "--config"`},
+		{"a new flag may or may not swallow the bundle", "create --new --bundle=/b c", `cannot tell whether the unknown flag "--new" takes a value`},
+		{"a new flag may or may not swallow the resources", "update -r a --new -r=b c", "cannot tell whether"},
+		{"crun would read another spec", "create --config other.json c", `"--config" may name a file that would not be checked`},
+		{"crun would read another spec in one of two readings", "create --new -f=other.json c", `"-f=other.json" may name`},
+		{"crun would complete the flag to --bundle", "create --bun=/b c", `"--bun=/b" may name`},
+		{"crun would find -b among short flags", "run -db/b c", `"-db/b" may name`},
+		{"crun would complete the flag to --resources", "update --res=/r c", "write --resources in full"},
+		{"no reading of a new flag is complete", "--new x create a b", "takes one container id"},
 		{"there is no id", "create", "takes one container id"},
 		{"there are two ids", "create a b", "takes one container id"},
 		{"a value is missing", "run c --bundle", "--bundle needs a value"},

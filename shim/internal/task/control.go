@@ -113,6 +113,9 @@ func (c *container) update(ctx context.Context, r *taskapi.UpdateTaskRequest) er
 	if err := c.require(c.init, "update", tasktypes.Status_CREATED, tasktypes.Status_RUNNING, tasktypes.Status_PAUSED); err != nil {
 		return err
 	}
+	// runc ignores the device rules in an update, but crun applies them. Clients send those of the
+	// spec as it was before the bundle was edited, so the update would undo the edits.
+	resources.Devices = nil
 	if err := c.runtime.Update(ctx, c.id, &resources); err != nil {
 		return runtimeError("update", err)
 	}
