@@ -6,16 +6,19 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
 	runcoptions "github.com/containerd/containerd/api/types/runc/options"
+	containerd "github.com/containerd/containerd/v2/client"
 	cdiopts "github.com/containerd/containerd/v2/pkg/cdi"
 	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
+	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
 	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/sandbox"
@@ -53,10 +56,10 @@ func (r route) task(opts ...oci.SpecOpts) task {
 }
 
 // onCrunHost runs test on a GPU host, and passes it the path of each version of crun.
-func onCrunHost(t *testing.T, cgroupV2 bool, test func(h *host, cruns []string)) {
+func onCrunHost(t *testing.T, test func(h *host, cruns []string)) {
 	t.Helper()
 	folders := strings.Fields(*crunFolders)
-	onHost(t, hostConfig{sandbox: sandbox.Config{Shared: folders, CgroupV2: cgroupV2}}, func(h *host) {
+	onHost(t, hostConfig{sandbox: sandbox.Config{Shared: folders}}, func(h *host) {
 		h.NotEmpty(folders, "use make test-engines")
 		var cruns []string
 		for _, folder := range folders {
@@ -90,7 +93,7 @@ func (h *host) outputOf(t task, script string) string {
 func TestEngineCrunGivesContainersTheirGPU(t *testing.T) {
 	for _, kind := range []string{"view", "one mount per file"} {
 		t.Run(kind, func(t *testing.T) {
-			onCrunHost(t, false, func(h *host, cruns []string) {
+			onCrunHost(t, func(h *host, cruns []string) {
 				if kind != "view" {
 					h.NoError(sandbox.Mount("tmpfs", views, "tmpfs", unix.MS_NOEXEC, ""))
 				}
@@ -110,4 +113,72 @@ func TestEngineCrunGivesContainersTheirGPU(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestEngineCrunAndRuncKeepDeviceAccessThroughAnUpdate(t *testing.T) {
+	onCrunHost(t, func(h *host, cruns []string) {
+		h.generateCDI(cdiFile)
+		gpu := simgpu.GPUs()[1]
+		h.allocate(gpu, &api.ContainerAllocateResponse{Envs: map[string]string{"NVIDIA_VISIBLE_DEVICES": gpu.UUID}})
+		h.onEachRoute(append(cruns, node.Runc), func(r route) {
+			defer h.removeContainers()
+			container := r.task()
+			if !r.cdi {
+				// The policy adds the allocated GPU to this pod, and takes the other one away.
+				container.spec = slices.Concat(container.spec, withGPUs(gpu.UUID),
+					[]oci.SpecOpts{asPod("default", "p"), oci.WithLinuxDevice("/dev/nvidia2", "rwm")})
+			}
+			running := h.start(container)
+			// CRI sends all resources of the spec that containerd stored, which lacks our edits.
+			stored, err := running.Spec(h.ctx)
+			h.NoError(err)
+			const limit = 100 << 20
+			if node.HasController("memory") {
+				stored.Linux.Resources.Memory = &specs.LinuxMemory{Limit: new(int64(limit))}
+			}
+			h.NoError(running.Update(h.ctx, containerd.WithResources(stored.Linux.Resources)))
+
+			var output buffer
+			survey := shellProcess(gpusAndDriver)
+			survey.Capabilities = stored.Process.Capabilities
+			h.Zero(h.finish(h.startExec(running, survey, output.asOutput())))
+			h.Equal("3 driver\n", output.String())
+			if node.HasController("memory") {
+				actual, _ := h.memoryLimitAndKills(running)
+				h.EqualValues(limit, actual)
+			}
+		})
+	})
+}
+
+func TestEngineCrunPassesOnWhyTheHookFailed(t *testing.T) {
+	onCrunHost(t, func(h *host, cruns []string) {
+		h.generateCDI(cdiFile)
+		root := h.copyOfDebian()
+		h.NoError(errors.Join(os.RemoveAll(root+"/etc/ld.so.cache"), os.MkdirAll(root+"/etc/ld.so.cache/folder", 0o755)))
+		broken, err := h.client.GetImage(h.ctx, h.importRoot(root))
+		h.NoError(err)
+		const sentence = `cannot add the NVIDIA driver to the container \(.*ld.so.cache.*\): repair that path in the image`
+		h.onEachRoute(cruns, func(r route) {
+			defer h.removeContainers()
+			container := r.task()
+			container.container = []containerd.NewContainerOpts{containerd.WithNewSnapshot(container.id, broken)}
+			_, err := h.tryCreate(h.ctx, container)
+			h.Error(err)
+			h.Regexp("OCI runtime create failed: "+sentence, err.Error())
+		})
+
+		h.runCase("a person who runs nvshim-runc reads it on the terminal", func() {
+			h.configure(fmt.Sprintf("runtimes = [%q]", cruns[0]))
+			dir, setRequest := h.bundleFor("true")
+			setRequest("0")
+			h.NoError(errors.Join(os.RemoveAll(dir+"/root"), os.Rename(root, dir+"/root")))
+			const log = "/tmp/shared.log"
+			h.write(log, "")
+			output, err := shell.Run(node.Wrapper, "--log", log, "run", "--bundle", dir, "by-hand")
+			h.Error(err)
+			h.Regexp(sentence, output)
+			h.Regexp(sentence+"(.|\n)*error executing hook", h.read(log), "a log that is not one container's keeps crun's lines too")
+		})
+	})
 }

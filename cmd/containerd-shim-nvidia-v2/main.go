@@ -29,7 +29,11 @@ func main() {
 
 func run(name string, args []string) error {
 	if len(args) > 0 && args[0] == gpu.HookVerb {
-		return gpu.RunHook(args[1:], os.Stdin)
+		err := gpu.RunHook(args[1:], os.Stdin)
+		if err != nil {
+			shim.ReportHookFailure(text.Printable(err.Error()))
+		}
+		return err
 	}
 	switch name {
 	case "nvshim-runc", "nvidia-container-runtime":

@@ -2,11 +2,19 @@
 OLDER_CRUN := $(TOOLS)/crun-1.23.1
 CRUN := $(TOOLS)/crun-1.27
 # conda-forge builds crun without the kernel's new mount API, which it needs to give devices to
-# a user namespace. Debian's build has it.
+# a user namespace, and without eBPF, which it needs for device rules on cgroup v2. Debian's
+# build has both.
 DEBIAN_CRUN := $(TOOLS)/debian-crun
+CRUNS := $(if $(wildcard /sys/fs/cgroup/cgroup.controllers),,$(OLDER_CRUN) $(CRUN)) $(DEBIAN_CRUN)
 
-ENGINE_TOOLS += $(OLDER_CRUN)/bin/crun $(CRUN)/bin/crun $(DEBIAN_CRUN)/bin/crun
-ENGINE_FLAGS += -cruns='$(OLDER_CRUN) $(CRUN) $(DEBIAN_CRUN)'
+ENGINE_TOOLS += $(CRUNS:=/bin/crun)
+ENGINE_FLAGS += -cruns='$(CRUNS)'
+
+.PHONY: test-crun-cgroup2
+
+test-crun-cgroup2: build $(BED_TOOLS) $(DEBIAN_CRUN)/bin/crun $(TOOLS)/guest/boot ## Run the crun tests on Debian's kernel with cgroup v2; needs qemu-system-x86 and kmod
+	$(GO) test -c -tags integration,engines -o $(TOOLS)/engines.test ./integration
+	cd integration && ./vm.sh $(TOOLS)/guest $(TOOLS)/engines.test -test.v -test.parallel=1 -test.run='^TestEngineCrun.*$(RUN)' $(BED) -cruns=$(DEBIAN_CRUN) -limit=20m
 
 $(TOOLS)/crun-%/bin/crun:
 	$(call conda-create,$(TOOLS)/crun-$*,crun=$*)
