@@ -54,14 +54,16 @@ func appendToLog(call runcargs.Call, message string) {
 }
 
 func (w Wrapper) exec(call runcargs.Call, args []string) error {
-	if call.Bundle == "" {
-		// This command creates no container. Fall back to the default runtimes, so that a mistake
-		// in the settings cannot keep a running container from being stopped.
-		w.Runtimes = slices.Concat(w.Runtimes, []string{"runc", "crun"})
-	} else if w.RuntimesErr != nil {
+	if call.Bundle != "" && w.RuntimesErr != nil {
 		return w.RuntimesErr
 	}
 	runtime, err := w.findRuntime()
+	if err != nil && call.Bundle == "" {
+		// This command creates no container. Fall back to the default runtimes, so that a mistake
+		// in the settings cannot keep a running container from being stopped.
+		w.Runtimes = slices.Concat(w.Runtimes, []string{"runc", "crun"})
+		runtime, err = w.findRuntime()
+	}
 	if err != nil {
 		return err
 	}
@@ -141,7 +143,7 @@ func (w Wrapper) findRuntime() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	for _, name := range w.Runtimes {
+	for _, name := range program.WithCRIOs(w.Runtimes) {
 		for candidate := range program.All(name) {
 			info, err := os.Stat(candidate)
 			if err == nil && !os.SameFile(info, self) {

@@ -41,6 +41,18 @@ func Find(name string, preferred ...string) string {
 	return ""
 }
 
+// WithCRIOs returns the names of OCI runtimes, followed by the paths at which CRI-O's packages
+// keep their own copies. Those are not on PATH, and a host with CRI-O often has no others.
+func WithCRIOs(runtimes []string) []string {
+	all := slices.Clone(runtimes)
+	for _, name := range runtimes {
+		if !filepath.IsAbs(name) {
+			all = append(all, filepath.Join("/usr/libexec/crio", name))
+		}
+	}
+	return all
+}
+
 // OwnFolder returns the folder of the running executable, or "" if that is unknown.
 func OwnFolder() string {
 	self, err := os.Executable()
