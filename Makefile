@@ -264,10 +264,6 @@ $(TOOLS)/driver-%:
 $(TOOLS)/cuda-compat-%/cuda-compat:
 	$(call conda-create,$(@D),--no-deps cuda-compat-impl=$*)
 
-# It is unpacked and not installed, which would start it.
-$(TOOLS)/docker/usr/sbin/dockerd:
-	mkdir -p $(TOOLS)/docker && cd $(TOOLS)/docker && apt-get download docker.io && dpkg --extract docker.io*.deb . && rm docker.io*.deb
-
 $(TOOLS)/guest/boot:
 	rm -rf $(@D) $(@D).new && mkdir -p $(@D).new
 	cd $(@D).new && apt-get download busybox-static $$(apt-cache depends linux-image-amd64 | awk '$$1 == "Depends:" { print $$2 }')
