@@ -60,6 +60,7 @@ func (r Runtime) serve(call invocation) error {
 	service := task.NewService(task.Config{
 		Namespace:      call.namespace,
 		EditBundle:     r.EditBundle,
+		ChooseBinary:   r.ChooseBinary,
 		NewRuntime:     func(runtime bundle.Runtime, dir string) task.Runtime { return runtime.Client(dir) },
 		Exits:          tracker,
 		CgroupOf:       cgroup.Of,

@@ -2,6 +2,7 @@ package shim
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -36,6 +37,12 @@ func (r Runtime) info(stdin io.Reader, stdout io.Writer) error {
 	decoded, err := options.Decode(info.GetOptions())
 	if err != nil {
 		return err
+	}
+	if r.ChooseBinary != nil && decoded.BinaryName != "" {
+		decoded.BinaryName, err = r.ChooseBinary(context.Background(), decoded.BinaryName)
+		if err != nil {
+			return err
+		}
 	}
 	binary, err := exec.LookPath(cmp.Or(decoded.BinaryName, runc.DefaultCommand))
 	if err != nil {

@@ -44,6 +44,9 @@ type Runtime struct {
 	// errdefs.IsInvalidArgument accepts it. EditBundle cannot learn the exit status of a
 	// child process, because the daemon reaps all children.
 	EditBundle func(ctx context.Context, dir string) (Edited, error)
+	// ChooseBinary may be nil. It is called with a container's BinaryName option, unless that is
+	// empty, and returns the OCI runtime to use.
+	ChooseBinary func(ctx context.Context, name string) (string, error)
 }
 
 // invocation holds the runtime's name and the flags that containerd passed.

@@ -11,12 +11,15 @@ import (
 	"path/filepath"
 
 	"github.com/containerd/errdefs"
+	"github.com/containerd/log"
 
 	"nvshim/cmd/internal/config"
 	"nvshim/cmd/internal/text"
+	"nvshim/cmd/internal/toolkit"
 	"nvshim/cmd/internal/version"
 	"nvshim/gpu"
 	"nvshim/internal/problem"
+	"nvshim/internal/program"
 	"nvshim/shim"
 )
 
@@ -36,17 +39,23 @@ func run(name string, args []string) error {
 		return err
 	}
 	switch name {
-	case "nvshim-runc", "nvidia-container-runtime":
+	case "nvshim-runc", toolkit.Runtime:
 		runtimes, err := config.LoadRuntimes()
 		return shim.Wrapper{Runtimes: runtimes, RuntimesErr: err, EditBundle: editBundle}.Exec(args)
-	case "nvidia-container-cli", "nvidia-container-runtime-hook":
+	case "nvshim-runc-docker":
+		runtimes, err := config.LoadRuntimes()
+		return shim.Wrapper{Runtimes: runtimes, RuntimesErr: err, EditBundle: editBundleWithGPUsFlag}.Exec(args)
+	case toolkit.CDIHook:
+		return fmt.Errorf("this %s is only a placeholder, and cannot serve a CDI file of NVIDIA's toolkit: remove that file, and run nvshim install --cdi", name)
+	case toolkit.CLI, toolkit.Hook:
 		return fmt.Errorf("this %s is only a placeholder: select the runtime io.containerd.nvidia.v2 (ctr run --runtime), or nvshim-runc (docker run --runtime)", name)
 	}
 	return shim.Runtime{
-		Name:       "io.containerd.nvidia.v2",
-		Version:    version.Version,
-		Revision:   version.Revision,
-		EditBundle: editBundle,
+		Name:         "io.containerd.nvidia.v2",
+		Version:      version.Version,
+		Revision:     version.Revision,
+		EditBundle:   editBundle,
+		ChooseBinary: skipToolkit,
 	}.Run(args)
 }
 
@@ -69,4 +78,34 @@ func editBundle(ctx context.Context, dir string) (shim.Edited, error) {
 		ExecGroups: edited.Groups(),
 		Revise:     edited.Revise,
 	}, nil
+}
+
+// editBundleWithGPUsFlag is for Docker's default runtime, which must not give GPUs to a container
+// only because its image names some.
+func editBundleWithGPUsFlag(ctx context.Context, dir string) (shim.Edited, error) {
+	hasHook, err := gpu.HasToolkitHook(dir)
+	if err != nil || !hasHook {
+		return shim.Edited{}, err
+	}
+	return editBundle(ctx, dir)
+}
+
+// skipToolkit replaces NVIDIA's runtime by the one that it would wrap. NVIDIA's runtime would add
+// GPUs to the edited spec, whatever the pod policy has decided. It gets into our handler when
+// NVIDIA's tools write theirs again, because containerd merges the two.
+func skipToolkit(ctx context.Context, name string) (string, error) {
+	if !toolkit.IsRuntime(name) {
+		return name, nil
+	}
+	runtimes, err := config.LoadRuntimes()
+	if err != nil {
+		return "", err
+	}
+	for _, runtime := range runtimes {
+		if path := program.Find(runtime); path != "" && !toolkit.IsRuntime(path) {
+			log.G(ctx).Warn(problem.Causef("BinaryName is NVIDIA's runtime, which has no pod policy, so %s runs instead", path).Remedyf("run nvshim doctor"))
+			return path, nil
+		}
+	}
+	return "", problem.Causef("BinaryName is NVIDIA's runtime, which has no pod policy").Remedyf("install runc, and run nvshim install --replace")
 }

@@ -12,6 +12,7 @@ contents:
   - {src: "${STAGING}/usr/bin/nvshim", dst: /usr/bin/nvshim, expand: true}
   - {src: "${STAGING}/usr/bin/containerd-shim-nvidia-v2", dst: /usr/bin/containerd-shim-nvidia-v2, expand: true}
   - {src: containerd-shim-nvidia-v2, dst: /usr/bin/nvshim-runc, type: symlink, file_info: {mode: 0777}}
+  - {src: containerd-shim-nvidia-v2, dst: /usr/bin/nvshim-runc-docker, type: symlink, file_info: {mode: 0777}}
   - {src: "${STAGING}/usr/lib/systemd/system/", dst: /usr/lib/systemd/system/, expand: true}
   - {src: "${STAGING}/usr/share/doc/containerd-shim-nvidia", dst: /usr/share/doc/containerd-shim-nvidia, type: tree, expand: true}
   - {src: "${STAGING}/usr/share/bash-completion/completions/", dst: /usr/share/bash-completion/completions/, expand: true}

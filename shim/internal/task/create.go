@@ -86,6 +86,12 @@ func (c *container) configure(ctx context.Context, r *taskapi.CreateTaskRequest)
 	uid, gid := spec.RootOnHost()
 	c.init.stdio.UID, c.init.stdio.GID = cmp.Or(c.options.IoUID, uid), cmp.Or(c.options.IoGID, gid)
 
+	if c.config.ChooseBinary != nil && c.options.BinaryName != "" {
+		c.options.BinaryName, err = c.config.ChooseBinary(ctx, c.options.BinaryName)
+		if err != nil {
+			return err
+		}
+	}
 	c.runtimeConfig = bundle.NewRuntime(c.options.BinaryName, c.options.Root, c.config.Namespace)
 	c.runtimeConfig.SystemdCgroup, err = c.usesSystemd(spec)
 	if err != nil {

@@ -49,6 +49,8 @@ type Config struct {
 	Namespace string
 	// EditBundle runs before anything else is done for a new container.
 	EditBundle func(ctx context.Context, dir string) (Edited, error)
+	// ChooseBinary, if it is not nil, may replace a BinaryName option that is not empty.
+	ChooseBinary func(ctx context.Context, name string) (string, error)
 	// NewRuntime returns the client for the container whose bundle is dir.
 	NewRuntime func(runtime bundle.Runtime, dir string) Runtime
 	Exits      *exits.Tracker
