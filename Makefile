@@ -44,6 +44,8 @@ CUDA_COMPAT := $(CUDA_COMPAT_VERSIONS:%=$(TOOLS)/cuda-compat-%/cuda-compat)
 BIN := bin
 PACKAGES := bin/packages
 PROGRAMS := $(BIN)/containerd-shim-nvidia-v2 $(BIN)/nvshim
+# Under these names, the shim acts as an OCI runtime.
+WRAPPERS := nvshim-runc nvshim-runc-docker
 LDFLAGS := -s -w -X nvshim/cmd/internal/version.Version=$(VERSION) -X nvshim/cmd/internal/version.Revision=$(REVISION)
 PRODUCT := $(CURDIR)/bin
 BED = -product=$(PRODUCT) -containerd=$(CONTAINERD) -runc=$(RUNC)
@@ -67,10 +69,10 @@ conda-create = micromamba create --yes --quiet --prefix $(1) --override-channels
 # go-nvml binds the functions that NVIDIA has deprecated too.
 export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
-.PHONY: api-snapshot bench package test-package image manifests test-kubernetes test-driver test-docker build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
+.PHONY: api-snapshot bench package test-package image manifests test-kubernetes test-driver build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
 
 build: $(PROGRAMS) ## Build the shim, nvshim and nvshim-runc into bin/
-	ln -sfn containerd-shim-nvidia-v2 $(BIN)/nvshim-runc
+	for name in $(WRAPPERS); do ln -sfn containerd-shim-nvidia-v2 $(BIN)/$$name || exit; done
 
 build-arm64: ## Cross-compile both into bin/arm64/; needs aarch64-linux-gnu-gcc
 	GOARCH=arm64 CC=aarch64-linux-gnu-gcc $(MAKE) build BIN=bin/arm64
@@ -90,7 +92,7 @@ install: $(if $(shell command -v $(GO)),build,$(filter-out $(wildcard $(PROGRAMS
 		target='$(DESTDIR)$(PREFIX)/bin/'$$program; \
 		install -m 755 $(BIN)/$$program "$$target.new" && mv -f "$$target.new" "$$target" || exit; \
 	done
-	ln -sfn containerd-shim-nvidia-v2 '$(DESTDIR)$(PREFIX)/bin/nvshim-runc'
+	for name in $(WRAPPERS); do ln -sfn containerd-shim-nvidia-v2 '$(DESTDIR)$(PREFIX)/bin/'$$name || exit; done
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/systemd/system' contrib/systemd/*.service
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/doc/containerd-shim-nvidia/docs' docs/*
 	for file in README.md $$(find contrib/containerd contrib/docker contrib/helm contrib/kubernetes -type f); do \
@@ -139,9 +141,6 @@ test-kubernetes: image $(BED_TOOLS) $(KUBERNETES:=/kubelet) ## Run the tests on 
 test-driver: image $(BED_TOOLS) $(KUBERNETES:=/kubelet) $(DRIVERS) $(CUDA_COMPAT) ## Run the driver scenarios on NVIDIA's own NVML and nvidia-smi, which it downloads; needs micromamba
 	$(BED_TEST) -tags integration,kubernetes,driver -run 'OnNVIDIAsDriver$(RUN)' -args $(BED) -kubernetes=$(KUBERNETES) -limit=5m \
 		-drivers='$(DRIVERS)' -cuda-compat='$(CUDA_COMPAT)'
-
-test-docker: build $(BED_TOOLS) $(TOOLS)/docker/usr/sbin/dockerd ## Run the tests on Debian's dockerd, which it downloads with apt
-	$(BED_TEST) -tags integration,docker -run Docker -args $(BED) -docker=$(TOOLS)/docker
 
 test-package: build $(BED_TOOLS) ## Install, upgrade and remove the .deb in the test bed; needs dpkg
 	$(MAKE) package PACKAGES=bin/packages-next VERSION=999.0.0
@@ -211,7 +210,7 @@ bench: build $(BED_TOOLS) $(TOOLKIT)/nvidia-ctk ## Measure beside the stock shim
 
 lint: $(GOLANGCI_LINT) ## Run gofmt, go vet and golangci-lint
 	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l cmd gpu integration internal shim) && test -z "$$unformatted" || { echo "not gofmt-ed: $$unformatted"; exit 1; }
-	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd,kubernetes,driver,docker,engines,node,package ./...
+	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd,kubernetes,driver,engines,node,package ./...
 	$(GOLANGCI_LINT) run
 
 clean: ## Remove bin/ and .tools/

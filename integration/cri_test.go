@@ -172,7 +172,6 @@ runtime_path = "` + node.Shim + `"
 		// Pods need id-mapped mounts, and containerd 1.x reports no features at all.
 		expected := h.containerdAtLeast(2, 0) && strings.Contains(h.must("runc", "features"), `"idmap"`)
 		h.Equal(expected, supported["disguised"])
-		asksAnyRuntime := h.containerdAtLeast(2, 3, 4) || (h.containerdAtLeast(2, 2, 7) && !h.containerdAtLeast(2, 3))
-		h.Equal(expected && asksAnyRuntime, supported["named"])
+		h.Equal(expected && h.asksAnyRuntime(), supported["named"])
 	})
 }

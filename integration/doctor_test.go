@@ -78,6 +78,8 @@ func (h *host) fault(f simgpu.Fault, value int) (mend func()) {
 
 func TestDoctorNamesEachBreakOfTheChainAndItsFix(t *testing.T) {
 	onGPUHost(t, func(h *host) {
+		h.Empty(h.diagnose(), "a containerd without CRI needs no handler")
+		h.restartWithCRI(criBase)
 		h.Regexp("^warn containerd: .* has no handler for this runtime => run nvshim install\n$", h.diagnose())
 		config := criBase + h.read("../contrib/containerd/nvidia-v2.toml")
 		h.restartWithCRI(config)
@@ -161,7 +163,7 @@ func TestDoctorNamesEachBreakOfTheChainAndItsFix(t *testing.T) {
 				h.NoError(sandbox.Mount("tmpfs", "/sys/fs/cgroup", "tmpfs", 0, ""))
 				return func() { h.NoError(unix.Unmount("/sys/fs/cgroup", 0)) }
 			}},
-			{"a broken containerd config", `fail containerd: containerd cannot read`,
+			{"a broken containerd config", `fail containerd: containerd cannot use .* as it is`,
 				replacing(mainConfig, "[")},
 			{"NVIDIA's handler in place of ours", `fail containerd: .* belongs to another runtime => run nvshim install -`,
 				replacing(mainConfig, criBase+nvidiasHandler)},
@@ -177,6 +179,15 @@ func TestDoctorNamesEachBreakOfTheChainAndItsFix(t *testing.T) {
 			{"a stopped containerd", `fail containerd: containerd is not running`, func() func() {
 				h.daemon.Kill()
 				return func() { h.startContainerd(config) }
+			}},
+			{"pods in the cgroups of another driver", `warn CRI: kubelet uses the cgroup driver systemd, but containerd will tell it cgroupfs`, func() func() {
+				h.NoError(sandbox.Mount("tmpfs", "/sys/fs/cgroup", "tmpfs", 0, ""))
+				h.NoError(os.Mkdir("/sys/fs/cgroup/kubepods.slice", 0o755))
+				return func() { h.NoError(unix.Unmount("/sys/fs/cgroup", 0)) }
+			}},
+			{"NVIDIA's hook in a handler's base spec", `warn pod policy: .* through the handler hooked.* => run nvshim install --replace-all`, func() func() {
+				h.write("/etc/hooked.json", `{"hooks": {"prestart": [{"path": "/usr/bin/nvidia-container-runtime-hook"}]}}`)
+				return h.replace(mainConfig, config+"["+criV2+".runtimes.hooked]\nruntime_type = \"io.containerd.runc.v2\"\nbase_runtime_spec = \"/etc/hooked.json\"\n")
 			}},
 			{"two CDI files in one folder", `fail CDI files: .* both describe`,
 				replacing("/var/run/cdi/nvidia.json", nvidiasCDIFile)},

@@ -11,9 +11,9 @@ import (
 	"regexp"
 	"strings"
 	"testing"
-	"text/template"
 	"time"
 
+	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/shell"
 	"nvshim/integration/internal/simgpu"
 )
@@ -184,7 +184,7 @@ func TestInstallReplacesAnotherHandlerOnlyWhenTold(t *testing.T) {
 		h.must("nvshim", "install", "--replace")
 		h.NotContains(h.dump(mainConfig), "nvidia-container-runtime")
 		h.Contains(h.dump(mainConfig), `default_runtime_name = "nvidia"`)
-		h.Contains(h.read("/etc/managed.toml"), "io.containerd.nvidia.v2", "the link is written through")
+		h.Contains(h.read("/etc/managed.toml"), node.Shim, "the link is written through")
 
 		// The file is edited and install.json is lost, so uninstall has only the marks to go by.
 		const later = "\n[debug]\nlevel = \"debug\"\n"
@@ -216,7 +216,8 @@ func TestInstallAndUninstallChangeNothingWhereTheyWouldDoHarm(t *testing.T) {
 		h.write(mainConfig, "version = 2\noom_score = \"high\"\n")
 		refuses("repair that first", "install")
 		h.write(mainConfig, "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\".containerd]\nruntimes = {runc = {runtime_type = \"io.containerd.runc.v2\"}}\n")
-		refuses("found no safe way", "install")
+		refuses(ownType+"\nnvshim: found no safe way", "install")
+		h.NotContains(h.nvshimFails(1, "install"), "not valid TOML")
 		refuses("does not exist: correct --config", "install", "--config=/etc/containerd/confg.toml")
 		refuses("cannot run --containerd", "install", "--containerd=/absent")
 
@@ -241,53 +242,6 @@ func TestInstallAndUninstallChangeNothingWhereTheyWouldDoHarm(t *testing.T) {
 	})
 }
 
-func TestInstallEditsTheTemplateOfK3s(t *testing.T) {
-	onPlainHost(t, func(h *host) {
-		const dir = "/var/lib/rancher/k3s/agent/etc/containerd"
-		type runtime struct{ RuntimeType, BinaryName string }
-		generated, name := version2Config+"\n", "/config.toml.tmpl"
-		if h.containerdAtLeast(2, 0) {
-			generated, name = version3Config+"\n", "/config-v3.toml.tmpl"
-		}
-		// render fills in the template, as k3s does at each start.
-		render := func(found map[string]runtime) string {
-			var output strings.Builder
-			parsed, err := template.New("").Parse(`{{ define "base" }}` + generated + "{{ end }}" + h.read(dir+name))
-			h.NoError(err)
-			h.NoError(parsed.Execute(&output, struct{ ExtraRuntimes map[string]runtime }{found}))
-			return output.String()
-		}
-		h.write(dir+"/config.toml", generated)
-		h.NoError(shell.Link("/var/lib/rancher/k3s/data/current/bin/containerd", "/usr/local/bin/containerd"))
-		// k3s's containerd shows no arguments. The test bed's own containerd stands for one that
-		// serves Docker on the same host.
-		h.NoError(shell.Copy("/var/lib/rancher/k3s/data/current/bin/k3s", "/bin/cat"))
-		running := &exec.Cmd{Path: "/var/lib/rancher/k3s/data/current/bin/k3s", Args: []string{"containerd "}}
-		stdin, err := running.StdinPipe()
-		h.NoError(errors.Join(err, running.Start()))
-		defer func() { h.NoError(errors.Join(stdin.Close(), running.Wait())) }()
-
-		for _, existing := range []string{"", "{{ template \"base\" . }}\n[debug]\nlevel = {{ printf \"%q\" \"info\" }}\n"} {
-			if existing != "" {
-				h.write(dir+name, existing)
-			}
-			original := h.snapshot(dir)
-			h.Contains(h.must("nvshim", "install", "--old-names"), "systemctl restart k3s")
-			h.NoFileExists("/usr/local/bin/nvidia-container-runtime")
-			h.Equal(generated, h.read(dir+"/config.toml"))
-			h.NotContains(render(map[string]runtime{"nvidia": {BinaryName: "theirs"}}), "runtimes.nvidia", "k3s adds its own then")
-
-			h.write(dir+"/config.toml", render(nil))
-			h.Contains(h.dump(dir+"/config.toml"), `runtime_type = "io.containerd.nvidia.v2"`)
-			h.Contains(h.dump(dir+"/config.toml"), "/opt/custom-cni")
-			h.Contains(h.must("nvshim", "install", "--old-names"), "Nothing to change.\n")
-			h.must("nvshim", "uninstall")
-			h.write(dir+"/config.toml", generated)
-			h.Equal(original, h.snapshot(dir))
-		}
-	})
-}
-
 func TestInstallAddsTheCDIFileAndTheOldNamesAndRestartsOnlyWhenAsked(t *testing.T) {
 	onGPUHost(t, func(h *host) {
 		h.NoError(os.MkdirAll("/run/systemd/system", 0o755))
@@ -296,7 +250,10 @@ func TestInstallAddsTheCDIFileAndTheOldNamesAndRestartsOnlyWhenAsked(t *testing.
 		h.write("/etc/cdi/nvidia.yaml", nvidiasCDIFile)
 		h.Contains(h.nvshimFails(1, "install", "--cdi"), "/etc/cdi/nvidia.yaml describes nvidia.com/gpu already")
 		h.NoError(os.Remove("/etc/cdi/nvidia.yaml"))
-		before := h.must("ls", "/usr/local/bin")
+		before, containerds := h.must("ls", "/usr/local/bin"), h.snapshot("/etc/containerd")
+		h.Contains(h.must("nvshim", "install", "--cdi", "--restart"), "Created "+cdiFile+"\n--cdi leaves containerd's config alone.")
+		h.Equal(containerds, h.snapshot("/etc/containerd"))
+		h.NoError(errors.Join(os.Remove(cdiFile), os.Remove("/tmp/systemctl")))
 
 		var result struct {
 			Changes            []struct{ Path, Action string }

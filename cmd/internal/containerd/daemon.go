@@ -14,12 +14,6 @@ import (
 	"nvshim/internal/program"
 )
 
-// DefaultConfig is the file that containerd reads unless it is told otherwise.
-const DefaultConfig = "/etc/containerd/config.toml"
-
-// generatedConfig is where k3s and RKE2 write containerd's config, within their data folder.
-const generatedConfig = "/agent/etc/containerd/config.toml"
-
 // ErrNotFound means that the host seems to have no containerd.
 var ErrNotFound error = problem.Causef("containerd was not found").Remedyf("install it, or name it with --containerd")
 
@@ -27,24 +21,29 @@ var ErrNotFound error = problem.Causef("containerd was not found").Remedyf("inst
 type Daemon struct {
 	// Program and Config are the paths of the executable and of the main config file.
 	Program, Config string
-	// Distribution is "k3s" or "rke2" if one of them generates Config at each start.
-	Distribution string
+	Host            Host
 	// Started is the zero time unless the daemon is running with Config.
 	Started time.Time
+
+	// unit is the systemd unit in which the daemon is running, if any.
+	unit string
 }
 
 // Find returns the daemon with the given executable and config file. Either may be empty.
-// It prefers a running daemon, then that of k3s or RKE2, then the one on PATH.
+// Of several daemons, it returns the one that most likely serves kubelet.
 func Find(executable, config string) (Daemon, error) {
 	config, err := AbsoluteConfig(config)
 	if err != nil {
 		return Daemon{}, err
 	}
-	candidates := slices.Concat(running(), distributions(), []Daemon{{Config: cmp.Or(config, DefaultConfig)}})
-	daemon := candidates[slices.IndexFunc(candidates, func(d Daemon) bool { return config == "" || d.Config == config })]
-	for _, name := range []string{"k3s", "rke2"} {
-		if strings.HasSuffix(daemon.Config, "/"+name+generatedConfig) {
-			daemon.Distribution = name
+	candidates := slices.DeleteFunc(slices.Concat(running(), installed()), func(d Daemon) bool { return config != "" && d.Config != config })
+	slices.SortStableFunc(candidates, func(a, b Daemon) int { return cmp.Compare(a.rank(), b.rank()) })
+	config = cmp.Or(config, DefaultConfig)
+	daemon := append(candidates, Daemon{Config: config, Host: hostOf(config)})[0]
+	for _, other := range candidates {
+		if other.rank() == daemon.rank() && other.Config != daemon.Config {
+			return Daemon{}, problem.Causef("this host has two containerd daemons, with %s and %s", daemon.Config, other.Config).
+				Remedyf("name the one that kubelet uses with --config")
 		}
 	}
 
@@ -63,6 +62,15 @@ func Find(executable, config string) (Daemon, error) {
 	}
 }
 
+// rank is lower for a daemon that more likely serves kubelet. On a host that brings its own
+// containerd, a second one serves Docker.
+func (d Daemon) rank() int {
+	content, _ := os.ReadFile(d.Config)
+	isRunning, isHostsOwn := !d.Started.IsZero(), d.Host.Program != ""
+	hasCRI := !slices.ContainsFunc(d.HeaderOf(string(content)).DisabledPlugins, isCRI)
+	return slices.Index([]bool{isRunning && isHostsOwn, isRunning && hasCRI, isHostsOwn, d.Config == DefaultConfig, true}, true)
+}
+
 // AbsoluteConfig makes the value of --config an absolute path. An empty value stays empty.
 func AbsoluteConfig(config string) (string, error) {
 	if config == "" {
@@ -72,79 +80,57 @@ func AbsoluteConfig(config string) (string, error) {
 	if err != nil {
 		return "", problem.Causef("cannot resolve --config (%w)", err).Remedyf("give an absolute path")
 	}
-	return absolute, nil
+	return withoutRevision(absolute), nil
 }
 
-// distributions returns the daemons of k3s and RKE2 that have run on this host.
-func distributions() []Daemon {
-	return slices.DeleteFunc([]Daemon{
-		{Config: "/var/lib/rancher/k3s" + generatedConfig, Program: "/var/lib/rancher/k3s/data/current/bin/containerd"},
-		{Config: "/var/lib/rancher/rke2" + generatedConfig, Program: "/var/lib/rancher/rke2/bin/containerd"},
-	}, func(d Daemon) bool {
-		_, err := os.Stat(d.Config)
-		return err != nil
-	})
-}
-
-// running returns the running daemons. The daemon of k3s or RKE2 comes first, because a
-// second daemon on such a host serves only Docker.
-func running() []Daemon {
+// installed returns the daemons of the hosts that bring their own, if they have run here.
+func installed() []Daemon {
 	var daemons []Daemon
-	for _, p := range process.OfHost() {
-		args := p.Args()
-		if len(args) == 0 || filepath.Base(strings.TrimSpace(args[0])) != "containerd" {
-			continue
-		}
-		daemon := Daemon{Program: p.Executable(), Config: configArgument(args), Started: p.Started()}
-		if !filepath.IsAbs(daemon.Config) {
-			daemon.Config = filepath.Join(p.Dir(), daemon.Config)
-		}
-		// k3s hides its containerd's arguments, but the program's path shows the data folder.
-		dataDir, _, isK3s := strings.Cut(daemon.Program, "/k3s/data/")
-		if isK3s && daemon.Config == DefaultConfig {
-			daemon.Config = dataDir + "/k3s" + generatedConfig
-		}
-		// The k3s executable acts as containerd only when it is run through a link of that name.
-		daemon.Program = filepath.Join(filepath.Dir(daemon.Program), "containerd")
-		switch {
-		case strings.Contains(daemon.Config, "/docker/containerd/"):
-			// dockerd started this daemon itself, and would overwrite any edit of its config.
-		case strings.HasSuffix(daemon.Config, generatedConfig):
-			daemons = slices.Insert(daemons, 0, daemon)
-		default:
-			daemons = append(daemons, daemon)
+	for _, host := range ownContainerd {
+		if exists(host.Config) && exists(host.Program) {
+			daemons = append(daemons, Daemon{Config: host.Config, Program: host.Program, Host: hostOf(host.Config)})
 		}
 	}
 	return daemons
 }
 
-// configArgument returns the config file that containerd's command line selects.
-func configArgument(args []string) string {
-	config := DefaultConfig
-	for i, arg := range args {
-		name, value, hasValue := strings.Cut(strings.TrimLeft(arg, "-"), "=")
-		if !strings.HasPrefix(arg, "-") || (name != "c" && name != "config") {
+func running() []Daemon {
+	var daemons []Daemon
+	for _, p := range process.Named("containerd") {
+		config := cmp.Or(p.PathFlag("c", "config"), DefaultConfig)
+		// k3s hides its containerd's arguments, but the program's path shows the data folder.
+		executable := p.Executable()
+		dataEnd := strings.LastIndex(executable, "/data/")
+		if config == DefaultConfig && dataEnd >= 0 && exists(executable[:dataEnd]+rancherConfig) {
+			config = executable[:dataEnd] + rancherConfig
+		}
+		// dockerd has started such a daemon itself, and would overwrite any edit of its config.
+		if strings.Contains(config, "/docker/containerd/") {
 			continue
 		}
-		config = value
-		if !hasValue && i+1 < len(args) {
-			config = args[i+1]
-		}
+		config = withoutRevision(config)
+		// The k3s executable acts as containerd only when it is run through a link of that name.
+		executable = filepath.Join(filepath.Dir(executable), "containerd")
+		daemons = append(daemons, Daemon{Program: executable, Config: config, Host: hostOf(config), Started: p.Started(), unit: p.Unit()})
 	}
-	return config
+	return daemons
 }
 
-// RestartCommand returns the command that makes containerd read its config again.
-// Containers keep running through it.
-func (d Daemon) RestartCommand() []string {
-	units := map[string][]string{"": {"containerd"}, "k3s": {"k3s", "k3s-agent"}, "rke2": {"rke2-server", "rke2-agent"}}[d.Distribution]
-	for _, unit := range units[1:] {
+// Unit returns the systemd unit whose restart makes containerd read its config again. Containers
+// keep running through that restart.
+func (d Daemon) Unit() string {
+	// A daemon that was started by hand runs in an unrelated unit, such as that of sshd.
+	isHostsUnit := func(unit string) bool { return strings.HasPrefix(d.unit, unit) }
+	if strings.Contains(d.unit, "containerd") || slices.ContainsFunc(d.Host.Units, isHostsUnit) {
+		return d.unit
+	}
+	for _, unit := range d.Host.Units[1:] {
 		enabled, _ := filepath.Glob("/etc/systemd/system/*.wants/" + unit + ".service")
 		if len(enabled) > 0 {
-			return []string{"systemctl", "restart", unit}
+			return unit
 		}
 	}
-	return []string{"systemctl", "restart", units[0]}
+	return d.Host.Units[0]
 }
 
 // Imported returns the files that the main config file imports.
@@ -153,14 +139,15 @@ func (d Daemon) Imported() []string {
 	return d.importedFiles(string(content), nil)
 }
 
-// NeedsRestart reports whether the daemon is running, and its main config file, an import
-// or a template has changed since it started.
+// Sources returns the files on this node from which the host generates the main config file.
+func (d Daemon) Sources() []string {
+	pattern := map[Generator]string{GoTemplate: filepath.Dir(d.Config) + "/*.tmpl", ShellTemplate: d.Host.Source, DropIns: d.Host.Source + "/*.toml"}
+	files, _ := filepath.Glob(pattern[d.Host.Generator])
+	return files
+}
+
+// NeedsRestart reports whether the daemon is running, and a part of its config has changed since
+// it started.
 func (d Daemon) NeedsRestart() bool {
-	// The kernel gives the start time only in clock ticks.
-	started := d.Started.Add(100 * time.Millisecond)
-	templates, _ := filepath.Glob(filepath.Dir(d.Config) + "/*.tmpl")
-	return !d.Started.IsZero() && slices.ContainsFunc(slices.Concat(templates, []string{d.Config}, d.Imported()), func(file string) bool {
-		info, err := os.Stat(file)
-		return err == nil && info.ModTime().After(started)
-	})
+	return process.ChangedSince(d.Started, slices.Concat(d.Sources(), []string{d.Config}, d.Imported())...)
 }

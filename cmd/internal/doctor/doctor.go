@@ -31,11 +31,8 @@ func (r Report) Failed() bool {
 // nothing else. If the settings cannot be read, it skips the checks that depend on them,
 // because the defaults may allow what the operator forbade, such as loading modules.
 func Examine(ctx context.Context, findContainerd func() (containerd.Daemon, error)) Report {
-	daemon, daemonErr := findContainerd()
-	var effective containerd.Effective
-	if daemonErr == nil {
-		effective, daemonErr = daemon.Current(ctx)
-	}
+	node := readContainerd(ctx, findContainerd)
+	crio := readCRIO()
 
 	var inventory *gpu.Inventory
 	var hasKubelet bool
@@ -44,7 +41,8 @@ func Examine(ctx context.Context, findContainerd func() (containerd.Daemon, erro
 	if settingsErr == nil {
 		inventory, driverFindings = diagnose.Driver(ctx, loaded.Settings)
 		hasKubelet = diagnose.HasKubelet(loaded.Settings)
-		kubeletFindings = []diagnose.Finding{diagnose.Plugin(ctx, loaded.Settings), checkPolicy(loaded.Settings, effective)}
+		waysToToolkit := slices.Concat(node.Next.WaysToToolkit(), crio.waysToToolkit())
+		kubeletFindings = []diagnose.Finding{diagnose.Plugin(ctx, loaded.Settings), checkPolicy(loaded.Settings, waysToToolkit)}
 	} else {
 		driverFindings = skip("kernel", "kernel modules", "libraries", "probe", "GPUs", "fabric", "device nodes", "persistence mode")
 		kubeletFindings = skip("device plugin", policyCheck)
@@ -55,12 +53,15 @@ func Examine(ctx context.Context, findContainerd func() (containerd.Daemon, erro
 		driverFindings,
 		[]diagnose.Finding{
 			checkShim(ctx),
-			checkOCIRuntime(ctx, daemon, effective),
+			checkOCIRuntime(ctx, node.daemon, node.Next),
 			diagnose.Cgroups(),
-			checkHandler(daemon, effective, daemonErr, hasKubelet),
+			// If CRI-O is installed, kubelet may well use that instead.
+			node.checkHandler(hasKubelet && crio == nil),
+			node.checkCRI(),
 			diagnose.CDI(inventory),
-			checkHealth(),
 		},
+		checkEngines(ctx, crio),
+		[]diagnose.Finding{checkHealth()},
 		kubeletFindings,
 	)}
 }

@@ -9,18 +9,16 @@ import (
 
 	"nvshim/cmd/internal/bundles"
 	"nvshim/cmd/internal/config"
-	"nvshim/cmd/internal/containerd"
 	"nvshim/gpu"
 	"nvshim/gpu/diagnose"
 	"nvshim/internal/problem"
-	"nvshim/internal/program"
 )
 
 const policyCheck diagnose.Check = "pod policy"
 
 // checkPolicy checks that ordinary pods get only their allocation, and that the device
 // plugin's pod, which has no allocation, can still get the GPUs.
-func checkPolicy(settings gpu.Settings, effective containerd.Effective) diagnose.Finding {
+func checkPolicy(settings gpu.Settings, waysToToolkit []problem.Problem) diagnose.Finding {
 	if !diagnose.HasKubelet(settings) {
 		if settings.KubeletDir != gpu.DefaultKubeletDir {
 			return policyCheck.Warn("kubelet_dir is "+settings.KubeletDir+", which does not exist, so this node seems to have no kubelet", "correct it in "+config.Path)
@@ -30,7 +28,7 @@ func checkPolicy(settings gpu.Settings, effective containerd.Effective) diagnose
 	if err := diagnose.Checkpoint(settings); err != nil {
 		return policyCheck.FailWith(err)
 	}
-	warnings := slices.Concat(excessiveTrust(settings), nvidiaHandlers(effective), untrustedPlugins(settings))
+	warnings := slices.Concat(excessiveTrust(settings), waysToToolkit, untrustedPlugins(settings))
 	trusted := slices.Concat(settings.Request.TrustedNamespaces, settings.Request.TrustedPods)
 	var finding diagnose.Finding
 	switch {
@@ -59,22 +57,6 @@ func excessiveTrust(settings gpu.Settings) []problem.Problem {
 		if strings.ContainsAny(namespace, "*?[") {
 			warnings = append(warnings, problem.Causef("anybody who can create a pod named %s in a namespace that matches %s can take any GPU", name, namespace).
 				Remedyf("in trusted_pods, write the namespace of %q without a wildcard", pattern))
-		}
-	}
-	return warnings
-}
-
-// nvidiaHandlers finds the handlers that run NVIDIA's runtime, which has no pod policy.
-func nvidiaHandlers(effective containerd.Effective) []problem.Problem {
-	var warnings []problem.Problem
-	handlers := effective.Handlers()
-	for _, name := range slices.Sorted(maps.Keys(handlers)) {
-		binary := handlers[name].Text("options BinaryName")
-		// `nvshim install --old-names` makes that name a link to our shim.
-		target, _ := filepath.EvalSymlinks(program.Find(binary))
-		if strings.Contains(binary, "nvidia-container-runtime") && filepath.Base(target) != containerd.ShimName {
-			warnings = append(warnings, problem.Causef("a pod can take any GPU through the handler %s, which is NVIDIA's runtime", name).
-				Remedyf("remove that handler from containerd's config"))
 		}
 	}
 	return warnings

@@ -2,12 +2,9 @@ package doctor
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"maps"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
@@ -54,8 +51,8 @@ func checkOCIRuntime(ctx context.Context, daemon containerd.Daemon, effective co
 		}
 	}
 	for _, handler := range effective.Handlers() {
-		binary := handler.Text("options BinaryName")
-		if handler.IsOurs() && binary != "" {
+		binary := handler.Text(containerd.BinaryName)
+		if handler.IsOurs() && binary != "" && !handler.NamesToolkit() {
 			names = []string{binary}
 		}
 	}
@@ -71,44 +68,4 @@ func checkOCIRuntime(ctx context.Context, daemon containerd.Daemon, effective co
 		return check.OK(path + ": " + line)
 	}
 	return check.Fail(names[0]+" was not found", "install runc on containerd's PATH, or name another runtime in the handler's BinaryName")
-}
-
-// checkHandler checks that containerd is running with a handler for this runtime. err is
-// from finding containerd or from reading its config.
-func checkHandler(daemon containerd.Daemon, effective containerd.Effective, err error, hasKubelet bool) diagnose.Finding {
-	const check diagnose.Check = "containerd"
-	// A missing handler is a failure only for kubelet, because ctr selects the runtime by its type.
-	report := check.Warn
-	if hasKubelet {
-		report = check.Fail
-	}
-	restart := "run " + strings.Join(daemon.RestartCommand(), " ")
-	handlers := effective.Handlers()
-	ours := slices.DeleteFunc(slices.Sorted(maps.Keys(handlers)), func(name string) bool { return !handlers[name].IsOurs() })
-	switch {
-	case errors.Is(err, containerd.ErrNotFound):
-		return check.Skip("containerd was not found")
-	case err != nil && daemon.Program == "":
-		return check.FailWith(err)
-	case err != nil:
-		return check.Fail(fmt.Sprintf("containerd cannot read %s: %v", daemon.Config, err), "repair that file")
-	case daemon.Started.IsZero():
-		return check.Fail("containerd is not running with "+daemon.Config, restart)
-	case len(ours) == 0 && handlers["nvidia"] != nil:
-		return report(fmt.Sprintf("the handler nvidia in %s belongs to another runtime", daemon.Config), "run nvshim install --replace")
-	case len(ours) == 0:
-		return report(daemon.Config+" has no handler for this runtime", "run nvshim install")
-	case effective.CRIDisabled():
-		return report(daemon.Config+" disables the CRI plugin", "remove cri from disabled_plugins")
-	}
-	for _, name := range ours {
-		path := handlers[name].Text("runtime_path")
-		if path != "" && program.Find(path) == "" {
-			return check.Fail(fmt.Sprintf("the handler %s runs %s, which is missing", name, path), "run nvshim uninstall, then nvshim install")
-		}
-	}
-	if daemon.NeedsRestart() {
-		return check.Warn("containerd's config has changed since it started", restart)
-	}
-	return check.OK(fmt.Sprintf("the handler %s in %s", strings.Join(ours, ", "), daemon.Config))
 }

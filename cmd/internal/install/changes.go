@@ -1,7 +1,8 @@
-// Package install registers the runtime with containerd, and undoes that.
+// Package install registers the runtime with containerd or Docker, and undoes that.
 //
-// Nothing is written until containerd itself has read the new config, and its dump has
-// shown that the new config differs from the old one only in our handler.
+// Nothing is written until containerd itself has read the new config, and its dump has shown that
+// only our handlers have changed, and nothing that containerd tells kubelet. Likewise, dockerd
+// validates its new config first, if it is recent enough to offer that.
 package install
 
 import (
@@ -10,6 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/aymanbagabas/go-udiff"
 	"golang.org/x/sys/unix"
@@ -38,8 +40,28 @@ type ChangeSet struct {
 	Restart []string `json:"restart,omitempty"`
 
 	// state is what the stored state will be after the changes.
-	state                   state
-	isUninstall, removesCDI bool
+	state                              state
+	isUninstall, writesCDI, removesCDI bool
+}
+
+// WritesCDI reports whether the changes rely on CDIFile, which a unit then has to keep current.
+func (s *ChangeSet) WritesCDI() bool {
+	return s.writesCDI
+}
+
+// RemovesCDI reports whether the changes undo an installation of CDIFile.
+func (s *ChangeSet) RemovesCDI() bool {
+	return s.removesCDI
+}
+
+// restart adds a unit to the restart command.
+func (s *ChangeSet) restart(unit string) {
+	if s.Restart == nil {
+		s.Restart = []string{"systemctl", "restart"}
+	}
+	if !slices.Contains(s.Restart, unit) {
+		s.Restart = append(s.Restart, unit)
+	}
 }
 
 func (s *ChangeSet) note(format string, args ...any) {
@@ -50,7 +72,7 @@ func (s *ChangeSet) note(format string, args ...any) {
 func (s *ChangeSet) change(path string, before, after *string) bool {
 	action := "edit"
 	switch {
-	case (before == nil) == (after == nil) && orEmpty(before) == orEmpty(after):
+	case sameContent(before, after):
 		return false
 	case before == nil:
 		action = "create"
@@ -60,6 +82,10 @@ func (s *ChangeSet) change(path string, before, after *string) bool {
 	diff := udiff.Unified(path, path, orEmpty(before), orEmpty(after))
 	s.Changes = append(s.Changes, Change{Path: path, Action: action, Diff: diff, before: before, after: after})
 	return true
+}
+
+func sameContent(a, b *string) bool {
+	return (a == nil) == (b == nil) && orEmpty(a) == orEmpty(b)
 }
 
 func orEmpty(text *string) string {

@@ -1,146 +1,139 @@
 package install
 
 import (
-	"fmt"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
-	"strings"
 
 	"nvshim/cmd/internal/containerd"
+	"nvshim/internal/program"
 )
 
-const (
-	handlerName = "nvidia"
-	defaultKey  = "default_runtime_name"
-)
+const handlerName = containerd.HandlerName
 
-// criPlugins returns the names that the CRI plugin may have in a config of the given
-// version, the likeliest first. For version 0, it returns all of its names.
-func criPlugins(version int) []string {
-	const v1, v2, v3 = "cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"
-	switch {
-	case version >= 3:
-		return []string{v3}
-	case version == 2:
-		return []string{v2}
-	default:
-		return []string{v1, v2, v3}
-	}
+// handlers maps the name of each handler to its settings.
+type handlers = map[string]containerd.Handler
+
+// inherited lists the settings that mean the same to our shim as to containerd's. SystemdCgroup is
+// missing, because the shim infers it from each container's cgroup path.
+var inherited = []string{
+	"base_runtime_spec", "cgroup_writable", "cni_conf_dir", "cni_max_conf_num", "container_annotations", "pod_annotations", "snapshotter",
+	"privileged_without_host_devices", "privileged_without_host_devices_all_devices_allowed",
+	containerd.BinaryName, "options NoPivotRoot", "options NoNewKeyring", "options Root", "options ShimCgroup",
+	"options IoUid", "options IoGid", "options CriuWorkPath",
 }
 
-// addition is what to add to a config.
-type addition struct {
-	// plugin is the name of the CRI plugin's table.
-	plugin string
-	// handlers maps the name of each handler to its settings.
-	handlers    map[string]containerd.Handler
-	makeDefault bool
+// design works out the settings of our handlers.
+type design struct {
+	// base is the config without our edits.
+	base    containerd.Effective
+	version containerd.Version
+	// shim and containerdProgram are absolute paths.
+	shim, containerdProgram string
+	// defaultHandler is the name of the default handler afterwards.
+	defaultHandler string
 }
 
-// newHandler returns our handler. It copies those settings of the default handler that
-// apply to any runtime, so that a pod runs the same under both.
-func newHandler(current containerd.Effective, shim string) containerd.Handler {
+// newHandler returns a handler of our own type, under which a pod runs as it did before. A handler
+// that replaces another inherits that one's settings. A new one, or one that becomes the default,
+// inherits those of the default handler.
+func (d design) newHandler(name string) containerd.Handler {
+	all := d.base.Handlers()
+	replaced, oldDefault := all[name], all[d.base.DefaultHandler()]
 	handler := containerd.Handler{"runtime_type": strconv.Quote(containerd.RuntimeType)}
-	// containerd finds the shim by itself only in the folders on the PATH of a systemd service.
-	if !slices.Contains([]string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}, filepath.Dir(shim)) {
-		handler["runtime_path"] = strconv.Quote(shim)
+	if !replaced.HasRuncType() || name == d.defaultHandler {
+		d.inherit(handler, oldDefault, inherited...)
 	}
-	defaultHandler := current.Handlers()[current.DefaultHandler()]
-	if defaultHandler.Text("runtime_type") != "io.containerd.runc.v2" {
-		return handler
+	// The OCI runtime of the default handler is the one that is known to work on this host.
+	if replaced.NamesToolkit() {
+		d.inherit(handler, oldDefault, containerd.BinaryName)
 	}
-	for _, setting := range []string{
-		"base_runtime_spec", "cgroup_writable", "cni_conf_dir", "cni_max_conf_num", "container_annotations", "pod_annotations", "snapshotter",
-		"privileged_without_host_devices", "privileged_without_host_devices_all_devices_allowed",
-		// A host that needs one of these options cannot start any pod without it.
-		"options BinaryName", "options NoPivotRoot", "options NoNewKeyring",
-	} {
-		// Do not copy NVIDIA's runtime, which we replace, or runc, which the shim runs anyway.
-		value, isSet := defaultHandler[setting]
-		if isSet && !strings.Contains(value, "nvidia-container-runtime") && value != `"runc"` {
-			handler[setting] = value
-		}
+	d.inherit(handler, replaced, inherited...)
+
+	// containerd finds the shim by itself only in the folders on the PATH of a systemd service. And
+	// if NVIDIA's tools write their handler again, containerd merges it into ours, and only the path
+	// still selects our shim.
+	onPath := slices.Contains([]string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}, filepath.Dir(d.shim))
+	if !onPath || replaced.NamesToolkit() {
+		handler["runtime_path"] = strconv.Quote(d.shim)
 	}
 	return handler
 }
 
-func (a addition) header(tables ...string) string {
-	return fmt.Sprintf("[%s]", strings.Join(append([]string{"plugins", strconv.Quote(a.plugin), "containerd"}, tables...), "."))
-}
-
-func (a addition) handlerLines() []string {
-	var lines []string
-	for _, name := range slices.Sorted(maps.Keys(a.handlers)) {
-		lines = append(lines, a.header("runtimes", name))
-		for _, setting := range slices.Sorted(maps.Keys(a.handlers[name])) {
-			lines = append(lines, fmt.Sprintf("  %s = %s", strings.ReplaceAll(setting, " ", "."), a.handlers[name][setting]))
+func (d design) inherit(handler, source containerd.Handler, settings ...string) {
+	if !source.HasRuncType() {
+		return
+	}
+	for _, setting := range settings {
+		value, isSet := source[setting]
+		isNeedless := setting == containerd.BinaryName && (source.NamesToolkit() || d.isUsualRunc(source.Text(setting)))
+		if isSet && !isNeedless {
+			handler[setting] = value
 		}
 	}
-	return lines
 }
 
-var defaultLine = fmt.Sprintf("  %s = %q", defaultKey, handlerName)
-
-// lines returns the whole addition, for a file that has none of its tables.
-func (a addition) lines() []string {
-	if a.makeDefault {
-		return append([]string{a.header(), defaultLine}, a.handlerLines()...)
+// isUsualRunc reports whether the shim would run the given program anyway, whatever the order of
+// the folders on containerd's PATH.
+func (d design) isUsualRunc(name string) bool {
+	named, err := os.Stat(name)
+	if err != nil {
+		return name == "runc"
 	}
-	return a.handlerLines()
-}
-
-// withoutHandler returns TOML in which any handler named nvidia is commented out.
-func withoutHandler(text string) string {
-	e := newEditor(text)
-	for _, plugin := range criPlugins(0) {
-		e.commentOut("plugins", plugin, "containerd", "runtimes", handlerName)
-	}
-	return e.String()
-}
-
-// into returns TOML with the addition, in place of any handler named nvidia.
-func (a addition) into(text string) string {
-	e := newEditor(withoutHandler(text))
-	table := []string{"plugins", a.plugin, "containerd"}
-	if a.makeDefault {
-		e.commentOut(append(table, defaultKey)...)
-		// TOML allows a table only one header, so use the existing header if there is one.
-		at := e.afterHeader(table...)
-		if at >= 0 {
-			e.insert(at, defaultLine)
-			a.makeDefault = false
-		}
-	}
-	e.insert(len(e.lines), a.lines()...)
-	return e.String()
-}
-
-// intoTemplate returns a template of k3s or RKE2 with the addition. Both add their own
-// handler named nvidia if they find NVIDIA's runtime. The addition is skipped in that case,
-// because containerd does not start with two handlers of one name.
-func (a addition) intoTemplate(template string) string {
-	e := newEditor(template)
-	e.insert(len(e.lines), slices.Concat(
-		[]string{`{{- if not (index .ExtraRuntimes "` + handlerName + `").BinaryName }}`}, a.lines(), []string{"{{- end }}"})...)
-	return e.String()
-}
-
-// isOurKey reports whether a key of an Effective is one that installing may change.
-func isOurKey(key string) bool {
-	return strings.Contains(key, " containerd runtimes "+handlerName+" ") || strings.HasSuffix(key, " containerd "+defaultKey)
-}
-
-// onlyOursDiffers fails if the two configs differ in more than our handler and the name of
-// the default handler.
-func onlyOursDiffers(before, after containerd.Effective) error {
-	// containerd 1.x also prints the tables of a version 1 file as they were written.
-	others := slices.DeleteFunc(before.Differences(after), func(key string) bool {
-		return isOurKey(key) || strings.HasPrefix(key, "plugins cri ")
+	found := slices.Collect(program.All("runc", filepath.Dir(d.containerdProgram)))
+	return len(found) > 0 && !slices.ContainsFunc(found, func(path string) bool {
+		other, err := os.Stat(path)
+		return err != nil || !os.SameFile(named, other)
 	})
-	if len(others) > 0 {
-		return fmt.Errorf("%s would change too", strings.ReplaceAll(others[0], " ", "."))
+}
+
+// underRuncType returns a handler that runs our shim under containerd's own type. containerd looks
+// at the options and the features of such a handler when it answers kubelet.
+func (d design) underRuncType(handler containerd.Handler) containerd.Handler {
+	// Under its own type, containerd would silently drop the options in the operator's file.
+	if handler["options ConfigPath"] != "" {
+		return handler
 	}
-	return nil
+	handler = maps.Clone(handler)
+	if handler.RunsOurShim() && handler["runtime_path"] == "" {
+		handler["runtime_path"] = strconv.Quote(d.shim)
+	}
+	handler["runtime_type"] = strconv.Quote(containerd.RuncType)
+	if d.version.AtLeast(2) {
+		handler[containerd.SystemdCgroup] = strconv.FormatBool(d.base.CgroupDriver() == containerd.Systemd)
+	}
+	return handler
+}
+
+// forms returns the ways in which the wanted handlers can be written, the best first.
+func (d design) forms(wanted handlers) []handlers {
+	runcTyped := handlers{}
+	for name, handler := range wanted {
+		runcTyped[name] = d.underRuncType(handler)
+	}
+
+	// In the best form, each handler keeps its type unless kubelet would notice.
+	best := maps.Clone(runcTyped)
+	for _, name := range slices.Sorted(maps.Keys(wanted)) {
+		best[name] = wanted[name]
+		// containerd 1.6 passes no options to a runtime of another type.
+		losesOptions := !d.version.AtLeast(1, 7) && wanted[name].HasOptions()
+		if losesOptions || containerd.SameForKubelet(d.version, d.base, d.base.With(best, d.defaultHandler)) != nil {
+			best[name] = runcTyped[name]
+		}
+	}
+
+	// NVIDIA's handler cannot be commented out in a generated file, so the last form overrides it.
+	overriding := handlers{}
+	for name, handler := range runcTyped {
+		overriding[name] = maps.Clone(handler)
+		if d.base.Handlers()[name].NamesToolkit() && handler[containerd.BinaryName] == "" {
+			overriding[name][containerd.BinaryName] = `"runc"`
+		}
+	}
+	return slices.CompactFunc([]handlers{best, runcTyped, overriding}, func(a, b handlers) bool {
+		return maps.EqualFunc(a, b, maps.Equal[containerd.Handler, containerd.Handler])
+	})
 }

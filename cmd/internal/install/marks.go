@@ -132,13 +132,18 @@ func (e *editor) commentOut(path ...string) {
 	}
 }
 
-// afterHeader returns the index of the line after a table's header, or -1 if the table has
-// no header.
-func (e *editor) afterHeader(path ...string) int {
+// definitionOf finds where a table is defined, by its header or by a dotted key. It returns the index
+// of the next line, and the path of the table to which a key on that line would be relative.
+func (e *editor) definitionOf(table ...string) (next int, enclosing []string, found bool) {
 	for _, s := range e.statements() {
-		if s.isHeader && slices.Equal(s.path, path) {
-			return s.end
+		if s.isHeader {
+			enclosing = s.path
+		}
+		isItsHeader := s.isHeader && slices.Equal(s.path, table)
+		isDottedKey := !s.isHeader && len(enclosing) < len(table) && len(s.path) > len(table) && slices.Equal(s.path[:len(table)], table)
+		if isItsHeader || isDottedKey {
+			return s.end, enclosing, true
 		}
 	}
-	return -1
+	return 0, nil, false
 }

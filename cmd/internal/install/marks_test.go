@@ -70,6 +70,12 @@ var editCases = []struct {
 	{name: "the default gets a header if there is none", makeDefault: true,
 		before: "[CRI.runtimes.runc]\n",
 		after:  "[CRI.runtimes.runc]\nBEGIN\n[CRI]\n  default_runtime_name = \"nvidia\"\n" + strings.TrimPrefix(handlerBlock, "BEGIN\n")},
+	{name: "the default joins a table that dotted keys define", makeDefault: true,
+		before: "CRI.default_runtime_name = 'runc'\nCRI.snapshotter = 'a'\n",
+		after:  "WAS CRI.default_runtime_name = 'runc'\nBEGIN\n  CRI.default_runtime_name = \"nvidia\"\nEND\nCRI.snapshotter = 'a'\n" + handlerBlock},
+	{name: "a dotted default is relative to the header above it", makeDefault: true,
+		before: "[plugins.'io.containerd.grpc.v1.cri']\ncontainerd.runtimes.runc.a = 1\n",
+		after:  "[plugins.'io.containerd.grpc.v1.cri']\ncontainerd.runtimes.runc.a = 1\nBEGIN\n  containerd.default_runtime_name = \"nvidia\"\nEND\n" + handlerBlock},
 	{name: "the default is kept unless it is asked for",
 		before: "[CRI]\ndefault_runtime_name = 'runc'\n",
 		after:  "[CRI]\ndefault_runtime_name = 'runc'\n" + handlerBlock},
@@ -116,7 +122,7 @@ func TestUnmarkRemovesOnlyWhatTheMarksProveToBeOurs(t *testing.T) {
 }
 
 func TestAMistakeLaterInTheFileIsNotCommentedOutWithTheHandler(t *testing.T) {
-	require.Equal(t, expand("WAS [CRI.runtimes.nvidia]\nnot TOML\n[debug]\n"), withoutHandler(expand("[CRI.runtimes.nvidia]\nnot TOML\n[debug]\n")))
+	require.Equal(t, expand("WAS [CRI.runtimes.nvidia]\nnot TOML\n[debug]\n"), testAddition(false).withoutReplaced(expand("[CRI.runtimes.nvidia]\nnot TOML\n[debug]\n")))
 }
 
 // document is decoded TOML of any shape.
@@ -176,7 +182,7 @@ func FuzzMarks(f *testing.F) {
 		for _, key := range before.Differences(after) {
 			// An array of tables is one value here, so a change inside it cannot be told apart.
 			isArray := strings.HasPrefix(before[key], "[]")
-			require.True(t, isArray || isOurKey(key) || strings.Contains(key, " containerd "+defaultKey+" "), "%s changed", key)
+			require.True(t, isArray || strings.Contains(key, " containerd runtimes nvidia ") || strings.Contains(key, " containerd "+defaultKey+" "), "%s changed", key)
 		}
 	})
 }

@@ -23,9 +23,19 @@ type state struct {
 	// Links are the links that --old-names created.
 	Links []string `json:"links,omitempty"`
 	CDI   bool     `json:"cdi,omitempty"`
+	// Docker is kept apart, so that it can be undone alone.
+	Docker *dockerState `json:"docker,omitempty"`
 }
 
-// editedFile is a config file of containerd, before and after the installation.
+// dockerState is what --docker has changed.
+type dockerState struct {
+	// File is daemon.json. Its Config is empty.
+	File  editedFile `json:"file"`
+	Links []string   `json:"links,omitempty"`
+	CDI   bool       `json:"cdi,omitempty"`
+}
+
+// editedFile is a config file, before and after the installation.
 type editedFile struct {
 	Path string `json:"path"`
 	// Config is the main config file of the containerd that reads this file.
@@ -63,8 +73,8 @@ func (s state) unedited(path string, current *string) *string {
 }
 
 // read returns the content of each file by its path, both with and without our edits.
-func (s state) read(paths []string) (current, unedited map[string]*string, err error) {
-	current, unedited = map[string]*string{}, map[string]*string{}
+func (s state) read(paths []string) (current, unedited contents, err error) {
+	current, unedited = contents{}, contents{}
 	for _, path := range paths {
 		current[path], err = readFile(path)
 		if err != nil {
@@ -80,7 +90,7 @@ func (s *state) add(file editedFile) {
 }
 
 func (s state) isEmpty() bool {
-	return len(s.Files)+len(s.Links) == 0 && !s.CDI
+	return len(s.Files)+len(s.Links) == 0 && !s.CDI && s.Docker == nil
 }
 
 // forget drops the files of the containerd with the given main config file.

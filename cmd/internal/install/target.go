@@ -3,6 +3,7 @@ package install
 import (
 	"context"
 	"fmt"
+	"maps"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -14,14 +15,18 @@ import (
 const (
 	dropInName   = "99-nvshim.toml"
 	baseTemplate = "{{ template \"base\" . }}\n"
+	// k0sDefaults is as much of k0s's own CRI settings as the checks depend on.
+	k0sDefaults = "version = %d\n[plugins.%q.containerd.runtimes.runc]\nruntime_type = \"" + containerd.RuncType + "\"\n"
 )
+
+// contents maps the paths of files to their content. Nil stands for no file.
+type contents = map[string]*string
 
 // target is the containerd to change, with the current content of its main config file.
 type target struct {
-	daemon containerd.Daemon
-	main   *string
-	// isVersion1 is set for containerd 1.x, where an import replaces a plugin's whole table.
-	isVersion1 bool
+	daemon  containerd.Daemon
+	main    *string
+	version containerd.Version
 }
 
 func newTarget(ctx context.Context, daemon containerd.Daemon) (target, error) {
@@ -30,13 +35,13 @@ func newTarget(ctx context.Context, daemon containerd.Daemon) (target, error) {
 		return target{}, err
 	}
 	t := target{daemon: daemon, main: main}
-	if t.main == nil && daemon.Distribution != "" {
-		return t, problem.Causef("%s has not written %s yet", daemon.Distribution, daemon.Config).Remedyf("start it once")
+	if t.main == nil && daemon.Host.Program != "" {
+		return t, problem.Causef("%s has not written %s yet", daemon.Host.Name, daemon.Config).Remedyf("start it once")
 	}
 	if t.main == nil && daemon.Config != containerd.DefaultConfig {
 		return t, problem.Causef("%s does not exist", daemon.Config).Remedyf("correct --config, or create the file")
 	}
-	t.isVersion1, err = daemon.IsVersion1(ctx)
+	t.version, err = daemon.Version(ctx)
 	return t, err
 }
 
@@ -45,76 +50,141 @@ func (t target) header() containerd.Header {
 	switch {
 	case t.main != nil:
 		return t.daemon.HeaderOf(*t.main)
-	case t.isVersion1:
-		return containerd.Header{Version: 2}
-	default:
+	case t.version.AtLeast(2):
 		return containerd.Header{Version: 3}
+	default:
+		return containerd.Header{Version: 2}
 	}
 }
 
-// candidateFiles returns the files that could hold the handler, the best first.
-func (t target) candidateFiles() []string {
-	var files []string
+// pluginNames returns the names under which the handler may go, the likeliest first. containerd 2.x
+// accepts the tables of version 3 in a file of version 2, and then ignores the older tables that they
+// overlap. So the newer name is tried only if the operator uses it too.
+func (t target) pluginNames(files contents) []string {
+	names := criPlugins(t.header().Version)
+	usesV3 := func(content *string) bool { return strings.Contains(unmark(orEmpty(content)), criV3) }
+	if t.header().Version == 2 && (usesV3(t.main) || slices.ContainsFunc(slices.Collect(maps.Values(files)), usesV3)) {
+		return append([]string{criV3}, names...)
+	}
+	return names
+}
+
+// importedDropIn returns the path of a file of our own that containerd would import, or "".
+// containerd 1.x gets none, because there an import replaces a plugin's whole table.
+func (t target) importedDropIn() (path string) {
 	for _, pattern := range t.header().Imports {
 		dropIn := filepath.Join(filepath.Dir(pattern), dropInName)
 		matched, _ := filepath.Match(pattern, dropIn)
-		if matched && !t.isVersion1 && !strings.Contains(dropIn, "*") {
-			files = []string{dropIn}
+		if matched && t.version.AtLeast(2) && !strings.Contains(dropIn, "*") {
+			path = dropIn
 		}
 	}
-	if t.daemon.Distribution == "" {
-		files = append(files, t.daemon.Config)
-		// containerd 1.x takes CRI's whole table from the last file that has one.
-		for _, file := range slices.Backward(t.daemon.Imported()) {
-			if !slices.Contains(files, file) {
-				files = append(files, file)
-			}
-		}
-		return files
-	}
-	if t.header().Version >= 3 {
-		return append(files, filepath.Join(filepath.Dir(t.daemon.Config), "config-v3.toml.tmpl"))
-	}
-	return append(files, t.daemon.Config+".tmpl")
+	return path
 }
 
-func isTemplate(path string) bool {
+// hostMergesDropIns reports whether the host combines its drop-ins into one file for containerd, as
+// older releases of k0s do.
+func (t target) hostMergesDropIns() bool {
+	return t.daemon.Host.Generator == containerd.DropIns && t.importedDropIn() == ""
+}
+
+// candidateFiles returns the files in which an edit lasts, the best place for the handler first.
+func (t target) candidateFiles() []string {
+	// A later import overrides an earlier one.
+	files, imported := []string{t.importedDropIn()}, t.daemon.Imported()
+	switch host := t.daemon.Host; host.Generator {
+	case containerd.NotGenerated:
+		files = append(files, t.daemon.Config)
+	case containerd.GoTemplate:
+		template := t.daemon.Config + ".tmpl"
+		if t.header().Version >= 3 {
+			template = filepath.Join(filepath.Dir(t.daemon.Config), "config-v3.toml.tmpl")
+		}
+		files = append(files, template)
+	case containerd.ShellTemplate:
+		files = append(files, host.Source)
+	case containerd.DropIns:
+		files, imported = []string{filepath.Join(host.Source, dropInName)}, t.daemon.Sources()
+	case containerd.Remote:
+	}
+	for _, file := range slices.Backward(imported) {
+		if !slices.Contains(files, file) {
+			files = append(files, file)
+		}
+	}
+	return slices.DeleteFunc(files, func(file string) bool { return file == "" })
+}
+
+func isGoTemplate(path string) bool {
 	return strings.HasSuffix(path, ".tmpl")
 }
 
-// edited returns the content of the file at path with the addition. original is nil for a
-// new file.
-func (t target) edited(path string, original *string, a addition) string {
-	switch {
-	case original != nil && isTemplate(path):
-		return a.intoTemplate(*original)
-	case isTemplate(path):
-		return a.intoTemplate(baseTemplate)
-	case original != nil:
-		return a.into(*original)
-	case t.header().Version == 0:
-		return a.into("")
-	default:
-		return a.into(fmt.Sprintf("version = %d\n", t.header().Version))
-	}
-}
-
-// effective asks containerd what its config would be if the given files had the given
-// content. Only k3s or RKE2 can render a template. So for a template, this uses the config
-// that they last generated, with our block replaced by the one in the template.
-func (t target) effective(ctx context.Context, files map[string]*string) (containerd.Effective, error) {
-	main, dropIns := orEmpty(t.main), map[string]string{}
-	for path, content := range files {
-		switch {
-		case path == t.daemon.Config:
-			main = orEmpty(content)
-		case isTemplate(path):
-			main = unmark(main) + "\n" + addedTOML(orEmpty(content))
-		default:
-			dropIns[path] = orEmpty(content)
+// edited returns the files with the addition in the one at path, and with the handlers that it
+// replaces commented out in all of them.
+func (t target) edited(originals contents, path string, a addition) contents {
+	files := maps.Clone(originals)
+	for other, content := range files {
+		if content != nil && !isGoTemplate(other) {
+			files[other] = new(a.withoutReplaced(*content))
 		}
 	}
+	switch original := originals[path]; {
+	case original != nil && isGoTemplate(path):
+		files[path] = new(a.intoTemplate(*original))
+	case isGoTemplate(path):
+		files[path] = new(a.intoTemplate(baseTemplate))
+	case original != nil:
+		files[path] = new(a.into(*original))
+	case t.header().Version == 0:
+		files[path] = new(a.into(""))
+	default:
+		files[path] = new(a.into(fmt.Sprintf("version = %d\n", t.header().Version)))
+	}
+	return files
+}
+
+// effective asks containerd what its config would be if the given files had the given content, once
+// the host had generated the main file anew.
+func (t target) effective(ctx context.Context, files contents) (containerd.Effective, error) {
+	main, dropIns, err := t.generate(files)
+	if err != nil {
+		return nil, err
+	}
 	return t.daemon.With(ctx, main, dropIns)
+}
+
+// generate imitates the host. It returns the main file's content, and that of the other files by path.
+func (t target) generate(files contents) (main string, dropIns map[string]string, err error) {
+	dropIns = map[string]string{}
+	for path, content := range files {
+		dropIns[path] = orEmpty(content)
+	}
+	host := t.daemon.Host
+	switch {
+	case host.Generator == containerd.NotGenerated:
+		main = dropIns[t.daemon.Config]
+	case host.Generator == containerd.ShellTemplate:
+		main = host.Render(dropIns[host.Source])
+	case t.hostMergesDropIns():
+		version := t.header().Version
+		texts := []string{fmt.Sprintf(k0sDefaults, version, criPlugins(version)[0])}
+		for _, path := range slices.Sorted(maps.Keys(dropIns)) {
+			if filepath.Dir(path) == host.Source {
+				texts = append(texts, dropIns[path])
+			}
+		}
+		main, err = containerd.Merge(texts...)
+	default:
+		// Only k3s or RKE2 can render a Go template. So take the file that the host last generated,
+		// and replace our block by the one in the template, if there is one.
+		main = unmark(orEmpty(t.main))
+		for path, content := range dropIns {
+			if isGoTemplate(path) {
+				main += "\n" + addedTOML(content)
+			}
+		}
+	}
+	return main, dropIns, err
 }
 
 // addedTOML returns the lines in a template's marked block, without the template's actions.

@@ -1,30 +1,33 @@
 package install
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"nvshim/cmd/internal/containerd"
 	"nvshim/internal/problem"
 )
 
+// Finder returns the containerd for a main config file, or the host's usual containerd for "".
+type Finder func(config string) (containerd.Daemon, error)
+
 // Uninstall returns the changes that undo every Install, without making them. If onlyConfig
 // is the absolute path of a main config file, it undoes only the edits for the containerd
-// that reads that file. find returns the containerd for a main config file, or the host's
-// usual containerd for "".
-func Uninstall(ctx context.Context, onlyConfig string, find func(config string) (containerd.Daemon, error)) (*ChangeSet, error) {
-	before, err := loadState(statePath)
+// that reads that file.
+func Uninstall(ctx context.Context, onlyConfig string, find Finder) (*ChangeSet, error) {
+	s, err := newUninstall()
 	if err != nil {
 		return nil, err
 	}
-	s := &ChangeSet{state: before, isUninstall: true, Changes: []Change{}}
 	var configs []string
-	for _, file := range before.Files {
+	for _, file := range s.state.Files {
 		configs = append(configs, file.Config)
 	}
 	// If the state has been lost, the marks in the config are enough.
-	if len(configs) == 0 || onlyConfig != "" {
+	if s.state.isEmpty() || onlyConfig != "" {
 		configs = []string{onlyConfig}
 	}
 	slices.Sort(configs)
@@ -33,35 +36,46 @@ func Uninstall(ctx context.Context, onlyConfig string, find func(config string) 
 		if errors.Is(err, containerd.ErrNotFound) {
 			err = s.removeUnchecked(config)
 		} else if err == nil {
-			err = s.removeHandler(ctx, daemon)
+			err = s.removeHandlers(ctx, daemon, cmp.Or(config, daemon.Config))
 		}
 		if err != nil {
 			return nil, err
 		}
 	}
-
 	if onlyConfig != "" {
 		return s, nil
 	}
-	s.state.Links, s.state.CDI, s.removesCDI = nil, false, before.CDI
-	for _, link := range before.Links {
-		if isOurLink(link) {
+
+	links, hadCDI := s.state.Links, s.state.CDI
+	s.state.Links, s.state.CDI = nil, false
+	if stored := s.state.Docker; stored != nil {
+		if err := s.restoreDocker(stored.File); err != nil {
+			return nil, err
+		}
+		links, hadCDI = slices.Concat(links, stored.Links), hadCDI || stored.CDI
+	}
+	return s, s.removeShared(links, hadCDI)
+}
+
+func newUninstall() (*ChangeSet, error) {
+	before, err := loadState(statePath)
+	return &ChangeSet{state: before, isUninstall: true, Changes: []Change{}}, err
+}
+
+// removeShared removes the given links, and the CDI file if asked, unless the remaining state still lists them.
+func (s *ChangeSet) removeShared(links []string, cdi bool) error {
+	for _, link := range slices.Compact(slices.Sorted(slices.Values(links))) {
+		if isOurLink(link) && !slices.Contains(s.state.Links, link) {
 			s.Changes = append(s.Changes, Change{Path: link, Action: "remove"})
 		}
 	}
-	if before.CDI {
-		present, err := readFile(CDIFile)
-		if err != nil {
-			return nil, err
-		}
-		s.change(CDIFile, present, nil)
+	if !cdi || s.state.CDI {
+		return nil
 	}
-	return s, nil
-}
-
-// RemovesCDI reports whether the changes undo `nvshim install --cdi`.
-func (s *ChangeSet) RemovesCDI() bool {
-	return s.removesCDI
+	s.removesCDI = true
+	present, err := readFile(CDIFile)
+	s.change(CDIFile, present, nil)
+	return err
 }
 
 // removeUnchecked restores the files on a host where containerd has already been removed,
@@ -80,14 +94,19 @@ func (s *ChangeSet) removeUnchecked(config string) error {
 	return nil
 }
 
-func (s *ChangeSet) removeHandler(ctx context.Context, daemon containerd.Daemon) error {
+// removeHandlers undoes the edits for one containerd. storedConfig is its main config file, as the state names it.
+func (s *ChangeSet) removeHandlers(ctx context.Context, daemon containerd.Daemon, storedConfig string) error {
+	// The generated file may have been edited with --edit-generated.
+	if daemon.Host.Generator == containerd.Remote {
+		daemon.Host.Generator = containerd.NotGenerated
+	}
 	t, err := newTarget(ctx, daemon)
 	if err != nil {
 		return err
 	}
 	paths := t.candidateFiles()
 	for _, file := range s.state.Files {
-		if file.Config == daemon.Config && !slices.Contains(paths, file.Path) {
+		if file.Config == storedConfig && !slices.Contains(paths, file.Path) {
 			paths = append(paths, file.Path)
 		}
 	}
@@ -117,11 +136,11 @@ func (s *ChangeSet) removeHandler(ctx context.Context, daemon containerd.Daemon)
 			s.note("%s holds the file as it was before.", statePath)
 		}
 	} else {
-		s.state.forget(daemon.Config)
+		s.state.forget(storedConfig)
 	}
 	for _, path := range paths {
 		if s.change(path, current[path], restored[path]) {
-			s.Restart = daemon.RestartCommand()
+			s.restart(daemon.Unit())
 		}
 	}
 	return nil
@@ -129,13 +148,14 @@ func (s *ChangeSet) removeHandler(ctx context.Context, daemon containerd.Daemon)
 
 // checkRemoval fails if the operator has added settings that depend on our handler.
 func checkRemoval(before, after containerd.Effective) error {
-	handlers := after.Handlers()
-	remaining := handlers[handlerName]
-	if remaining != nil && remaining.Text("runtime_type") == "" {
-		return errors.New("the handler's other settings would stay")
+	remaining, names := after.Handlers(), Survey{Next: before, Base: after}.ourHandlers()
+	for _, name := range names {
+		if remaining[name] != nil && remaining[name].Text("runtime_type") == "" {
+			return fmt.Errorf("other settings of the handler %s would stay", name)
+		}
 	}
-	if handlers[after.DefaultHandler()] == nil {
+	if remaining[after.DefaultHandler()] == nil {
 		return errors.New("the default runtime would be the missing " + after.DefaultHandler())
 	}
-	return onlyOursDiffers(before, after)
+	return onlyOursDiffers(before, after, names)
 }

@@ -3,9 +3,11 @@
 package process
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -36,6 +38,14 @@ func OfHost() []Process {
 	return found
 }
 
+// Named returns those of the host's processes that were started under the given name.
+func Named(name string) []Process {
+	return slices.DeleteFunc(OfHost(), func(p Process) bool {
+		args := p.Args()
+		return len(args) == 0 || filepath.Base(strings.TrimSpace(args[0])) != name
+	})
+}
+
 // mountNamespace reads one link. procfs would read the links of all namespaces, and fail
 // if any of them is unreadable.
 func (p Process) mountNamespace() string {
@@ -60,6 +70,34 @@ func (p Process) Args() []string {
 	return read(p, procfs.Proc.CmdLine)
 }
 
+// Flag returns the last value of the command-line flag with one of the given names, or "".
+func (p Process) Flag(names ...string) string {
+	return flagValue(p.Args(), names)
+}
+
+func flagValue(args, names []string) (last string) {
+	for i, arg := range args {
+		name, value, hasValue := strings.Cut(strings.TrimLeft(arg, "-"), "=")
+		if !strings.HasPrefix(arg, "-") || !slices.Contains(names, name) {
+			continue
+		}
+		last = value
+		if !hasValue && i+1 < len(args) {
+			last = args[i+1]
+		}
+	}
+	return last
+}
+
+// PathFlag is Flag for a path, which it makes absolute.
+func (p Process) PathFlag(names ...string) string {
+	path := p.Flag(names...)
+	if path == "" || filepath.IsAbs(path) {
+		return path
+	}
+	return filepath.Join(p.Dir(), path)
+}
+
 // Executable returns the path that the process was started from. An upgrade may have
 // replaced the file since.
 func (p Process) Executable() string {
@@ -69,6 +107,16 @@ func (p Process) Executable() string {
 // Dir returns the working directory.
 func (p Process) Dir() string {
 	return strings.TrimSuffix(read(p, procfs.Proc.Cwd), deletedSuffix)
+}
+
+// Unit returns the name of the systemd service in which the process runs, without its suffix, or "".
+func (p Process) Unit() string {
+	v1, v2, _ := cgroups.ParseCgroupFileUnified(fmt.Sprintf("/proc/%d/cgroup", p))
+	unit, isService := strings.CutSuffix(filepath.Base(cmp.Or(v1["name=systemd"], v2)), ".service")
+	if !isService {
+		return ""
+	}
+	return unit
 }
 
 // InCgroupOf reports whether the process is in a cgroup named after the given container,
@@ -92,4 +140,15 @@ func (p Process) Started() time.Time {
 	var sinceBoot unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &sinceBoot)
 	return time.Now().Add(time.Duration(stat.Starttime)*tick - time.Duration(sinceBoot.Nano()))
+}
+
+// ChangedSince reports whether one of the files has changed since a process started. It reports
+// false for the zero time, which stands for a process that is not running.
+func ChangedSince(started time.Time, files ...string) bool {
+	// The kernel gives the start time only in clock ticks.
+	const margin = 100 * time.Millisecond
+	return !started.IsZero() && slices.ContainsFunc(files, func(file string) bool {
+		info, err := os.Stat(file)
+		return err == nil && info.ModTime().After(started.Add(margin))
+	})
 }

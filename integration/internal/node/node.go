@@ -66,6 +66,7 @@ func (p Programs) Install() error {
 		return errors.New("refusing to install outside the sandbox")
 	}
 	return errors.Join(
+		hideEngines(),
 		os.Setenv("CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS", "true"),
 		os.RemoveAll("/etc/containerd"),
 		os.RemoveAll("/var/lib/containerd-shim-nvidia"),
@@ -73,11 +74,26 @@ func (p Programs) Install() error {
 		shell.Copy(Shim, filepath.Join(p.Product, filepath.Base(Shim))),
 		shell.Copy(Nvshim, filepath.Join(p.Product, filepath.Base(Nvshim))),
 		shell.Link(Wrapper, filepath.Base(Shim)),
+		shell.Link(Wrapper+"-docker", filepath.Base(Shim)),
 		shell.Link(Runc, filepath.Join(p.Runc, "runc")),
 		shell.Link("/usr/local/bin/containerd", filepath.Join(p.Containerd, "containerd")),
 		shell.Link(StockShim, filepath.Join(p.Containerd, filepath.Base(StockShim))),
 		shell.Link("/usr/local/bin/ctr", filepath.Join(p.Containerd, "ctr")),
 	)
+}
+
+// hideEngines removes the machine's other container engines from the sandbox, because nvshim would find them.
+func hideEngines() error {
+	var errs []error
+	for _, pattern := range []string{"/usr/*bin/", "/usr/local/*bin/"} {
+		for _, name := range []string{"dockerd", "podman", "nerdctl", "crio"} {
+			paths, _ := filepath.Glob(pattern + name)
+			for _, path := range paths {
+				errs = append(errs, os.Remove(path))
+			}
+		}
+	}
+	return errors.Join(append(errs, os.RemoveAll("/etc/docker"))...)
 }
 
 // WithoutCRI is a config for every containerd from 1.6 on.
