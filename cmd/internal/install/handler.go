@@ -128,10 +128,12 @@ func (d design) forms(wanted handlers) []handlers {
 	// NVIDIA's handler cannot be commented out in a generated file, so the last form overrides it.
 	overriding := handlers{}
 	for name, handler := range runcTyped {
-		overriding[name] = maps.Clone(handler)
-		if d.base.Handlers()[name].NamesToolkit() && handler[containerd.BinaryName] == "" {
+		overriding[name] = containerd.Handler{}
+		if replaced := d.base.Handlers()[name]; replaced.NamesToolkit() {
+			d.inherit(overriding[name], replaced, containerd.SystemdCgroup)
 			overriding[name][containerd.BinaryName] = `"runc"`
 		}
+		maps.Copy(overriding[name], handler)
 	}
 	return slices.CompactFunc([]handlers{best, runcTyped, overriding}, func(a, b handlers) bool {
 		return maps.EqualFunc(a, b, maps.Equal[containerd.Handler, containerd.Handler])
