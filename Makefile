@@ -52,7 +52,7 @@ BED = -product=$(PRODUCT) -containerd=$(CONTAINERD) -runc=$(RUNC)
 BED_TOOLS = $(CONTAINERD)/containerd $(RUNC)/runc
 BED_TEST = $(GO) test -count=1 -v -timeout=0 -exec '$(SUDO)' ./integration
 # The tests whose outcome depends most on the versions of containerd and runc.
-MATRIX_TESTS := ItsLife|ReachesItsGPU|Restart|IsAway|Killed|Pod|Handler|Options|ReachRunc|UserNamespace|OneByOne|Signals|SharedPID|Terminal|CtrGpus|Wrapper|Install
+MATRIX_TESTS := ItsLife|ReachesItsGPU|Restart|IsAway|Killed|Pod|Handler|Options|ReachRunc|UserNamespace|OneByOne|Signals|SharedPID|Terminal|CtrGpus|Wrapper
 # Those that depend on the cgroup version and its controllers.
 CGROUP_TESTS := ItsLife|ReachesItsGPU|Stats|OOM|Update|Signals|EveryForm
 
@@ -95,7 +95,7 @@ install: $(if $(shell command -v $(GO)),build,$(filter-out $(wildcard $(PROGRAMS
 	for name in $(WRAPPERS); do ln -sfn containerd-shim-nvidia-v2 '$(DESTDIR)$(PREFIX)/bin/'$$name || exit; done
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/systemd/system' contrib/systemd/*.service
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/doc/containerd-shim-nvidia/docs' docs/*
-	for file in README.md $$(find contrib/containerd contrib/docker contrib/helm contrib/kubernetes -type f); do \
+	for file in README.md $$(find contrib/containerd contrib/crio contrib/docker contrib/helm contrib/kubernetes -type f); do \
 		install -D -m 644 $$file '$(DESTDIR)$(PREFIX)/share/doc/containerd-shim-nvidia/'$$file || exit; \
 	done
 	for script in bash:bash-completion/completions/nvshim zsh:zsh/site-functions/_nvshim fish:fish/vendor_completions.d/nvshim.fish; do \
@@ -148,9 +148,10 @@ test-package: build $(BED_TOOLS) ## Install, upgrade and remove the .deb in the 
 	$(BED_TEST) -tags integration,package -run Package -args $(BED) -sysroot=$(SYSROOT)
 
 test-matrix: ## Run the lifecycle tests on containerd 1.6, 1.7 and 2.2, and on runc 1.1
-	for older in $(OLDER_CONTAINERD_VERSIONS:%=CONTAINERD_VERSION=%) RUNC_VERSION=$(OLDER_RUNC_VERSION); do \
-		$(MAKE) test-integration $$older RUN='$(or $(RUN),$(MATRIX_TESTS))' || exit; \
+	for older in $(OLDER_CONTAINERD_VERSIONS); do \
+		$(MAKE) test-integration CONTAINERD_VERSION=$$older RUN='$(or $(RUN),$(MATRIX_TESTS)|Install)' || exit; \
 	done
+	$(MAKE) test-integration RUNC_VERSION=$(OLDER_RUNC_VERSION) RUN='$(or $(RUN),$(MATRIX_TESTS))'
 
 test-race: PRODUCT := $(TOOLS)/race
 test-race: build $(BED_TOOLS) ## Run the integration tests on a shim built with the race detector

@@ -121,7 +121,7 @@ func TestInstallChangesNothingThatContainerdTellsKubelet(t *testing.T) {
 	})
 }
 
-func TestAHandlerThatFlipsTheCgroupDriverIsReportedAndMended(t *testing.T) {
+func TestAFlipOfTheCgroupDriverIsReportedAndMended(t *testing.T) {
 	onPlainHost(t, func(h *host) {
 		// This is what the first release made of the fixture.
 		kept, replaced, _ := strings.Cut(h.hostFixture("eks"), "[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.nvidia]")

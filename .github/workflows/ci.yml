@@ -24,7 +24,7 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: .tools
-          key: tools-${{ runner.arch }}-${{ hashFiles('Makefile') }}
+          key: tools-${{ runner.arch }}-${{ hashFiles('Makefile', 'integration/make/*.mk') }}
       # It calls the make targets, one of which leaves the packages.
       - run: .ci/run
         env:
