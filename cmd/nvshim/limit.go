@@ -3,7 +3,9 @@ package main
 import (
 	"github.com/spf13/cobra"
 
+	"nvshim/cmd/internal/text"
 	"nvshim/gpu/probe"
+	"nvshim/shim"
 )
 
 // limitCommand is run as a hook by shims that may be of an earlier release, so its flags
@@ -17,7 +19,11 @@ func limitCommand() *cobra.Command {
 		Args:   cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, uuids []string) error {
 			limits.UUIDs = uuids
-			return limits.Apply(cmd.InOrStdin())
+			err := limits.Apply(cmd.InOrStdin())
+			if err != nil {
+				shim.ReportHookFailure(text.Printable(err.Error()))
+			}
+			return err
 		},
 	}
 	cmd.Flags().StringVar(&limits.NVML, "nvml", "", "path of the NVML library")
