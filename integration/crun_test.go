@@ -12,6 +12,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/containerd/cgroups/v3"
 	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	containerd "github.com/containerd/containerd/v2/client"
 	cdiopts "github.com/containerd/containerd/v2/pkg/cdi"
@@ -151,6 +152,17 @@ func TestEngineCrunAndRuncKeepDeviceAccessThroughAnUpdate(t *testing.T) {
 	})
 }
 
+func TestEngineCrunEndsAPausedContainerAtSIGKILL(t *testing.T) {
+	onCrunHost(t, func(h *host, cruns []string) {
+		for _, crun := range cruns {
+			paused := h.start(routesTo(crun)[0].task())
+			h.NoError(paused.Pause(h.ctx))
+			h.NoError(paused.Kill(h.ctx, unix.SIGKILL))
+			h.Equal(137, h.finish(paused), crun)
+		}
+	})
+}
+
 func TestEngineCrunPassesOnWhyTheHookFailed(t *testing.T) {
 	onCrunHost(t, func(h *host, cruns []string) {
 		h.generateCDI(cdiFile)
@@ -167,6 +179,15 @@ func TestEngineCrunPassesOnWhyTheHookFailed(t *testing.T) {
 			h.Error(err)
 			h.Regexp("OCI runtime create failed: "+sentence, err.Error())
 		})
+
+		// A container can have GPU memory limits only on cgroup v2.
+		if cgroups.Mode() == cgroups.Unified {
+			h.runCase("the hook that limits GPU memory is heard too", func() {
+				h.NoError(simgpu.FailingCall("nvmlDeviceSetMemoryLimits_v1").Set(simgpu.NotSupported))
+				_, err := h.tryCreate(h.ctx, routesTo(cruns[0])[0].task(oci.WithEnv([]string{"NVIDIA_GPU_MEMORY_LIMIT=512"})))
+				h.ErrorContains(err, "OCI runtime create failed: cannot limit the GPU memory")
+			})
+		}
 
 		h.runCase("a person who runs nvshim-runc reads it on the terminal", func() {
 			h.configure(fmt.Sprintf("runtimes = [%q]", cruns[0]))

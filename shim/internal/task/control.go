@@ -53,6 +53,11 @@ func (c *container) signal(ctx context.Context, p *process, signal int, all bool
 	err = c.runtime.Kill(ctx, c.id, signal, &runc.KillOpts{All: all})
 	switch {
 	case err == nil:
+		// On cgroup v1, a frozen process dies only when it is thawed. runc has done that, and then
+		// this fails, but crun has not.
+		if signal == int(unix.SIGKILL) && c.state(c.init).GetStatus() == tasktypes.Status_PAUSED {
+			_ = c.runtime.Resume(ctx, c.id)
+		}
 		return nil
 	case isGone(err):
 		return errFinished

@@ -71,7 +71,7 @@ func TestASignalGoesThroughRuncFromTheMomentThatAPauseBegins(t *testing.T) {
 		r.Equal([]string{"pause", "kill"}, r.ran()[2:])
 		r.NoError(release())
 		r.NoError(r.kill("", unix.SIGKILL))
-		r.Equal([]string{"pause", "kill", "kill"}, r.ran()[2:])
+		r.Equal([]string{"pause", "kill", "kill", "resume"}, r.ran()[2:], "crun does not thaw the container by itself")
 	})
 }
 
