@@ -85,9 +85,16 @@ func TestCDILetsAnyUserOpenTheNodesOfAGroup(t *testing.T) {
 		h.installFullDriver()
 		h.NoError(simgpu.LoadDRM(renderGroup))
 		const node = "/dev/dri/renderD129"
-		open := func() string { return h.sh("check open "+node, onStockShim(cdiDevice("1"), "--user=1000:1000")...) }
+		open := func(flags ...string) string {
+			return h.sh("check open "+node, onStockShim(append(flags, cdiDevice("1"), "--user=1000:1000")...)...)
+		}
 		h.generateCDI(cdiFile)
 		h.Equal(node+": allowed\n", open())
+		warning := node + " is the host's own node, which needs the host's group 109: add that group"
+		h.NotContains(h.containerdLog(), warning)
+
+		h.Equal(node+": Permission denied\n", open("--mount=type=bind,src=/dev/dri,dst=/dev/dri,options=rbind"))
+		h.eventuallyLogged(warning)
 		h.Equal("660\n", h.must("stat", "--format=%a", node), "the host's node is as it was")
 
 		h.configure("device_groups = false")

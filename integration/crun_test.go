@@ -152,6 +152,22 @@ func TestEngineCrunAndRuncKeepDeviceAccessThroughAnUpdate(t *testing.T) {
 	})
 }
 
+func TestEngineCrunOpensAGroupsNodesOnlyInsideTheContainer(t *testing.T) {
+	onCrunHost(t, func(h *host, cruns []string) {
+		h.installFullDriver()
+		h.NoError(simgpu.LoadDRM(renderGroup))
+		h.generateCDI(cdiFile)
+		const render = "/dev/dri/renderD129"
+		asUser := oci.WithUIDGID(1000, 1000)
+		volume := oci.WithMounts([]specs.Mount{{Type: "bind", Source: "/dev/dri", Destination: "/dev/dri", Options: []string{"rbind"}}})
+		for _, crun := range cruns {
+			throughCDI := route{shim: node.StockRuntime, binary: crun, cdi: true}
+			h.Equal(render+": allowed\n", h.outputOf(throughCDI.task(asUser), "check open "+render), crun)
+			h.Equal("660\n", h.outputOf(throughCDI.task(asUser, volume), "stat -c %a "+render), crun)
+		}
+	})
+}
+
 func TestEngineCrunEndsAPausedContainerAtSIGKILL(t *testing.T) {
 	onCrunHost(t, func(h *host, cruns []string) {
 		for _, crun := range cruns {

@@ -10,8 +10,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/opencontainers/runtime-spec/specs-go"
-
 	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/ocispec"
@@ -22,21 +20,8 @@ import (
 // openFromBundle opens the root of the container whose folder in /proc is given. It also
 // fills in the parts of the plan that a CDI file cannot know, since one file serves all
 // containers.
-func openFromBundle(p *hookargs.Plan, process, bundle string) (*rootfs.Root, error) {
-	if bundle == "/" {
-		// crun reports its working directory as the bundle, and loses that when it prepares devices
-		// for a user namespace: https://github.com/containers/crun/issues/2025. The container's
-		// process is still in the bundle.
-		if folder, err := os.Readlink(process + "/cwd"); err == nil {
-			bundle = folder
-		}
-	}
-	var spec struct {
-		Root    specs.Root
-		Mounts  []specs.Mount
-		Linux   struct{ MountLabel string }
-		Process struct{ Env ocispec.Env }
-	}
+func openFromBundle(p *hookargs.Plan, process, bundle string) (root *rootfs.Root, warnings []error, err error) {
+	var spec ocispec.Spec
 	config, err := os.ReadFile(filepath.Join(bundle, "config.json"))
 	if err == nil {
 		err = json.Unmarshal(config, &spec)
@@ -45,7 +30,7 @@ func openFromBundle(p *hookargs.Plan, process, bundle string) (*rootfs.Root, err
 	p.Rootfs = spec.Root.Path
 	switch {
 	case err != nil && !p.Inside:
-		return nil, fmt.Errorf("read the container's spec: %w", err)
+		return nil, nil, fmt.Errorf("read the container's spec: %w", err)
 	case err != nil:
 		// Inside a user namespace, the hook may lack permission to read the bundle. Use the
 		// working directory, which runc sets to the container's root.
@@ -53,13 +38,13 @@ func openFromBundle(p *hookargs.Plan, process, bundle string) (*rootfs.Root, err
 	case !filepath.IsAbs(p.Rootfs):
 		p.Rootfs = filepath.Join(bundle, p.Rootfs)
 	}
-	root, err := rootfs.Open(base, p.Rootfs)
+	root, err = rootfs.Open(base, p.Rootfs)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	if _, err := root.Stat(driver.Folder); err != nil {
 		_ = root.Close()
-		return nil, problem.Causef("%s is not the root of a container that has the driver (%w)", p.Rootfs, err).
+		return nil, nil, problem.Causef("%s is not the root of a container that has the driver (%w)", p.Rootfs, err).
 			Remedyf("regenerate the CDI file")
 	}
 
@@ -74,7 +59,30 @@ func openFromBundle(p *hookargs.Plan, process, bundle string) (*rootfs.Root, err
 	if p.EGLMask != "" {
 		p.EGLMask = hookargs.EGLMask(gpuMinorsIn(root))
 	}
-	return root, nil
+	return root, closedNodes(root, &spec), nil
+}
+
+// closedNodes warns of each node that the CDI file opens to all users, but that the container's
+// user may be unable to open. The file's mode has no effect on a node that comes from the host, as
+// it does in a volume or in a user namespace.
+func closedNodes(root *rootfs.Root, spec *ocispec.Spec) []error {
+	const worldAccess = 0o006
+	user := spec.Process.User
+	if user.UID == 0 && !spec.HasUserNamespace() {
+		return nil
+	}
+	var warnings []error
+	for _, node := range spec.Linux.Devices {
+		if node.FileMode == nil || node.GID == nil || *node.FileMode&worldAccess != worldAccess {
+			continue
+		}
+		isMember := user.GID == *node.GID || slices.Contains(user.AdditionalGids, *node.GID)
+		if info, err := root.Stat(node.Path); err == nil && info.Mode()&worldAccess != worldAccess && !isMember {
+			warnings = append(warnings, problem.Causef("%s is the host's own node, which needs the host's group %d", node.Path, *node.GID).
+				Remedyf("add that group to the container"))
+		}
+	}
+	return warnings
 }
 
 // gpuMinorsIn returns the minors of the GPU nodes in the container's /dev.

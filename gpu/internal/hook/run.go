@@ -38,20 +38,21 @@ func Run(args []string, stdin io.Reader) error {
 	if err != nil {
 		return fmt.Errorf("%s is meant to be run by runc: %w", hookargs.Verb, err)
 	}
-	var state specs.State
-	if err := json.NewDecoder(stdin).Decode(&state); err != nil {
+	state, err := readState(stdin)
+	if err != nil {
 		return fmt.Errorf("read the container's state from stdin: %w", err)
 	}
 
 	// Open the root through the container's process, because only its mount namespace has
 	// the driver folder and the volumes.
 	var root *rootfs.Root
+	var warnings []error
 	process := "/proc/" + strconv.Itoa(state.Pid)
 	if plan.Inside {
 		process = "/proc/self"
 	}
 	if plan.FromBundle || plan.Inside {
-		root, err = openFromBundle(&plan, process, state.Bundle)
+		root, warnings, err = openFromBundle(&plan, process, state.Bundle)
 	} else {
 		root, err = rootfs.Open(process+"/root", plan.Rootfs)
 	}
@@ -61,7 +62,7 @@ func Run(args []string, stdin io.Reader) error {
 	defer root.Close()
 
 	unix.Umask(0o022)
-	image := image{root: root, plan: plan, process: process}
+	image := image{root: root, plan: plan, process: process, warnings: warnings}
 	if plan.CoverParams {
 		// A failure is only a warning. The driver's libraries may then create device nodes,
 		// but the device cgroup still decides which of them can be opened.
@@ -75,6 +76,22 @@ func Run(args []string, stdin io.Reader) error {
 		return problem.Causef("cannot add the NVIDIA driver to the container (%w)", err).Remedyf("%s", remedy(err))
 	}
 	return nil
+}
+
+func readState(stdin io.Reader) (specs.State, error) {
+	var state specs.State
+	if err := json.NewDecoder(stdin).Decode(&state); err != nil {
+		return specs.State{}, err
+	}
+	if state.Bundle == "/" {
+		// crun reports its working directory as the bundle, and loses that when it prepares devices
+		// for a user namespace: https://github.com/containers/crun/issues/2025. The container's
+		// process is still in the bundle.
+		if folder, err := os.Readlink("/proc/" + strconv.Itoa(state.Pid) + "/cwd"); err == nil {
+			state.Bundle = folder
+		}
+	}
+	return state, nil
 }
 
 func remedy(err error) string {
