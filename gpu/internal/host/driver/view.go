@@ -28,6 +28,7 @@ const viewFormat = "v1"
 //
 // The caller must make sure that nobody else changes Dir at the same time.
 type Views struct {
+	// Dir is "" for a caller that wants no view.
 	Dir    string
 	Kernel kernel.Root
 }
@@ -163,6 +164,9 @@ func viewHas(view string, files []File) bool {
 }
 
 func (v Views) checkUsable() error {
+	if v.Dir == "" {
+		return errors.New("only root can build a view")
+	}
 	if v.Kernel.SELinuxEnforcing() {
 		return errors.New("SELinux is enforcing, and its policy keeps containers out of /var/lib")
 	}
