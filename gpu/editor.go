@@ -12,7 +12,6 @@ import (
 	"nvshim/gpu/internal/hook"
 	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/host"
-	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/pipeline"
 )
 
@@ -104,7 +103,7 @@ func (e Editor) edit(ctx context.Context, b *bundle) (*Edited, error) {
 		return edited, nil
 	}
 	// runc makes the container's nodes itself, so most containers work even if this fails.
-	if err := host.EnsureNodes(kernel.Host, result.Edits.AllNodes()); err != nil {
+	if err := host.ProvideNodes(result.Edits.AllNodes()); err != nil {
 		log.G(ctx).WithError(err).Warn("the host lacks a GPU node or its /dev/char link, which user namespaces and systemd reloads need")
 	}
 	return edited, b.write(result.Edits)

@@ -13,6 +13,7 @@ import (
 	"nvshim/gpu/internal/ocispec"
 	"nvshim/gpu/internal/pipeline"
 	"nvshim/gpu/internal/request"
+	"nvshim/internal/rootless"
 )
 
 // Unlimited is the hard memory limit of a request that sets none.
@@ -86,6 +87,8 @@ func explainBundle(ctx context.Context, dir string, settings Settings, created b
 	image, hasHook := b.spec.ImagePlan()
 	e, err := readRecord(dir)
 	switch {
+	case err == nil && hasHook && rootless.Active():
+		// The image is mounted only in the namespace of the rootless engine.
 	case err == nil && hasHook:
 		e.preview(image)
 	case err == nil && created && e.Request != nil && e.Request.NodesOnly:

@@ -7,7 +7,7 @@ package gpu
 
 import (
 	"context"
-	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -17,6 +17,7 @@ import (
 	"nvshim/gpu/internal/inventory"
 	"nvshim/internal/problem"
 	"nvshim/internal/program"
+	"nvshim/internal/rootless"
 )
 
 const (
@@ -45,7 +46,7 @@ func CurrentInventory(ctx context.Context, settings Settings) (*Inventory, error
 // the last probe is only seconds old.
 func RecentInventory(ctx context.Context, settings Settings) (*Inventory, error) {
 	inv, err := CurrentInventory(ctx, settings)
-	if err != nil || os.Geteuid() != 0 || !slices.ContainsFunc(inv.GPUs, func(g GPU) bool { return g.MIGCapable }) {
+	if err != nil || rootless.Active() || !slices.ContainsFunc(inv.GPUs, func(g GPU) bool { return g.MIGCapable }) {
 		return inv, err
 	}
 	recent, err := settings.store().Recent(ctx)
@@ -73,6 +74,13 @@ func (s Settings) store() inventory.Store {
 	}
 	if store.Timeout == 0 {
 		store.Timeout = defaultProbeTimeout
+	}
+	// Root never looks into a user's folder, whatever its environment says.
+	if rootless.Active() {
+		store.Dir, store.RootsDir = "", kernel.StateDir
+		if dir := rootless.RuntimeDir(); dir != "" {
+			store.Dir = filepath.Join(dir, filepath.Base(kernel.StateDir))
+		}
 	}
 	return store
 }

@@ -13,6 +13,7 @@ import (
 	"nvshim/gpu/internal/ocispec"
 	"nvshim/gpu/internal/pipeline"
 	"nvshim/gpu/internal/request"
+	"nvshim/internal/rootless"
 )
 
 func (s Settings) pipeline() pipeline.Pipeline {
@@ -21,7 +22,21 @@ func (s Settings) pipeline() pipeline.Pipeline {
 
 // plan runs the pipeline for one container on this host. It may probe, and changes nothing else.
 func (s Settings) plan(ctx context.Context, spec *ocispec.Spec) (pipeline.Result, error) {
-	return s.pipeline().ForSpec(spec, func(req request.Request) (*Inventory, error) { return inventoryFor(ctx, req, s) })
+	result, err := s.pipeline().ForSpec(spec, func(req request.Request) (*Inventory, error) { return inventoryFor(ctx, req, s) })
+	if err != nil || !rootless.Active() {
+		return result, err
+	}
+	// A rootless engine binds the host's nodes, and cannot create them.
+	for _, node := range result.Edits.AllNodes() {
+		if err := node.CheckUsable(); err != nil {
+			return pipeline.Result{Decision: result.Decision}, err
+		}
+	}
+	// In the engine's user namespace, all groups of the host appear as this one. Joining it gives
+	// no access, and fails if the user has few subordinate ids.
+	const unmappedGroup = 65534
+	result.Edits.Groups = slices.DeleteFunc(result.Edits.Groups, func(group uint32) bool { return spec.OuterGID(group) == unmappedGroup })
+	return result, nil
 }
 
 // inventoryFor probes if the request depends on a part of MIG's state that only NVML shows.

@@ -20,9 +20,9 @@ func listCommand() *cobra.Command {
 		Long: `List the GPUs and the driver, as a container started now would get them.
 To select a device, put its INDEX or UUID in NVIDIA_VISIBLE_DEVICES.
 
-If the stored inventory is out of date, this command probes the GPUs, which needs
-root. When run as root, it also probes if a GPU supports MIG, because only a probe
-shows that MIG mode was switched on or off.`,
+If the stored inventory is out of date, this command probes the GPUs. When run as
+root, it also probes if a GPU supports MIG, because only a probe shows that MIG
+mode was switched on or off.`,
 		Example: "  nvshim list\n  nvshim list --json | jq -r '.gpus[].uuid'",
 		Args:    cobra.NoArgs,
 		RunE:    func(cmd *cobra.Command, _ []string) error { return list(cmd, gpu.RecentInventory) },
@@ -38,7 +38,11 @@ func probeCommand() *cobra.Command {
 		Short: "Ask NVML about the GPUs now, and store the answer",
 		Long: `Ask NVML about the GPUs now, store the answer and list it. The shim does this by
 itself whenever the GPUs or the driver have changed. If you run this command at
-boot, the first container does not have to wait for a probe. It needs root.`,
+boot, the first container does not have to wait for a probe.
+
+As root, the probe also loads the kernel modules and creates the device nodes, which
+rootless engines need once after each boot. An ordinary user's answer is stored in
+$XDG_RUNTIME_DIR, and serves only that user.`,
 		Example: "  sudo nvshim probe",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {

@@ -15,6 +15,7 @@ import (
 	"nvshim/cmd/internal/config"
 	"nvshim/cmd/internal/text"
 	"nvshim/gpu"
+	"nvshim/internal/rootless"
 )
 
 type holder struct {
@@ -34,15 +35,18 @@ func psCommand() *cobra.Command {
 		Short: "List which container and pod holds which GPU",
 		Long: `List the running containers that can open a GPU, whether they got it from this
 runtime, through CDI or as a device node. The command reads their bundles and
-processes. It needs root, but containerd does not have to be running.
+processes, so containerd does not have to be running. Root sees the containers of
+root's engines, and an ordinary user sees those of that user's rootless engines.
 
 A privileged container can open every GPU. It is listed only with the GPUs that it
 asked for or has a node of, and is marked as privileged.`,
 		Example: "  sudo nvshim ps\n  sudo nvshim ps --json | jq '.containers[].pod'",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if os.Geteuid() != 0 {
-				return errors.New("only root can read the containers' bundles: run this with sudo")
+			all := bundles.All()
+			// An empty list would tell someone who forgot sudo that the GPUs are free.
+			if len(all) == 0 && rootless.Active() {
+				return errors.New("this user has no rootless container, and only root can read the other containers' bundles: run this with sudo")
 			}
 			// Without an inventory, GPUs are named by their nodes.
 			inventory := sync.OnceValue(func() *gpu.Inventory {
@@ -56,7 +60,7 @@ asked for or has a node of, and is marked as privileged.`,
 				return inv
 			})
 			list := holders{Containers: []holder{}}
-			for _, bundle := range bundles.All() {
+			for _, bundle := range all {
 				pid := bundle.LivePid()
 				if pid == 0 {
 					continue
@@ -68,6 +72,9 @@ asked for or has a node of, and is marked as privileged.`,
 				if len(holding.Devices) > 0 {
 					list.Containers = append(list.Containers, holder{Namespace: bundle.Namespace, ID: bundle.ID, Pid: pid, Holding: holding})
 				}
+			}
+			if rootless.Active() {
+				fmt.Fprintln(os.Stderr, "nvshim: listing only this user's rootless containers: run this with sudo for root's")
 			}
 			return show(cmd, list, tabulateHolders)
 		},

@@ -88,7 +88,7 @@ func (s *Spec) Write(path string) (changed bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	if err := host.EnsureNodes(kernel.Host, s.nodes); err != nil {
+	if err := host.ProvideNodes(s.nodes); err != nil {
 		return false, err
 	}
 	if present, _ := os.ReadFile(path); slices.Equal(present, content) {

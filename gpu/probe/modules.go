@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"strings"
 
+	"nvshim/gpu/internal/host"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/internal/problem"
 	"nvshim/internal/program"
@@ -14,6 +15,17 @@ import (
 // loader loads kernel modules, if the load_modules setting allows it.
 type loader struct {
 	allowed bool
+	// asUser is set for an ordinary user. Only a setuid nvidia-modprobe can load a module then,
+	// and not even that in the user namespace of a rootless engine.
+	asUser bool
+}
+
+// remedy takes the remedy for root, and returns the one for whoever runs the probe.
+func (l loader) remedy(forRoot string) string {
+	if l.asUser {
+		return host.NeedsRootOnce
+	}
+	return forRoot
 }
 
 // loadModules loads the two modules that CUDA needs. Nothing loads nvidia-uvm at boot, and until
@@ -25,7 +37,7 @@ func (l loader) loadModules(root kernel.Root) error {
 	})
 	if err != nil {
 		return problem.Causef("no NVIDIA driver is loaded (%w)", err).
-			Remedyf("install the driver on this host, or set NVIDIA_VISIBLE_DEVICES=void to run without a GPU")
+			Remedyf("%s, or set NVIDIA_VISIBLE_DEVICES=void to run without a GPU", l.remedy("install the driver on this host"))
 	}
 	err = l.load("nvidia-uvm", []string{"--unified-memory"}, func() bool {
 		majors, err := root.Majors()
@@ -33,7 +45,7 @@ func (l loader) loadModules(root kernel.Root) error {
 	})
 	if err != nil {
 		return problem.Causef("CUDA needs the nvidia-uvm kernel module, which does not load (%w)", err).
-			Remedyf("reinstall the driver's modules for the running kernel")
+			Remedyf("%s", l.remedy("reinstall the driver's modules for the running kernel"))
 	}
 	return nil
 }
@@ -64,6 +76,9 @@ func (l loader) load(module string, helperArgs []string, loaded func() bool) err
 		}
 		firstLine, _, _ := strings.Cut(strings.TrimSpace(string(output)), "\n")
 		failure = errors.New(cmp.Or(firstLine, command[0]+" did not load "+module))
+	}
+	if l.asUser {
+		return errors.New("only root can load it")
 	}
 	return failure
 }

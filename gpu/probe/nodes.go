@@ -8,18 +8,22 @@ import (
 	"nvshim/gpu/internal/host"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/inventory"
+	"nvshim/internal/rootless"
 )
 
-// createNodes creates the nodes that CUDA needs, except those that the operator withholds. It
-// records in facts which of the GPUs' nodes the host has now.
-func createNodes(facts *inventory.KernelFacts, driverRoot string) error {
+// createNodes creates the nodes for CUDA and displays, except those that the operator withholds.
+// An ordinary user can create none, and depends on root's probe for them. createNodes records in
+// facts which of the GPUs' nodes the host has now.
+func createNodes(facts *inventory.KernelFacts, driverRoot string) (host.Snapshot, error) {
 	facts.Nodes = map[string]bool{}
 	cards := slices.DeleteFunc(slices.Clone(facts.Cards), func(card kernel.Card) bool { return card.Excluded || card.Minor < 0 })
 	snapshot, err := host.Read(kernel.Host, host.Scope{DriverRoot: driverRoot, Cards: cards})
 	if err != nil {
-		return err
+		return host.Snapshot{}, err
 	}
-	err = host.EnsureNodes(kernel.Host, snapshot.ForCUDA())
+	if !rootless.Active() {
+		err = host.EnsureNodes(kernel.Host, append(snapshot.ForCUDA(), snapshot.Modeset...))
+	}
 	for _, card := range cards {
 		path := device.NodePath(card.Minor)
 		facts.Nodes[path] = kernel.Host.HasNode(path)
@@ -27,7 +31,25 @@ func createNodes(facts *inventory.KernelFacts, driverRoot string) error {
 			facts.WithheldNodes = append(facts.WithheldNodes, path)
 		}
 	}
-	return err
+	return snapshot, err
+}
+
+// createMIGNodes creates the nodes of the GPUs' MIG devices, for the sake of rootless engines.
+func createMIGNodes(gpus []device.GPU, driverRoot string) error {
+	scope := host.Scope{DriverRoot: driverRoot}
+	for _, gpu := range gpus {
+		for _, mig := range gpu.MIG {
+			scope.Capabilities = append(scope.Capabilities, kernel.InstanceCapabilities(gpu.Minor, mig.GPUInstance, mig.ComputeInstance)...)
+		}
+	}
+	if len(scope.Capabilities) == 0 || rootless.Active() {
+		return nil
+	}
+	snapshot, err := host.Read(kernel.Host, scope)
+	if err != nil {
+		return err
+	}
+	return host.EnsureNodes(kernel.Host, slices.Collect(maps.Values(snapshot.Capabilities)))
 }
 
 // dropWithheldMIG removes from a GPU each MIG device for which the operator withholds a

@@ -3,6 +3,7 @@
 package probe
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"slices"
@@ -15,6 +16,7 @@ import (
 	"nvshim/gpu/internal/host/nvml"
 	"nvshim/gpu/internal/inventory"
 	"nvshim/internal/problem"
+	"nvshim/internal/rootless"
 )
 
 // WorkerFlag is the flag of `nvshim probe` for which that command must call Serve.
@@ -22,7 +24,7 @@ const WorkerFlag = inventory.WorkerFlag
 
 const viewDir = "/var/lib/containerd-shim-nvidia"
 
-// Serve runs one probe for the parent process, which holds the host's probe
+// Serve runs one probe for the parent process, which holds the probe
 // lock and stores the result.
 func Serve(stdin io.Reader) error {
 	// Containers read the view as any user, so containerd's umask must not apply to it.
@@ -35,7 +37,8 @@ func takeInventory(job inventory.Job) (*inventory.Inventory, error) {
 	if err := kernel.Host.CheckSupported(); err != nil {
 		return nil, err
 	}
-	modules := loader{allowed: job.LoadModules}
+	asUser := rootless.Active()
+	modules := loader{allowed: job.LoadModules, asUser: asUser}
 	if err := modules.loadModules(kernel.Host); err != nil {
 		return nil, err
 	}
@@ -55,22 +58,32 @@ func takeInventory(job inventory.Job) (*inventory.Inventory, error) {
 	folders := inventory.StampFolders(slices.Compact(searched))
 
 	views := driver.Views{Dir: viewDir, Kernel: kernel.Host}
-	files, err := views.Assemble(version, driver.Best(searches, version))
+	assemble := views.Assemble
+	if asUser {
+		assemble = assembleForUser
+	}
+	files, err := assemble(version, driver.Best(searches, version))
 	if err != nil {
 		return nil, err
 	}
 	folders = append(folders, inventory.StampFolders(files.ViewFolders())...)
+	if asUser {
+		folders = append(folders, inventory.StampFolders(sourceFolders(files))...)
+	}
 
 	if files.HasGraphics() {
 		if err := modules.loadModeset(kernel.Host); err != nil {
-			inventory.Warn(problem.Causef("cannot load nvidia-modeset, which Vulkan and displays need (%w)", err).Remedyf("load it on the host"))
+			inventory.Warn(problem.Causef("cannot load nvidia-modeset, which Vulkan and displays need (%w)", err).
+				Remedyf("%s", modules.remedy("load it on the host")))
 		}
 		kernelFacts.ModesetLoaded = kernel.Host.ModesetLoaded()
 	}
-	if err := kernel.Host.CopyConstantFiles(); err != nil {
-		inventory.Warn(problem.Causef("cannot copy the module's parameters (%w)", err).Remedyf("make %s writable", kernel.StateDir))
+	if !asUser {
+		if err := kernel.Host.CopyConstantFiles(); err != nil {
+			inventory.Warn(problem.Causef("cannot copy the module's parameters (%w)", err).Remedyf("make %s writable", kernel.StateDir))
+		}
 	}
-	err = createNodes(&kernelFacts, files.Root)
+	nodes, err := createNodes(&kernelFacts, files.Root)
 	if errors.Is(err, device.ErrWithheld) {
 		return nil, err
 	}
@@ -81,16 +94,26 @@ func takeInventory(job inventory.Job) (*inventory.Inventory, error) {
 	}
 	kernelFacts.DeniedMinors = deniedMinors(kernelFacts.Cards)
 	report, err := nvml.Query(files, kernelFacts.Cards)
+	if err != nil && asUser {
+		return nil, cmp.Or(nodes.Control.CheckUsable(), err)
+	}
 	if err != nil {
 		return nil, err
 	}
-	if err := views.Prune(version); err != nil {
+	gpus := matchCards(report.GPUs, kernelFacts, report.Lost)
+	if asUser {
+		if err := explainFaults(gpus, kernelFacts.Cards, nodes); err != nil {
+			return nil, err
+		}
+	} else if err := views.Prune(version); err != nil {
 		inventory.Warn(problem.Causef("cannot remove the views of earlier drivers (%w)", err).Remedyf("remove them by hand"))
 	}
-	gpus := matchCards(report.GPUs, kernelFacts, report.Lost)
 	for i := range gpus {
 		dropWithheldMIG(&gpus[i], &kernelFacts, files.Root)
 		addKernelDetails(&gpus[i])
+	}
+	if err := createMIGNodes(gpus, files.Root); err != nil {
+		inventory.Warn(problem.Causef("cannot create the MIG devices' nodes (%w)", err).Remedyf("remove what is in their place, or make /dev writable"))
 	}
 	return &inventory.Inventory{
 		Begun:        begun,

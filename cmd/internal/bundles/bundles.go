@@ -2,6 +2,7 @@
 package bundles
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"slices"
@@ -12,6 +13,7 @@ import (
 	"nvshim/cmd/internal/process"
 	"nvshim/gpu"
 	"nvshim/internal/problem"
+	"nvshim/internal/rootless"
 )
 
 // Bundle is the folder that holds a container's config.json.
@@ -19,27 +21,53 @@ type Bundle struct {
 	// Namespace is containerd's, or empty under another engine.
 	Namespace, ID string
 	Dir           string
+	// pidFile is Podman's or CRI-O's, which is not in the bundle.
+	pidFile string
 }
 
 const taskFolder = "io.containerd.runtime.v2.task"
 
 // All returns the bundles of containerd, wherever its state is, and those of
-// Podman and CRI-O. Only root can see them.
+// Podman and CRI-O. Root gets those of root's engines, and an ordinary user those of the user's
+// rootless engines.
 func All() []Bundle {
+	if !rootless.Active() {
+		return folders{containerdStates: containerdStates(), runRoot: "/run/containers/storage", graphRoot: "/var/lib/containers/storage"}.bundles()
+	}
+	runtimeDir := rootless.RuntimeDir()
+	if runtimeDir == "" {
+		return nil
+	}
+	data := cmp.Or(os.Getenv("XDG_DATA_HOME"), os.Getenv("HOME")+"/.local/share")
+	return folders{
+		containerdStates: []string{runtimeDir + "/containerd/" + taskFolder},
+		runRoot:          runtimeDir + "/containers",
+		graphRoot:        data + "/containers/storage",
+	}.bundles()
+}
+
+// folders are where one user's engines keep their bundles.
+type folders struct {
+	containerdStates []string
+	// Podman and CRI-O keep the pid in runRoot. The bundle is there too, or in graphRoot.
+	runRoot, graphRoot string
+}
+
+func (f folders) bundles() []Bundle {
 	var all []Bundle
-	for _, state := range containerdStates() {
+	for _, state := range f.containerdStates {
 		configs, _ := filepath.Glob(state + "/*/*/config.json")
 		for _, config := range configs {
 			dir := filepath.Dir(config)
 			all = append(all, Bundle{Namespace: filepath.Base(filepath.Dir(dir)), ID: filepath.Base(dir), Dir: dir})
 		}
 	}
-	for _, storage := range []string{"/run/containers/storage", "/var/lib/containers/storage"} {
+	for _, storage := range []string{f.runRoot, f.graphRoot} {
 		configs, _ := filepath.Glob(storage + "/*-containers/*/userdata/config.json")
 		for _, config := range configs {
 			dir := filepath.Dir(config)
 			if id := filepath.Base(filepath.Dir(dir)); !slices.ContainsFunc(all, func(b Bundle) bool { return b.ID == id }) {
-				all = append(all, Bundle{ID: id, Dir: dir})
+				all = append(all, Bundle{ID: id, Dir: dir, pidFile: f.runRoot + strings.TrimPrefix(dir, storage) + "/pidfile"})
 			}
 		}
 	}
@@ -61,8 +89,7 @@ func containerdStates() []string {
 
 // LivePid returns the pid of the container's first process, or 0 if that has ended.
 func (b Bundle) LivePid() int {
-	// Podman keeps the bundle on disk, and the pid under /run.
-	for _, path := range []string{b.Dir + "/init.pid", strings.Replace(b.Dir, "/var/lib/", "/run/", 1) + "/pidfile"} {
+	for _, path := range []string{b.Dir + "/init.pid", b.pidFile} {
 		content, _ := os.ReadFile(path)
 		pid, parseErr := strconv.Atoi(strings.TrimSpace(string(content)))
 		info, statErr := os.Stat(path)
@@ -88,7 +115,11 @@ func Resolve(name string) (Bundle, error) {
 			return resolvePod(name, err)
 		}
 		dir, err := filepath.Abs(name)
-		return Bundle{ID: filepath.Base(dir), Dir: dir}, err
+		all := All()
+		if i := slices.IndexFunc(all, func(b Bundle) bool { return b.Dir == dir }); i >= 0 {
+			return all[i], nil
+		}
+		return Bundle{ID: filepath.Base(dir), Dir: dir, pidFile: dir + "/pidfile"}, err
 	}
 	matches := slices.DeleteFunc(All(), func(b Bundle) bool { return name == "" || !strings.HasPrefix(b.ID, name) })
 	if slices.ContainsFunc(matches, func(b Bundle) bool { return b.ID == name }) {
@@ -96,7 +127,7 @@ func Resolve(name string) (Bundle, error) {
 	}
 	switch len(matches) {
 	case 0:
-		return Bundle{}, problem.Causef("no container has the id %q", name).Remedyf("run this as root while its task exists, or name its bundle as a path")
+		return Bundle{}, problem.Causef("no container has the id %q", name).Remedyf("run this while its task exists, as the user that its engine runs as, or name its bundle as a path")
 	case 1:
 		return matches[0], nil
 	default:

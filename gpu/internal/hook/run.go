@@ -25,6 +25,7 @@ import (
 	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/rootfs"
 	"nvshim/internal/problem"
+	"nvshim/internal/rootless"
 )
 
 // Run is the hook's main function. It takes the arguments after hookargs.Verb, and reads
@@ -41,6 +42,13 @@ func Run(args []string, stdin io.Reader) error {
 	state, err := readState(stdin)
 	if err != nil {
 		return fmt.Errorf("read the container's state from stdin: %w", err)
+	}
+
+	// Inside the container's user namespace, root's hook would look rootless too.
+	if !plan.Inside && rootless.Active() {
+		if err := checkRootlessAccess(state.Bundle); err != nil {
+			return err
+		}
 	}
 
 	// Open the root through the container's process, because only its mount namespace has

@@ -52,6 +52,9 @@ func (s Store) RenumberedSince(inv *Inventory) bool {
 // readCache reports a missing or damaged file as not found. That is not an error, because a probe
 // can replace the file.
 func readCache[T Inventory | attempt](dir, name string) (value T, found bool) {
+	if dir == "" {
+		return value, false
+	}
 	content, _ := os.ReadFile(filepath.Join(dir, name))
 	err := json.Unmarshal(content, &value)
 	return value, err == nil

@@ -1,12 +1,13 @@
 package inventory
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/containerd/log"
@@ -25,11 +26,13 @@ const (
 
 var errTimeout = errors.New("probe timeout")
 
-// Store is the host's inventory, shared by all shims and commands.
+// Store is one user's inventory, shared by all of that user's shims and commands.
 type Store struct {
-	// Dir holds the stored files. It should be emptied by a reboot.
-	Dir    string
-	Kernel kernel.Root
+	// Dir holds the stored files. It should be emptied by a reboot. If Dir is "", nothing is stored.
+	Dir string
+	// RootsDir is set for an ordinary user, who reads root's inventory too, but never changes it.
+	RootsDir string
+	Kernel   kernel.Root
 	// FindProbe returns the path of nvshim. It is called only if a probe has to run.
 	FindProbe func() (string, error)
 	Locations driver.Locations
@@ -74,6 +77,9 @@ func (s Store) storedOrProbed(ctx context.Context, begun, asked int64) (*Invento
 	if inv != nil || err != nil {
 		return inv, err
 	}
+	if s.Dir == "" {
+		return s.probe(ctx, nil)
+	}
 	lock, err := s.lock(ctx)
 	if err != nil {
 		return nil, err
@@ -90,14 +96,13 @@ func (s Store) storedOrProbed(ctx context.Context, begun, asked int64) (*Invento
 // stored returns the result of an earlier probe that began no earlier than begun, and that is
 // valid for a caller that asked at the time asked. If there is none, both results are nil.
 func (s Store) stored(ctx context.Context, begun, asked int64) (*Inventory, error) {
-	inv, found := readCache[Inventory](s.Dir, inventoryFile)
-	if found && inv.Format == Format && inv.Begun >= begun {
-		holds, err := s.holds(ctx, &inv)
+	for _, inv := range s.completeSince(begun) {
+		holds, err := s.holds(ctx, inv)
 		if err != nil {
 			return nil, err
 		}
 		if holds {
-			return &inv, nil
+			return inv, nil
 		}
 	}
 	last, found := readCache[attempt](s.Dir, attemptFile)
@@ -112,6 +117,20 @@ func (s Store) stored(ctx context.Context, begun, asked int64) (*Inventory, erro
 		return nil, err
 	}
 	return last.Inventory, nil
+}
+
+// completeSince returns the complete inventories whose probe began no earlier than begun, with the
+// newest first.
+func (s Store) completeSince(begun int64) []*Inventory {
+	var all []*Inventory
+	for _, dir := range []string{s.Dir, s.RootsDir} {
+		inv, found := readCache[Inventory](dir, inventoryFile)
+		if found && inv.Format == Format && inv.Begun >= begun {
+			all = append(all, &inv)
+		}
+	}
+	slices.SortFunc(all, func(a, b *Inventory) int { return cmp.Compare(b.Begun, a.Begun) })
+	return all
 }
 
 // Holds reports whether an inventory's facts are still true. It never probes.
@@ -142,9 +161,6 @@ func (s Store) lock(ctx context.Context) (*os.File, error) {
 		// Anyone who can open the file can hold the lock, so only its owner may open it.
 		lock, err = os.OpenFile(filepath.Join(s.Dir, lockFile), os.O_RDWR|os.O_CREATE, 0o600)
 	}
-	if errors.Is(err, fs.ErrPermission) {
-		return nil, problem.Causef("cannot probe the GPUs (%w)", err).Remedyf("run this as root")
-	}
 	if err != nil {
 		return nil, problem.Causef("cannot probe the GPUs (%w)", err).Remedyf("make %s writable", s.Dir)
 	}
@@ -171,6 +187,7 @@ func (s Store) job() Job {
 	return Job{Format: Format, Locations: s.Locations, LoadModules: s.LoadModules, Timeout: s.Timeout}
 }
 
+// probe runs a probe and stores its result. lock is nil if there is no Dir.
 func (s Store) probe(ctx context.Context, lock *os.File) (*Inventory, error) {
 	program, err := s.FindProbe()
 	if err != nil {
@@ -196,6 +213,8 @@ func (s Store) probe(ctx context.Context, lock *os.File) (*Inventory, error) {
 // that containers can still start while its facts hold.
 func (s Store) save(result *attempt) error {
 	switch inv := result.Inventory; {
+	case s.Dir == "":
+		return nil
 	case inv == nil:
 		return writeCache(s.Dir, attemptFile, result)
 	case inv.complete():
