@@ -207,5 +207,17 @@ func TestAnOrdinaryUserCanUseNvshim(t *testing.T) {
 			h.NotContains(listing, "Warning")
 			h.Equal(before, h.snapshot(rootsState))
 		})
+		h.runCase("a driver that must be root's needs root's probe in her user namespace", func() {
+			h.NoError(errors.Join(simgpu.RemoveDriver(newVersion, simgpu.LibraryDir()), simgpu.InstallDriver(newVersion, "/usr/local/nvidia/lib64")))
+			inNamespace := []string{"--map-root-user", "nvshim", "list"}
+			h.Contains(alice.fails("unshare", inNamespace...), `cannot tell whether root owns it: run "sudo nvshim probe"`)
+			h.must("nvshim", "probe")
+			h.Contains(alice.must("unshare", inNamespace...), "Driver:  "+newVersion)
+		})
+		h.runCase("the root of a system container counts as root", func() {
+			h.NoError(os.RemoveAll(rootsState))
+			h.must("unshare", "--map-root-user", "nvshim", "probe")
+			h.FileExists(rootsState + "/inventory.json")
+		})
 	})
 }

@@ -73,8 +73,7 @@ func takeInventory(job inventory.Job) (*inventory.Inventory, error) {
 
 	if files.HasGraphics() {
 		if err := modules.loadModeset(kernel.Host); err != nil {
-			inventory.Warn(problem.Causef("cannot load nvidia-modeset, which Vulkan and displays need (%w)", err).
-				Remedyf("%s", modules.remedy("load it on the host")))
+			inventory.Warn(problem.Causef("cannot load nvidia-modeset, which Vulkan and displays need (%w)", err).Remedyf("load it on the host"))
 		}
 		kernelFacts.ModesetLoaded = kernel.Host.ModesetLoaded()
 	}

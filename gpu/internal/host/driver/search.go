@@ -9,10 +9,13 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moby/sys/userns"
+
 	"nvshim/gpu/internal/linker/elf"
 	"nvshim/gpu/internal/rootfs"
 	"nvshim/gpu/internal/version"
 	"nvshim/internal/problem"
+	"nvshim/internal/rootless"
 )
 
 // Place is a folder to search. Symbolic links in it are resolved inside Root.
@@ -245,6 +248,10 @@ func (s Search) missingNVML(version string) error {
 	}
 	if place, writable := s.untrustedNVML(version); writable != "" {
 		folder := path.Join(place.Root, place.Folder)
+		if rootless.Active() && userns.RunningInUserNS() {
+			return problem.Causef("the NVIDIA driver in %s is not used, because a rootless engine cannot tell whether root owns it", folder).
+				Remedyf(`run "sudo nvshim probe", or name the driver's folder in the driver_root setting`)
+		}
 		return problem.Causef("the NVIDIA driver in %s is not used, because users other than root can write to %s", folder, writable).
 			Remedyf("make it writable by root only, or name the driver's folder in the driver_root setting")
 	}
