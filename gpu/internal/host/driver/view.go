@@ -167,8 +167,8 @@ func (v Views) checkUsable() error {
 	if v.Dir == "" {
 		return errors.New("only root can build a view")
 	}
-	if v.Kernel.SELinuxEnforcing() {
-		return errors.New("SELinux is enforcing, and its policy keeps containers out of /var/lib")
+	if v.Kernel.SELinuxEnabled() {
+		return v.selinuxReason()
 	}
 	if err := os.MkdirAll(v.Dir, 0o755); err != nil {
 		return err
@@ -181,6 +181,18 @@ func (v Views) checkUsable() error {
 		return fmt.Errorf("%s is mounted noexec", v.Dir)
 	}
 	return nil
+}
+
+// selinuxReason says why a host with SELinux has no view, even in permissive mode. Containers may
+// not read what has the label of Dir, so they would lose their driver when the mode changes. And a
+// hard link shares its label with the host's file, so restorecon would give the driver that label.
+func (v Views) selinuxReason() error {
+	const reason = "SELinux is enabled, and its policy keeps containers out of /var/lib"
+	// A running container or a CDI file may still need an earlier view, so it is not removed here.
+	if dir := filepath.Join(v.Dir, viewFormat); len(namesIn(dir)) > 0 {
+		return fmt.Errorf("%s; delete %s when no container uses it, because relabelling it would relabel the driver", reason, dir)
+	}
+	return errors.New(reason)
 }
 
 // build creates a view atomically, by filling a draft folder and renaming it.

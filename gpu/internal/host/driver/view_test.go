@@ -119,13 +119,29 @@ func TestADamagedViewIsReplaced(t *testing.T) {
 }
 
 func TestUnderSELinuxFilesComeFromWhereTheyAre(t *testing.T) {
+	for _, mode := range []struct{ name, enforce string }{{"enforcing", "1"}, {"permissive", "0"}} {
+		t.Run(mode.name, func(t *testing.T) {
+			h := newHost(t)
+			fixture.File(t, h.dir+"/sys/fs/selinux/enforce", mode.enforce)
+			d := h.assemble()
+			require.Empty(t, d.View)
+			require.Contains(t, d.WhyNoView, "SELinux")
+			require.NotContains(t, d.WhyNoView, "delete")
+			require.Equal(t, h.dir+"/lib/libnvidia-ml.so."+loaded, d.Library(NVML))
+			require.NoDirExists(t, h.views.Dir)
+		})
+	}
+}
+
+func TestUnderSELinuxAnEarlierViewIsNeitherUsedNorRemoved(t *testing.T) {
 	h := newHost(t)
-	h.assemble() // an earlier view is no more usable than a new one
-	fixture.File(t, h.dir+"/sys/fs/selinux/enforce", "1")
+	earlier := h.assemble()
+	fixture.File(t, h.dir+"/sys/fs/selinux/enforce", "0")
 	d := h.assemble()
 	require.Empty(t, d.View)
-	require.Contains(t, d.WhyNoView, "SELinux")
 	require.Equal(t, h.dir+"/lib/libnvidia-ml.so."+loaded, d.Library(NVML))
+	require.FileExists(t, earlier.Library(NVML), "containers may have the view mounted")
+	require.Contains(t, d.WhyNoView, "delete "+h.views.Dir+"/v1 ")
 }
 
 func TestASonameLinkToAnotherDriverIsNotFollowed(t *testing.T) {
