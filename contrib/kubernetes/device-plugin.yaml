@@ -58,6 +58,9 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
+            # SELinux keeps an ordinary container from kubelet's sockets and the host's folders.
+            seLinuxOptions:
+              type: spc_t
           volumeMounts:
             - {name: config, mountPath: /etc/device-plugin, readOnly: true}
             - {name: inventory, mountPath: /run/containerd-shim-nvidia}

@@ -17,6 +17,11 @@ args: []
 # setting is false.
 sysAdmin: false
 
+# The SELinux type of the plugin's container. It must be allowed to connect to kubelet and to
+# write to the host's folders that the pod mounts. Nodes without SELinux ignore this value.
+seLinuxOptions:
+  type: spc_t
+
 metrics:
   # Serves /metrics on the pod's IP address, and not only on localhost. The metrics reveal
   # the names of the pods that hold GPUs.

@@ -62,6 +62,11 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]{{ if .Values.sysAdmin }}, add: [SYS_ADMIN]{{ end }}{{ "}" }}
             seccompProfile: {type: RuntimeDefault}
+            {{- with .Values.seLinuxOptions }}
+            # SELinux keeps an ordinary container from kubelet's sockets and the host's folders.
+            seLinuxOptions:
+              {{- toYaml . | nindent 14 }}
+            {{- end }}
           volumeMounts:
             - {name: config, mountPath: /etc/device-plugin, readOnly: true}
             - {name: inventory, mountPath: /run/containerd-shim-nvidia}
