@@ -8,6 +8,7 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
+	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/simgpu"
 )
 
@@ -82,6 +83,22 @@ func TestEngineCRIO(t *testing.T) {
 		h.runCase("a refusal reaches kubelet", func() {
 			_, err := c.tryRun(crioPod{handler: "nvidia", namespace: "kube-system", name: "other", visibleDevices: "9"})
 			h.ErrorContains(err, `unknown GPU "9" in NVIDIA_VISIBLE_DEVICES`)
+		})
+
+		h.runCase("doctor checks the handler", func() {
+			h.daemon.Kill()
+			defer h.startContainerd(node.WithoutCRI)
+			healthy, _ := nvshim("doctor")
+			h.Regexp("(?s)ok +runc +"+crioPrograms+"/runc.*skip +containerd .*ok +CRI-O +the runtime nvidia\n", healthy)
+			const table = "[crio.runtime.runtimes.nvidia]\n"
+			for _, c := range []struct{ dropIn, finding string }{
+				{table + `runtime_path = "/usr/bin/nvidia-container-runtime"`, "(?s)warn CRI-O: no runtime runs nvshim-runc.*warn pod policy: CRI-O's runtime nvidia is NVIDIA's"},
+				{table + `runtime_path = "/usr/bin/nvshim-runc"` + "\nmonitor_path = '/gone'", "fail CRI-O: the runtime nvidia runs /gone, which is missing"},
+			} {
+				restore := h.replace(crioDropIns+"/99-nvidia.conf", c.dropIn)
+				h.Regexp(c.finding, h.diagnose())
+				restore()
+			}
 		})
 
 		name := "nvidia.com/gpu=" + gpu.UUID

@@ -62,8 +62,10 @@ func TestEngineNerdctlAsRoot(t *testing.T) {
 		})
 		h.runCase("--gpus needs the CDI file", func() {
 			h.Contains(root.refusedBy(nerdctlRun("--gpus", "all")), "no known GPU vendor found in CDI specs")
+			h.Regexp("^warn nerdctl: there is no CDI file .* => run nvshim install --cdi\n$", h.diagnose())
 		})
 		h.installCDI()
+		h.Regexp("ok +nerdctl +--gpus works through CDI", h.must("nvshim", "doctor"))
 		for _, c := range []struct{ name, gpus, nodes string }{
 			{"all gives every GPU", "all", allGPUNodes},
 			{"a count gives the first GPUs", "2", "nvidia2 nvidia3\n"},

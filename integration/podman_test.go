@@ -83,7 +83,20 @@ func TestEnginePodmanAsRoot(t *testing.T) {
 				h.Contains(root.refusedBy(podmanRun(node.Wrapper, gpus("9"))), `unknown GPU "9"`)
 			})
 		}
+		h.Regexp("^warn Podman: there is no CDI file .* => run nvshim install --cdi\n$", h.diagnose())
 		h.installCDI()
+		h.runCase("doctor checks what can keep Podman from the CDI file", func() {
+			h.Regexp("ok +Podman ", h.must("nvshim", "doctor"))
+			for _, c := range []struct{ path, content, finding string }{
+				{"/etc/containers/containers.conf.d/a.conf", "[engine]\ncdi_spec_dirs = ['/etc/cdi']", "cdi_spec_dirs leaves out"},
+				{"/etc/containers/oci/hooks.d/a.json", `{"hook": {"path": "/usr/bin/nvidia-container-runtime-hook"}}`, "a.json can run NVIDIA's toolkit"},
+				{"/run/systemd/system", "systemd is running", "lasts only until the next boot => run systemctl enable"},
+			} {
+				restore := h.replace(c.path, c.content)
+				h.Regexp("warn Podman: .*"+c.finding, h.diagnose())
+				restore()
+			}
+		})
 		for _, runtime := range []string{"runc", "crun"} {
 			h.runCase("the CDI file serves --device and --gpus under "+runtime, func() {
 				run := podmanRun(runtime, "--device", "nvidia.com/gpu=0", "--cap-add=MKNOD")

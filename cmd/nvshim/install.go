@@ -21,8 +21,6 @@ import (
 	"nvshim/internal/problem"
 )
 
-const cdiUnit = "nvshim-cdi.service"
-
 type containerdFlags struct {
 	program, config string
 }
@@ -96,8 +94,8 @@ new config before anything is written. Running the command again changes nothing
 			}
 			changes.Notes = append(changes.Notes, notes...)
 			return flags.apply(cmd, changes, func() {
-				if changes.WritesCDI() && systemctl(cmd.Context(), "enable", "--now", cdiUnit) != nil {
-					changes.Notes = append(changes.Notes, "The CDI file lasts until the next boot. To keep it current, run: systemctl enable --now "+cdiUnit)
+				if changes.WritesCDI() && systemctl(cmd.Context(), "enable", "--now", install.CDIUnit) != nil {
+					changes.Notes = append(changes.Notes, "The CDI file lasts until the next boot. To keep it current, run: systemctl enable --now "+install.CDIUnit)
 				}
 			})
 		},
@@ -175,7 +173,7 @@ engine's set-up is undone.`,
 			// Stop the unit first, or it would write the CDI file again. Ignore a failure,
 			// because the unit may not be installed.
 			if changes.RemovesCDI() && !flags.dryRun {
-				_ = systemctl(cmd.Context(), "disable", "--now", cdiUnit)
+				_ = systemctl(cmd.Context(), "disable", "--now", install.CDIUnit)
 			}
 			return flags.apply(cmd, changes, func() {})
 		},

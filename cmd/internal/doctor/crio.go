@@ -1,14 +1,13 @@
 package doctor
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-
-	"github.com/pelletier/go-toml/v2"
 
 	"nvshim/cmd/internal/containerd"
 	"nvshim/cmd/internal/toolkit"
@@ -19,11 +18,26 @@ import (
 
 const crioDropIns = "/etc/crio/crio.conf.d"
 
-// crioConfig is what CRI-O's config files say about its runtimes.
+// crioFile is the part of a CRI-O config file that bears on GPUs.
+type crioFile struct {
+	Crio struct {
+		Runtime struct {
+			cdiFolders
+			Runtimes map[string]crioRuntime
+		}
+	}
+}
+
+type crioRuntime struct {
+	Path    string `toml:"runtime_path"`
+	Monitor string `toml:"monitor_path"`
+}
+
+// crioConfig is what all of CRI-O's config files say together.
 type crioConfig struct {
-	// paths maps the name of each runtime to its program.
-	paths map[string]string
-	err   error
+	cdiFolders
+	runtimes map[string]crioRuntime
+	err      error
 }
 
 // readCRIO returns nil if the host has no CRI-O.
@@ -31,51 +45,46 @@ func readCRIO() *crioConfig {
 	if program.Find("crio") == "" {
 		return nil
 	}
-	c := &crioConfig{paths: map[string]string{}}
+	c := &crioConfig{runtimes: map[string]crioRuntime{}}
 	dropIns, _ := filepath.Glob(crioDropIns + "/*")
 	for _, path := range append([]string{"/etc/crio/crio.conf"}, dropIns...) {
-		var file struct {
-			Crio struct {
-				Runtime struct {
-					Runtimes map[string]struct {
-						Path string `toml:"runtime_path"`
-					}
-				}
-			}
-		}
-		content, _ := os.ReadFile(path)
-		if err := toml.Unmarshal(content, &file); err != nil {
-			c.err = problem.Causef("cannot read %s (%w)", path, err).Remedyf("repair that file")
-		}
-		for name, runtime := range file.Crio.Runtime.Runtimes {
-			c.paths[name] = runtime.Path
+		// A later file replaces a runtime's whole table.
+		var file crioFile
+		c.err = cmp.Or(c.err, readTOML(&file, path))
+		maps.Copy(c.runtimes, file.Crio.Runtime.Runtimes)
+		if file.Crio.Runtime.Folders != nil {
+			c.cdiFolders = file.Crio.Runtime.cdiFolders
 		}
 	}
 	return c
 }
 
-func (c *crioConfig) check(hasCDI bool) diagnose.Finding {
+func (c *crioConfig) check() diagnose.Finding {
 	const check diagnose.Check = "CRI-O"
 	if c.err != nil {
 		return check.FailWith(c.err)
 	}
 	var ours []string
-	for _, name := range slices.Sorted(maps.Keys(c.paths)) {
-		if filepath.Base(c.paths[name]) != containerd.WrapperName {
+	for _, name := range slices.Sorted(maps.Keys(c.runtimes)) {
+		runtime := c.runtimes[name]
+		if filepath.Base(runtime.Path) != containerd.WrapperName {
 			continue
 		}
-		if program.Find(c.paths[name]) == "" {
-			return check.Fail(fmt.Sprintf("the runtime %s runs %s, which is missing", name, c.paths[name]), "correct its runtime_path")
+		// CRI-O itself only logs that it ignores such a runtime.
+		for _, path := range []string{runtime.Path, cmp.Or(runtime.Monitor, "conmon")} {
+			if program.Find(path) == "" {
+				return check.Fail(fmt.Sprintf("the runtime %s runs %s, which is missing", name, path), "correct its runtime_path or monitor_path")
+			}
 		}
 		ours = append(ours, name)
 	}
 	switch {
 	case len(ours) > 0:
 		return check.OK("the runtime " + strings.Join(ours, ", "))
-	case hasCDI:
+	case c.reachesGPUs() == nil:
 		return check.OK("no runtime runs " + containerd.WrapperName + ", so pods get GPUs only through CDI")
 	default:
-		return check.Warn("no runtime runs "+containerd.WrapperName, "add one in "+crioDropIns+", as the manual's contrib/crio shows")
+		return check.Warn("no runtime runs "+containerd.WrapperName, "copy contrib/crio/50-nvshim.conf to "+crioDropIns+", and restart CRI-O")
 	}
 }
 
@@ -85,8 +94,8 @@ func (c *crioConfig) waysToToolkit() []problem.Problem {
 		return nil
 	}
 	var ways []problem.Problem
-	for _, name := range slices.Sorted(maps.Keys(c.paths)) {
-		if toolkit.IsRuntime(c.paths[name]) {
+	for _, name := range slices.Sorted(maps.Keys(c.runtimes)) {
+		if toolkit.IsRuntime(c.runtimes[name].Path) {
 			ways = append(ways, problem.Causef("CRI-O's runtime %s is NVIDIA's, so a pod can take any GPU through it", name).
 				Remedyf("set its runtime_path to that of %s", containerd.WrapperName))
 		}

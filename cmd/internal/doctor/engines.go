@@ -1,11 +1,13 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -20,25 +22,22 @@ import (
 // that is not set up causes only a warning, because nobody may mean to use it for GPUs.
 func checkEngines(ctx context.Context, crio *crioConfig) []diagnose.Finding {
 	var findings []diagnose.Finding
-	hasCDI := len(cdi.Installed()) > 0
 	if daemon, err := docker.Find(""); !errors.Is(err, docker.ErrNotFound) {
-		findings = append(findings, checkDocker(ctx, daemon, err, hasCDI))
+		findings = append(findings, checkDocker(ctx, daemon, err))
 	}
 	if program.Find("podman") != "" {
-		findings = append(findings, checkPodman(hasCDI))
+		findings = append(findings, checkPodman())
 	}
 	if path := program.Find("nerdctl"); path != "" {
-		findings = append(findings, checkNerdctl(ctx, path, hasCDI))
+		findings = append(findings, checkNerdctl(ctx, path))
 	}
 	if crio != nil {
-		findings = append(findings, crio.check(hasCDI))
+		findings = append(findings, crio.check())
 	}
 	return findings
 }
 
-const noCDIFile = "there is no CDI file for " + cdi.Kind
-
-func checkDocker(ctx context.Context, daemon docker.Daemon, findErr error, hasCDI bool) diagnose.Finding {
+func checkDocker(ctx context.Context, daemon docker.Daemon, findErr error) diagnose.Finding {
 	const check diagnose.Check = "Docker"
 	const setUp = "run nvshim install --docker --restart"
 	if findErr != nil {
@@ -61,16 +60,17 @@ func checkDocker(ctx context.Context, daemon docker.Daemon, findErr error, hasCD
 
 	defaultRuntime := daemon.DefaultRuntime(settings)
 	prefersCDI := program.Find(toolkit.CDIHook) != "" && daemon.ServesGPUsThroughCDI(ctx, settings)
+	cdiErr := cdiFolders{settings.CDIFolders}.reachesGPUs()
 	var way string
 	switch {
 	case toolkit.IsRuntime(settings.Runtimes[docker.NamedRuntime].Path):
 		return check.Warn("the runtime nvidia in "+daemon.Config+" is NVIDIA's", "run nvshim install --docker --replace --restart")
-	case prefersCDI && hasCDI:
+	case prefersCDI && cdiErr == nil:
 		way = "CDI"
 	case settings.Runtimes[defaultRuntime].IsOurs() && program.Find(toolkit.Hook) != "":
 		way = "the default runtime " + defaultRuntime
 	case prefersCDI:
-		return check.Warn("--gpus fails, because "+noCDIFile, setUp)
+		return check.WarnWith(cdiErr)
 	default:
 		return check.Warn("--gpus does not reach this runtime", setUp)
 	}
@@ -80,32 +80,41 @@ func checkDocker(ctx context.Context, daemon docker.Daemon, findErr error, hasCD
 	return check.OK("--gpus works through " + way)
 }
 
-func checkPodman(hasCDI bool) diagnose.Finding {
+type podmanConfig struct {
+	Engine cdiFolders
+}
+
+func checkPodman() diagnose.Finding {
 	const check diagnose.Check = "Podman"
 	if hook := toolkitHookFile(); hook != "" {
 		return check.Warn(hook+" can run NVIDIA's toolkit for each container", "remove that file")
 	}
-	if !hasCDI {
-		return check.Warn("--gpus and --device fail, because "+noCDIFile, "run nvshim install --cdi")
+	var config podmanConfig
+	dropIns, _ := filepath.Glob("/etc/containers/containers.conf.d/*.conf")
+	err := readTOML(&config, append([]string{"/usr/share/containers/containers.conf", "/etc/containers/containers.conf"}, dropIns...)...)
+	if err := cmp.Or(err, config.Engine.reachesGPUs()); err != nil {
+		return check.WarnWith(err)
 	}
 	return check.OK("--device " + cdi.Kind + "=all works through CDI")
 }
 
-func checkNerdctl(ctx context.Context, path string, hasCDI bool) diagnose.Finding {
+func checkNerdctl(ctx context.Context, path string) diagnose.Finding {
 	const check diagnose.Check = "nerdctl"
 	line, _ := firstLine(ctx, path, "--version")
 	version := make([]int, 2)
 	_, err := fmt.Sscanf(strings.TrimLeft(strings.TrimPrefix(line, "nerdctl version"), " v"), "%d.%d", &version[0], &version[1])
 	// Before 2.3, --gpus adds a hook that calls NVIDIA's program. A build without a version is recent.
 	usesHook := err == nil && slices.Compare(version, []int{2, 3}) < 0
-	switch {
-	case usesHook && program.Find(toolkit.CLI) == "":
+	if usesHook && program.Find(toolkit.CLI) == "" {
 		return check.Warn(line+" looks for "+toolkit.CLI, "run nvshim install --old-names, or upgrade to nerdctl 2.3")
-	case usesHook:
-		return check.OK("--gpus works together with --runtime io.containerd.nvidia.v2")
-	case !hasCDI:
-		return check.Warn("--gpus fails, because "+noCDIFile, "run nvshim install --cdi")
-	default:
-		return check.OK("--gpus works through CDI")
 	}
+	if usesHook {
+		return check.OK("--gpus works together with --runtime io.containerd.nvidia.v2")
+	}
+	var config cdiFolders
+	err = readTOML(&config, "/etc/nerdctl/nerdctl.toml")
+	if err := cmp.Or(err, config.reachesGPUs()); err != nil {
+		return check.WarnWith(err)
+	}
+	return check.OK("--gpus works through CDI")
 }

@@ -39,16 +39,17 @@ func checkShim(ctx context.Context) diagnose.Finding {
 }
 
 // checkOCIRuntime checks the program that our shim runs, or that nvshim-runc runs on a host
-// without containerd.
+// that does not use containerd.
 func checkOCIRuntime(ctx context.Context, daemon containerd.Daemon, effective containerd.Effective) diagnose.Finding {
 	const check diagnose.Check = "runc"
 	names := []string{"runc", filepath.Join(filepath.Dir(daemon.Program), "runc")}
-	if daemon.Program == "" {
+	if daemon.Program == "" || (daemon.Started.IsZero() && len(ourHandlers(effective)) == 0) {
 		var err error
 		names, err = config.LoadRuntimes()
 		if err != nil {
 			return check.Skip(badSettings)
 		}
+		names = program.WithCRIOs(names)
 	}
 	for _, handler := range effective.Handlers() {
 		binary := handler.Text(containerd.BinaryName)

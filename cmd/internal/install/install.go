@@ -16,6 +16,9 @@ import (
 // are valid only until then.
 const CDIFile = "/var/run/cdi/nvshim.yaml"
 
+// CDIUnit keeps CDIFile current.
+const CDIUnit = "nvshim-cdi.service"
+
 // Options say what to install. Leaving an option out does not undo what an earlier run did.
 type Options struct {
 	// Containerd and Docker are the engines to set up. At most one is not nil.
