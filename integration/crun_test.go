@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -28,6 +29,9 @@ import (
 )
 
 var crunFolders = flag.String("cruns", "", "folders that each have a bin/crun, separated by spaces")
+
+// oldSpecVersion suits Debian's crun, which refuses later versions whatever fields they use.
+const oldSpecVersion = "1.0.2"
 
 // route is one way in which a container gets GPUs from an OCI runtime.
 type route struct {
@@ -51,8 +55,7 @@ func (r route) task(opts ...oci.SpecOpts) task {
 	if r.cdi {
 		request = []oci.SpecOpts{cdiopts.WithCDIDevices("nvidia.com/gpu=1")}
 	}
-	// Debian's crun refuses later versions of the spec, whatever fields they use.
-	opts = append(opts, withSpec(func(spec *specs.Spec) { spec.Version = "1.0.2" }))
+	opts = append(opts, withSpec(func(spec *specs.Spec) { spec.Version = oldSpecVersion }))
 	return task{id: nextExecID(), runtime: r.shim, runtimeOptions: &runcoptions.Options{BinaryName: r.binary}, spec: slices.Concat(opts, request)}
 }
 
@@ -209,6 +212,8 @@ func TestEngineCrunPassesOnWhyTheHookFailed(t *testing.T) {
 			h.configure(fmt.Sprintf("runtimes = [%q]", cruns[0]))
 			dir, setRequest := h.bundleFor("true")
 			setRequest("0")
+			config := regexp.MustCompile(`"ociVersion":"[^"]*"`).ReplaceAllString(h.read(dir+"/config.json"), `"ociVersion":"`+oldSpecVersion+`"`)
+			h.write(dir+"/config.json", config)
 			h.NoError(errors.Join(os.RemoveAll(dir+"/root"), os.Rename(root, dir+"/root")))
 			const log = "/tmp/shared.log"
 			h.write(log, "")
