@@ -3,8 +3,8 @@ CONMON_VERSION := 2.2.0
 CRIO := $(TOOLS)/crio-$(CRIO_VERSION)
 CONMON := $(TOOLS)/conmon-$(CONMON_VERSION)
 
-ENGINE_TOOLS += $(CRIO)/crio $(CONMON)/bin/conmon $(CRUN)/bin/crun
-ENGINE_FLAGS += -crio=$(CRIO) -conmon=$(CONMON) -crio-crun=$(CRUN)
+ENGINE_TOOLS += $(CRIO)/crio $(CONMON)/bin/conmon
+ENGINE_FLAGS += -crio=$(CRIO) -conmon=$(CONMON) -crio-crun=$(ENGINES_CRUN)
 
 # The tags leave out what needs the C libraries of GPGME and btrfs. pinns makes a pod's namespaces.
 $(TOOLS)/crio-%/crio:

@@ -5,7 +5,10 @@ CRUN := $(TOOLS)/crun-1.27
 # a user namespace, and without eBPF, which it needs for device rules on cgroup v2. Debian's
 # build has both.
 DEBIAN_CRUN := $(TOOLS)/debian-crun
-CRUNS := $(if $(wildcard /sys/fs/cgroup/cgroup.controllers),,$(OLDER_CRUN) $(CRUN)) $(DEBIAN_CRUN)
+HAS_ONLY_CGROUP_V2 := $(wildcard /sys/fs/cgroup/cgroup.controllers)
+CRUNS := $(if $(HAS_ONLY_CGROUP_V2),,$(OLDER_CRUN) $(CRUN)) $(DEBIAN_CRUN)
+# The one that Podman and CRI-O use. Podman 5 needs a newer crun than that of Debian 12.
+ENGINES_CRUN := $(if $(HAS_ONLY_CGROUP_V2),$(DEBIAN_CRUN),$(CRUN))
 
 ENGINE_TOOLS += $(CRUNS:=/bin/crun)
 ENGINE_FLAGS += -cruns='$(CRUNS)'
