@@ -163,7 +163,7 @@ func TestDoctorNamesEachBreakOfTheChainAndItsFix(t *testing.T) {
 				h.NoError(sandbox.Mount("tmpfs", "/sys/fs/cgroup", "tmpfs", 0, ""))
 				return func() { h.NoError(unix.Unmount("/sys/fs/cgroup", 0)) }
 			}},
-			{"a broken containerd config", `fail containerd: containerd cannot use .* as it is`,
+			{"a broken containerd config", `(?s)fail containerd: containerd cannot use .* as it is.*warn pod policy: .*cannot be checked`,
 				replacing(mainConfig, "[")},
 			{"NVIDIA's handler in place of ours", `fail containerd: .* belongs to another runtime => run nvshim install -`,
 				replacing(mainConfig, criBase+nvidiasHandler)},

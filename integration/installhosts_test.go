@@ -4,6 +4,7 @@ package integration
 
 import (
 	"errors"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
@@ -75,10 +76,27 @@ func TestInstallEditsTheTemplateOfK3s(t *testing.T) {
 			h.Contains(h.dump(dir+"/config.toml"), `runtime_type = "io.containerd.nvidia.v2"`)
 			h.Contains(h.dump(dir+"/config.toml"), "/opt/custom-cni")
 			h.Contains(h.must("nvshim", "install", "--old-names"), "Nothing to change.\n")
+
+			// NVIDIA's runtime is installed again, so k3s adds its own handler and skips ours.
+			theirs := nvidiasHandler
+			if h.containerdAtLeast(2, 0) {
+				theirs = strings.ReplaceAll(theirs, "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime")
+			}
+			h.write(dir+"/config.toml", render(map[string]runtime{"nvidia": {BinaryName: "theirs"}})+theirs)
+			h.Contains(h.diagnose(), "belongs to another runtime")
+			h.Contains(h.nvshimFails(1, "install", "--replace"), "which k3s adds when it finds NVIDIA's runtime")
+			h.write(dir+"/config.toml", render(nil)+strings.ReplaceAll(theirs, ".nvidia", ".nvidia-cdi"))
+			h.Contains(h.nvshimFails(1, "install", "--replace-all"), "nvidia-cdi already, which k3s adds")
+
+			h.write(dir+"/config.toml", render(nil))
 			h.must("nvshim", "uninstall")
 			h.write(dir+"/config.toml", generated)
 			h.Equal(original, h.snapshot(dir))
 		}
+
+		h.must("nvshim", "install")
+		h.NoError(os.Remove(dir + "/config.toml"))
+		h.Contains(h.must("nvshim", "uninstall"), dir+name, "k3s's generated file is not needed to undo the edit")
 	})
 }
 
@@ -126,6 +144,8 @@ func TestInstallGivesK0sADropIn(t *testing.T) {
 			shell.Link("/etc/systemd/system/multi-user.target.wants/k0scontroller.service", "../k0scontroller.service")))
 		h.write("/etc/k0s/containerd.d/10-cni.toml", "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\".cni]\nconf_dir = \"/opt/custom-cni\"\n")
 		h.write(merged, version2Config)
+		// k0s is stopped but enabled, so it wins even over a running containerd that has CRI.
+		h.write(mainConfig, "version = 2\n")
 		// Older releases of k0s merge the drop-ins themselves, and newer ones leave that to containerd 2.x.
 		imports := []string{merged}
 		if h.containerdAtLeast(2, 0) {
@@ -176,6 +196,7 @@ func TestInstallSaysWhatToAddWhereAnEditWouldNotLast(t *testing.T) {
 		h.write(mainConfig, original)
 		h.Contains(h.must("nvshim", "install", "--replace", "--edit-generated"), "Edited "+mainConfig)
 		h.Regexp(`containerd: .* has the handler, but EKS will erase it`, h.diagnose())
+		h.Contains(h.must("nvshim", "install", "--replace"), "Nothing to change.\nThe handler is lost when")
 		h.must("nvshim", "uninstall")
 		h.Equal(original, h.read(mainConfig))
 	})

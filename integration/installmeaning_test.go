@@ -128,6 +128,7 @@ func TestAFlipOfTheCgroupDriverIsReportedAndMended(t *testing.T) {
 		const header = `[plugins."io.containerd.cri.v1.runtime".containerd.runtimes.nvidia]`
 		commentedOut := strings.ReplaceAll("\n"+header+strings.TrimSuffix(replaced, "\n"), "\n", "\n#nvshim-was# ")
 		h.write(mainConfig, kept+commentedOut+"\n# Added by `nvshim install`, up to its end mark.\n"+header+"\n"+ownType+"\n# End of what `nvshim install` added.\n")
+		h.write("/etc/systemd/system/nodeadm-config.service", "[Service]\n")
 		h.Equal("CGROUPFS", h.askAsKubelet().cgroupDriver)
 		h.Regexp(`fail CRI: .* cgroup driver .* from systemd to cgroupfs => run nvshim install --restart`, h.diagnose())
 
@@ -162,5 +163,26 @@ func TestThePolicyHoldsWhenNVIDIAsDropInIsWrittenAgain(t *testing.T) {
 		h.Contains(h.must("nvshim", "install"), "Nothing to change.")
 		h.must("nvshim", "uninstall")
 		h.Equal(theirs, h.read(dropIn))
+	})
+}
+
+func TestInstallRespectsWhatWasEditedAfterIt(t *testing.T) {
+	onPlainHost(t, func(h *host) {
+		h.runCase("a default that the operator changed stays", func() {
+			h.write(mainConfig, h.hostFixture("kind")+strings.ReplaceAll(nvidiasHandler, ".nvidia", ".theirs"))
+			h.must("nvshim", "install", "--default")
+			h.write(mainConfig, strings.Replace(h.read(mainConfig), `name = "nvidia"`, `name = "test-handler"`, 1))
+			h.must("nvshim", "install", "--replace-all")
+			h.Contains(h.dump(mainConfig), `default_runtime_name = "test-handler"`)
+			h.must("nvshim", "uninstall")
+		})
+		h.runCase("the original is kept if a tool has stripped the marks and overridden the handler", func() {
+			h.write(mainConfig, h.hostFixture("gke"))
+			h.must("nvshim", "install")
+			h.write(mainConfig, "imports = ['/etc/containerd/conf.d/*.toml']\n"+h.mergeTOML(h.read(mainConfig), ""))
+			h.write("/etc/containerd/conf.d/99-nvidia.toml", h.hostFixture("gke")+nvidiasHandler)
+			h.Contains(h.must("nvshim", "uninstall"), "Remove it from "+mainConfig+" by hand")
+			h.Contains(h.read(installState), "In the shape of a GKE node")
+		})
 	})
 }

@@ -72,7 +72,7 @@ new config before anything is written. Running the command again changes nothing
 		Example: "  sudo nvshim install --dry-run\n  sudo nvshim install --default --restart\n  sudo nvshim install --docker --restart\n  sudo nvshim install --cdi",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if err := flags.refuseWithDocker(cmd, "containerd", "replace-all", "edit-generated"); err != nil {
+			if err := flags.refuseWithDocker(cmd, "containerd", "replace-all", "edit-generated", "old-names"); err != nil {
 				return err
 			}
 			options.Shim, err = gpu.FindShim()

@@ -6,6 +6,9 @@ remove | 0)
 	if [ -d /run/systemd/system ]; then
 		systemctl disable --now nvshim-cdi.service nvshim-device-plugin.service
 	fi
+	# Docker goes first and alone, so that a problem with containerd cannot leave Docker with a
+	# default runtime that no longer exists.
+	nvshim uninstall --docker || echo "Remove the runtimes that name nvshim-runc from Docker's daemon.json by hand." >&2
 	# If the handler stayed in containerd's config without the shim, every pod that uses the
 	# handler would fail to start.
 	nvshim uninstall || echo "Remove the handler named nvidia from containerd's config by hand." >&2

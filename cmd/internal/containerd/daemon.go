@@ -68,7 +68,7 @@ func (d Daemon) rank() int {
 	content, _ := os.ReadFile(d.Config)
 	isRunning, isHostsOwn := !d.Started.IsZero(), d.Host.Program != ""
 	hasCRI := !slices.ContainsFunc(d.HeaderOf(string(content)).DisabledPlugins, isCRI)
-	return slices.Index([]bool{isRunning && isHostsOwn, isRunning && hasCRI, isHostsOwn, d.Config == DefaultConfig, true}, true)
+	return slices.Index([]bool{isHostsOwn && isRunning, isHostsOwn && d.Host.enabledUnit() != "", isRunning && hasCRI, isHostsOwn, d.Config == DefaultConfig, true}, true)
 }
 
 // AbsoluteConfig makes the value of --config an absolute path. An empty value stays empty.
@@ -124,13 +124,7 @@ func (d Daemon) Unit() string {
 	if strings.Contains(d.unit, "containerd") || slices.ContainsFunc(d.Host.Units, isHostsUnit) {
 		return d.unit
 	}
-	for _, unit := range d.Host.Units[1:] {
-		enabled, _ := filepath.Glob("/etc/systemd/system/*.wants/" + unit + ".service")
-		if len(enabled) > 0 {
-			return unit
-		}
-	}
-	return d.Host.Units[0]
+	return cmp.Or(d.Host.enabledUnit(), d.Host.Units[0])
 }
 
 // Imported returns the files that the main config file imports.

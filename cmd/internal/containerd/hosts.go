@@ -136,6 +136,17 @@ func withoutRevision(path string) string {
 	return regexp.MustCompile(`^/var/snap/microk8s/x?\d+/`).ReplaceAllString(path, "/var/snap/microk8s/current/")
 }
 
+// enabledUnit returns the one of the host's units that starts at boot, or "".
+func (h Host) enabledUnit() string {
+	for _, unit := range h.Units {
+		enabled, _ := filepath.Glob("/etc/systemd/system/*.wants/" + unit + ".service")
+		if len(enabled) > 0 {
+			return unit
+		}
+	}
+	return ""
+}
+
 // IsConfined reports whether containerd runs in a strict snap, which cannot see the host's programs.
 func (h Host) IsConfined() bool {
 	metadata, _ := os.ReadFile("/snap/microk8s/current/meta/snap.yaml")

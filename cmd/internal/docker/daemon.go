@@ -39,6 +39,8 @@ type Daemon struct {
 	DefaultRuntimeFlag string
 
 	dataRootFlag string
+	// featureFlags and cdiFolderFlags are the values of its --feature and --cdi-spec-dir.
+	featureFlags, cdiFolderFlags []string
 }
 
 // Find returns the daemon with the given config file, which is absolute or empty. It prefers a running one.
@@ -47,6 +49,7 @@ func Find(config string) (Daemon, error) {
 		daemon := Daemon{
 			Program: p.Executable(), Config: cmp.Or(p.PathFlag("config-file"), DefaultConfig), Started: p.Started(),
 			DefaultRuntimeFlag: p.Flag("default-runtime"), dataRootFlag: p.PathFlag("data-root"),
+			featureFlags: p.Flags("feature"), cdiFolderFlags: p.Flags("cdi-spec-dir"),
 		}
 		if config == "" || config == daemon.Config {
 			return daemon, nil
@@ -107,10 +110,14 @@ func (d Daemon) ServesGPUsThroughCDI(ctx context.Context, settings Settings) boo
 	version := make([]int, 2)
 	_, _ = fmt.Sscanf(output, "Docker version %d.%d", &version[0], &version[1])
 	enabled, isSet := settings.Features["cdi"]
-	readsFolder := settings.CDIFolders == nil || slices.ContainsFunc(settings.CDIFolders, func(folder string) bool {
+	if slices.Contains(d.featureFlags, "cdi=false") || (isSet && !enabled) {
+		return false
+	}
+	folders := append(settings.CDIFolders, d.cdiFolderFlags...)
+	readsFolder := folders == nil || slices.ContainsFunc(folders, func(folder string) bool {
 		return strings.TrimPrefix(filepath.Clean(folder), "/var") == "/run/cdi"
 	})
-	return slices.Compare(version, []int{29, 2}) >= 0 && (enabled || !isSet) && readsFolder
+	return slices.Compare(version, []int{29, 2}) >= 0 && readsFolder
 }
 
 // NeedsRestart reports whether the daemon is running, and its config has changed since it started.

@@ -4,6 +4,7 @@ import (
 	"path/filepath"
 
 	"nvshim/cmd/internal/containerd"
+	"nvshim/internal/program"
 )
 
 const (
@@ -37,4 +38,9 @@ type Runtime struct {
 func (r Runtime) IsOurs() bool {
 	name := filepath.Base(r.Path)
 	return name == containerd.WrapperName || name == GPUsWrapperName || r.Type == containerd.RuntimeType
+}
+
+// IsMissing reports whether the runtime names a program that does not exist.
+func (r Runtime) IsMissing() bool {
+	return r.Path != "" && program.Find(r.Path) == ""
 }

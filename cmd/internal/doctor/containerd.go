@@ -13,6 +13,7 @@ import (
 	"nvshim/cmd/internal/containerd"
 	"nvshim/cmd/internal/install"
 	"nvshim/gpu/diagnose"
+	"nvshim/internal/problem"
 	"nvshim/internal/program"
 )
 
@@ -58,6 +59,7 @@ func (n containerdNode) checkHandler(servesKubelet bool) diagnose.Finding {
 		return check.FailWith(n.err)
 	}
 	config, restart := n.daemon.Config, "run systemctl restart "+n.daemon.Unit()
+	erased := fmt.Sprintf("%s has the handler, but %s will erase it", config, cmp.Or(n.daemon.Host.Name, "the host"))
 	handlers, ours := n.Next.Handlers(), ourHandlers(n.Next)
 	switch {
 	case n.daemon.Started.IsZero() && len(ours) == 0 && !servesKubelet:
@@ -65,7 +67,7 @@ func (n containerdNode) checkHandler(servesKubelet bool) diagnose.Finding {
 	case n.daemon.Started.IsZero():
 		return check.Fail("containerd is not running with "+config, restart)
 	case len(ours) == 0 && len(ourHandlers(n.current)) > 0:
-		return check.Warn(fmt.Sprintf("%s has the handler, but %s will erase it", config, cmp.Or(n.daemon.Host.Name, "the host")), "run nvshim install")
+		return check.Warn(erased, "run nvshim install")
 	case len(ours) == 0 && n.Next.CRIDisabled() && !servesKubelet:
 		return check.OK(config + " disables CRI, and the other clients need no handler")
 	case len(ours) == 0 && handlers[containerd.HandlerName] != nil:
@@ -81,6 +83,9 @@ func (n containerdNode) checkHandler(servesKubelet bool) diagnose.Finding {
 			return check.Fail(fmt.Sprintf("the handler %s runs %s, which is missing", name, path), "run nvshim uninstall, then nvshim install")
 		}
 	}
+	if n.IsTemporary && len(ourHandlers(n.Base)) == 0 {
+		return check.Warn(erased, "unless a script installs it at each boot, run nvshim uninstall and then nvshim install, which prints the lines for "+n.daemon.Host.Source)
+	}
 	if n.daemon.NeedsRestart() {
 		return check.Warn("containerd's config has changed since it started", restart)
 	}
@@ -89,6 +94,14 @@ func (n containerdNode) checkHandler(servesKubelet bool) diagnose.Finding {
 		found += ", on " + n.daemon.Host.Name
 	}
 	return check.OK(found)
+}
+
+// waysToToolkit returns a problem for each way by which containerd may lead pods to NVIDIA's toolkit.
+func (n containerdNode) waysToToolkit() []problem.Problem {
+	if n.err != nil && !errors.Is(n.err, containerd.ErrNotFound) {
+		return []problem.Problem{problem.Causef("containerd's handlers cannot be checked").Remedyf("correct what the check of containerd reports")}
+	}
+	return n.Next.WaysToToolkit()
 }
 
 // checkCRI checks what containerd tells kubelet.
@@ -101,7 +114,11 @@ func (n containerdNode) checkCRI() diagnose.Finding {
 		return check.Skip("containerd 1.x leaves the cgroup driver to kubelet's own config")
 	}
 	if err := n.SameForKubelet(); err != nil {
-		return check.Fail(fmt.Sprintf("with the installed handler, %v", err), "run nvshim install --restart")
+		fix := "run nvshim install --restart"
+		if handler := n.Next.Handlers()[containerd.HandlerName]; !handler.IsOurs() || handler.NamesToolkit() {
+			fix += " --replace"
+		}
+		return check.Fail(fmt.Sprintf("with the installed handler, %v", err), fix)
 	}
 	// This also catches a handler that was written by hand.
 	told, inUse := n.Next.CgroupDriver(), cgroupDriverInUse()

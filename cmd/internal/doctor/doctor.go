@@ -41,7 +41,7 @@ func Examine(ctx context.Context, findContainerd func() (containerd.Daemon, erro
 	if settingsErr == nil {
 		inventory, driverFindings = diagnose.Driver(ctx, loaded.Settings)
 		hasKubelet = diagnose.HasKubelet(loaded.Settings)
-		waysToToolkit := slices.Concat(node.Next.WaysToToolkit(), crio.waysToToolkit())
+		waysToToolkit := slices.Concat(node.waysToToolkit(), crio.waysToToolkit())
 		kubeletFindings = []diagnose.Finding{diagnose.Plugin(ctx, loaded.Settings), checkPolicy(loaded.Settings, waysToToolkit)}
 	} else {
 		driverFindings = skip("kernel", "kernel modules", "libraries", "probe", "GPUs", "fabric", "device nodes", "persistence mode")

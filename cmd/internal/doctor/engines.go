@@ -53,8 +53,8 @@ func checkDocker(ctx context.Context, daemon docker.Daemon, findErr error) diagn
 	}
 	settings := file.Settings()
 	for name, runtime := range settings.Runtimes {
-		if runtime.IsOurs() && runtime.Path != "" && program.Find(runtime.Path) == "" {
-			return check.Fail(fmt.Sprintf("the runtime %s runs %s, which is missing", name, runtime.Path), "run nvshim uninstall --docker, then nvshim install --docker --restart")
+		if runtime.IsOurs() && runtime.IsMissing() {
+			return check.Fail(fmt.Sprintf("the runtime %s runs %s, which is missing", name, runtime.Path), setUp)
 		}
 	}
 
@@ -65,6 +65,8 @@ func checkDocker(ctx context.Context, daemon docker.Daemon, findErr error) diagn
 	switch {
 	case toolkit.IsRuntime(settings.Runtimes[docker.NamedRuntime].Path):
 		return check.Warn("the runtime nvidia in "+daemon.Config+" is NVIDIA's", "run nvshim install --docker --replace --restart")
+	case toolkit.IsRuntime(settings.Runtimes[defaultRuntime].Path):
+		return check.Warn("the runtime "+defaultRuntime+" is the default, and is NVIDIA's", setUp+" --default")
 	case prefersCDI && cdiErr == nil:
 		way = "CDI"
 	case settings.Runtimes[defaultRuntime].IsOurs() && program.Find(toolkit.Hook) != "":

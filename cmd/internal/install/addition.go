@@ -1,6 +1,7 @@
 package install
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -39,7 +40,8 @@ type addition struct {
 	// builtInRunc is set if containerd's built-in handler has to be written out. containerd 1.x
 	// drops that handler once a file defines any other.
 	builtInRunc containerd.Handler
-	makeDefault bool
+	// newDefault names the default handler. It is empty if that stays the same.
+	newDefault string
 }
 
 var bareKey = regexp.MustCompile(`^[A-Za-z0-9_-]+$`)
@@ -75,14 +77,14 @@ func (a addition) handlerLines() []string {
 	return lines
 }
 
-func defaultLine(key ...string) string {
-	return fmt.Sprintf("  %s = %q", dotted(key...), handlerName)
+func (a addition) defaultLine(key ...string) string {
+	return fmt.Sprintf("  %s = %q", dotted(key...), a.newDefault)
 }
 
 // lines returns the whole addition, for a file that has none of its tables.
 func (a addition) lines() []string {
-	if a.makeDefault {
-		return append([]string{"[" + dotted(a.table()...) + "]", defaultLine(defaultKey)}, a.handlerLines()...)
+	if a.newDefault != "" {
+		return append([]string{"[" + dotted(a.table()...) + "]", a.defaultLine(defaultKey)}, a.handlerLines()...)
 	}
 	return a.handlerLines()
 }
@@ -101,13 +103,13 @@ func (a addition) withoutReplaced(text string) string {
 // into returns TOML with the addition.
 func (a addition) into(text string) string {
 	e := newEditor(a.withoutReplaced(text))
-	if a.makeDefault {
+	if a.newDefault != "" {
 		// TOML allows a table to be defined only once, so the key has to join an existing definition.
 		at, enclosing, isDefined := e.definitionOf(a.table()...)
 		e.commentOut(a.table(defaultKey)...)
 		if isDefined {
-			e.insert(at, defaultLine(a.table(defaultKey)[len(enclosing):]...))
-			a.makeDefault = false
+			e.insert(at, a.defaultLine(a.table(defaultKey)[len(enclosing):]...))
+			a.newDefault = ""
 		}
 	}
 	e.insert(len(e.lines), a.lines()...)
@@ -137,11 +139,7 @@ func (a addition) check(version containerd.Version, before, after containerd.Eff
 			}
 		}
 	}
-	expected := before.DefaultHandler()
-	if a.makeDefault {
-		expected = handlerName
-	}
-	if after.DefaultHandler() != expected {
+	if after.DefaultHandler() != cmp.Or(a.newDefault, before.DefaultHandler()) {
 		return errors.New("the default runtime would be " + after.DefaultHandler())
 	}
 	if err := onlyOursDiffers(before, after, names); err != nil {

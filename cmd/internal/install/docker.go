@@ -1,8 +1,10 @@
 package install
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -15,6 +17,7 @@ import (
 
 // The keys of daemon.json that --docker may set.
 var (
+	runtimesKey       = []string{"runtimes"}
 	nvidiaRuntimeKey  = []string{"runtimes", docker.NamedRuntime}
 	gpusRuntimeKey    = []string{"runtimes", docker.GPUsRuntime}
 	defaultRuntimeKey = []string{"default-runtime"}
@@ -56,11 +59,16 @@ func (s *ChangeSet) setUpDocker(ctx context.Context, options Options) error {
 	// dockerd offers --gpus only if it finds one of NVIDIA's programs when it starts.
 	if usesCDI {
 		s.link(options.Shim, toolkit.CDIHook, &stored.Links)
-		s.writesCDI, stored.CDI = true, true
+		_, err := os.Stat(CDIFile)
+		s.writesCDI, stored.CDI = true, stored.CDI || s.state.CDI || err != nil
 	} else {
 		s.link(options.Shim, toolkit.Hook, &stored.Links)
 	}
-	if len(s.Changes) > 0 && file.Settings().DefaultRuntime == docker.GPUsRuntime {
+	switch name := daemon.DefaultRuntime(file.Settings()); {
+	case len(s.Changes) == 0:
+	case name == docker.NamedRuntime:
+		s.note("The default runtime is %s, so every container gets the GPUs that its variables name, even without --gpus.", name)
+	case name == docker.GPUsRuntime:
 		s.note("This dockerd cannot serve --gpus through CDI, so %s becomes its default runtime. That runtime changes only the containers that are run with --gpus.", docker.GPUsRuntime)
 	}
 	if len(s.Changes) > 0 || daemon.NeedsRestart() {
@@ -72,13 +80,13 @@ func (s *ChangeSet) setUpDocker(ctx context.Context, options Options) error {
 // editDaemonFile sets our keys, and reports whether --gpus is to work through CDI.
 func editDaemonFile(ctx context.Context, file *docker.File, options Options) (usesCDI bool, err error) {
 	daemon, settings := *options.Docker, file.Settings()
-	define := func(key []string, program string) error {
+	define := func(key []string, wrapper string) error {
 		present, exists := settings.Runtimes[key[1]]
 		if exists && !present.IsOurs() && !options.Replace {
 			return problem.Causef("%s has a runtime named %s already (%s%s)", daemon.Config, key[1], present.Path, present.Type).Remedyf("pass --replace to replace it")
 		}
-		if !present.IsOurs() {
-			file.Set(key, fmt.Sprintf(`{"path": %q}`, filepath.Join(filepath.Dir(options.Shim), program)))
+		if !present.IsOurs() || present.IsMissing() {
+			file.Set(key, fmt.Sprintf(`{"path": %q}`, filepath.Join(filepath.Dir(options.Shim), wrapper)))
 		}
 		return nil
 	}
@@ -88,6 +96,8 @@ func editDaemonFile(ctx context.Context, file *docker.File, options Options) (us
 
 	oldDefault := daemon.DefaultRuntime(settings)
 	switch {
+	case oldDefault == docker.GPUsRuntime && !options.Default:
+		return false, define(gpusRuntimeKey, docker.GPUsWrapperName)
 	case oldDefault == docker.NamedRuntime, !options.Default && settings.Runtimes[oldDefault].IsOurs():
 		return false, nil
 	case !options.Default && daemon.ServesGPUsThroughCDI(ctx, settings):
@@ -139,8 +149,8 @@ func uneditedDaemonFile(stored editedFile, current *string) (*string, error) {
 			file.Set(key, original.Get(key))
 		}
 	}
-	if runtimes := []string{"runtimes"}; file.Compact(runtimes) == "{}" {
-		file.Set(runtimes, original.Compact(runtimes))
+	if file.Compact(runtimesKey) == "{}" {
+		file.Set(runtimesKey, original.Compact(runtimesKey))
 	}
 	return new(file.String()), nil
 }
@@ -148,14 +158,47 @@ func uneditedDaemonFile(stored editedFile, current *string) (*string, error) {
 // UninstallDocker returns the changes that undo only what --docker did, without making them.
 func UninstallDocker() (*ChangeSet, error) {
 	s, err := newUninstall()
-	stored := s.state.Docker
-	if err != nil || stored == nil {
-		return s, err
+	if err != nil {
+		return nil, err
+	}
+	stored := cmp.Or(s.state.Docker, recognizeDocker())
+	if stored == nil {
+		return s, nil
 	}
 	if err := s.restoreDocker(stored.File); err != nil {
 		return nil, err
 	}
 	return s, s.removeShared(stored.Links, stored.CDI)
+}
+
+// recognizeDocker stands in for a state that has been lost. It goes by the runtimes that name our
+// wrappers by absolute paths, as --docker writes them. It returns nil if there are none.
+func recognizeDocker() *dockerState {
+	daemon, err := docker.Find("")
+	if err != nil {
+		return nil
+	}
+	current, file, err := readDaemonFile(daemon.Config)
+	if err != nil || current == nil {
+		return nil
+	}
+	settings, found := file.Settings(), false
+	for _, key := range [][]string{nvidiaRuntimeKey, gpusRuntimeKey} {
+		if runtime := settings.Runtimes[key[1]]; runtime.IsOurs() && filepath.IsAbs(runtime.Path) {
+			found = true
+			file.Set(key, "")
+			if settings.DefaultRuntime == key[1] {
+				file.Set(defaultRuntimeKey, "")
+			}
+		}
+	}
+	if !found {
+		return nil
+	}
+	if file.Compact(runtimesKey) == "{}" {
+		file.Set(runtimesKey, "")
+	}
+	return &dockerState{File: editedFile{Path: daemon.Config, Original: new(file.String()), Installed: *current}}
 }
 
 func (s *ChangeSet) restoreDocker(stored editedFile) error {

@@ -28,8 +28,11 @@ const (
 )
 
 func testAddition(makeDefault bool) addition {
-	handlers := map[string]containerd.Handler{handlerName: {"runtime_type": `"ours"`}}
-	return addition{plugin: testPlugin, makeDefault: makeDefault, handlers: handlers}
+	a := addition{plugin: testPlugin, handlers: handlers{handlerName: {"runtime_type": `"ours"`}}}
+	if makeDefault {
+		a.newDefault = handlerName
+	}
+	return a
 }
 
 var editCases = []struct {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"slices"
 	"strings"
 
@@ -24,11 +25,7 @@ func (s *ChangeSet) register(ctx context.Context, options Options) error {
 		return problem.Causef("%s is strictly confined, so its containerd cannot run this host's programs", daemon.Host.Name).
 			Remedyf("install it from a channel without -strict")
 	}
-	if options.EditGenerated && daemon.Host.Generator == containerd.Remote {
-		daemon.Host.Generator = containerd.NotGenerated
-		s.note("The handler is lost when the host generates %s again.", daemon.Config)
-	}
-	t, err := newTarget(ctx, daemon)
+	t, err := newTarget(ctx, daemon, options.EditGenerated)
 	if err != nil {
 		return err
 	}
@@ -101,7 +98,10 @@ func additions(t target, survey Survey, names []string, options Options) []addit
 	var all []addition
 	for _, form := range d.forms(wanted) {
 		for _, plugin := range t.pluginNames(survey.originals) {
-			a := addition{plugin: plugin, handlers: form, makeDefault: d.defaultHandler != survey.Base.DefaultHandler()}
+			a := addition{plugin: plugin, handlers: form}
+			if d.defaultHandler != survey.Base.DefaultHandler() {
+				a.newDefault = d.defaultHandler
+			}
 			all = append(all, a)
 			if !t.version.AtLeast(2) && form["runc"] == nil {
 				a.builtInRunc = survey.Base.Handlers()["runc"]
@@ -149,15 +149,17 @@ func refuse(ctx context.Context, t target, survey Survey, all []addition, reason
 	}
 	cause := problem.Causef("found no safe way to add the handler to %s (%w), and changed nothing", config, reason)
 	lines := linesToMerge(ctx, t, survey, all)
+	names := slices.Sorted(maps.Keys(all[0].handlers))
+	nvidias := slices.IndexFunc(names, func(name string) bool { return survey.Base.Handlers()[name].NamesToolkit() })
 	switch {
 	case host.Generator == containerd.Remote:
 		cause = problem.Causef("%s generates %s, and would erase the handler", cmp.Or(host.Name, "this host"), config)
 		return Refusal{cause.Remedyf("add the lines above to %s, or pass --edit-generated to edit the file anyway", host.Source), lines}
-	case host.Generator == containerd.GoTemplate && survey.Base.Handlers()[handlerName].NamesToolkit():
-		return problem.Causef("%s has a handler named %s already, which %s adds when it finds nvidia-container-runtime", config, handlerName, host.Name).
-			Remedyf("remove that program or the template's entry, restart %s, and run this again", host.Name)
-	case host.Generator == containerd.GoTemplate && all[0].makeDefault:
-		return cause.Remedyf("leave out --default, and set default-runtime: %s in the config.yaml of %s", handlerName, host.Name)
+	case host.Generator == containerd.GoTemplate && nvidias >= 0:
+		return problem.Causef("%s has a handler named %s already, which %s adds when it finds NVIDIA's runtime", config, names[nvidias], host.Name).
+			Remedyf("remove NVIDIA's toolkit or the template's entry, restart %s, and run this again", host.Name)
+	case host.Generator == containerd.GoTemplate && all[0].newDefault != "":
+		return cause.Remedyf("leave out --default, and select the runtime by RuntimeClass")
 	default:
 		candidates := t.candidateFiles()
 		existing := slices.IndexFunc(candidates, func(path string) bool { return survey.current[path] != nil })
@@ -182,6 +184,9 @@ func linesToMerge(ctx context.Context, t target, survey Survey, all []addition) 
 
 // noteConsequences tells the operator what the config now means, where that may surprise.
 func (s *ChangeSet) noteConsequences(t target, before, after containerd.Effective) {
+	if t.editsGenerated {
+		s.note("The handler is lost when the host generates %s again.", t.daemon.Config)
+	}
 	if after.CRIDisabled() {
 		s.note("%s disables the CRI plugin, so kubelet cannot use this containerd. ctr works without a handler.", t.daemon.Config)
 	}

@@ -53,7 +53,7 @@ func loadState(path string) (state, error) {
 	s := state{path: path}
 	if json.Unmarshal([]byte(*content), &s) != nil || s.Format != stateFormat {
 		return state{}, problem.Causef("%s is damaged or from a newer release", path).
-			Remedyf("remove it, because the marks in containerd's config are enough to uninstall")
+			Remedyf("remove it, because nvshim uninstall can recognize its edits of the engines' configs without that file")
 	}
 	return s, nil
 }

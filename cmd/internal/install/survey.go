@@ -13,6 +13,8 @@ type Survey struct {
 	// Next is the config with which containerd will next start, and Base is the same without our edits.
 	Next, Base containerd.Effective
 	Version    containerd.Version
+	// IsTemporary means that our edits are in a file that the host will overwrite when it boots.
+	IsTemporary bool
 
 	// current and originals are the candidate files, with and without our edits.
 	current, originals contents
@@ -20,7 +22,7 @@ type Survey struct {
 
 // SurveyOf reads the daemon's config. It changes nothing.
 func SurveyOf(ctx context.Context, daemon containerd.Daemon) (Survey, error) {
-	t, err := newTarget(ctx, daemon)
+	t, err := newTarget(ctx, daemon, false)
 	if err != nil {
 		return Survey{}, err
 	}
@@ -30,7 +32,7 @@ func SurveyOf(ctx context.Context, daemon containerd.Daemon) (Survey, error) {
 }
 
 func (t target) survey(ctx context.Context, stored state) (s Survey, err error) {
-	s.Version = t.version
+	s.Version, s.IsTemporary = t.version, t.editsGenerated
 	s.current, s.originals, err = stored.read(t.candidateFiles())
 	if err != nil {
 		return s, err

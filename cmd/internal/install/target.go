@@ -27,9 +27,13 @@ type target struct {
 	daemon  containerd.Daemon
 	main    *string
 	version containerd.Version
+	// editsGenerated means that the main file is edited although the host will overwrite it.
+	editsGenerated bool
 }
 
-func newTarget(ctx context.Context, daemon containerd.Daemon) (target, error) {
+// newTarget reads the main config file. If the host generates that file from elsewhere, the target
+// edits it only if editGenerated is set, or if an earlier run has edited it.
+func newTarget(ctx context.Context, daemon containerd.Daemon, editGenerated bool) (target, error) {
 	main, err := readFile(daemon.Config)
 	if err != nil {
 		return target{}, err
@@ -40,6 +44,9 @@ func newTarget(ctx context.Context, daemon containerd.Daemon) (target, error) {
 	}
 	if t.main == nil && daemon.Config != containerd.DefaultConfig {
 		return t, problem.Causef("%s does not exist", daemon.Config).Remedyf("correct --config, or create the file")
+	}
+	if daemon.Host.Generator == containerd.Remote && (editGenerated || unmark(orEmpty(main)) != orEmpty(main)) {
+		t.daemon.Host.Generator, t.editsGenerated = containerd.NotGenerated, true
 	}
 	t.version, err = daemon.Version(ctx)
 	return t, err
@@ -176,10 +183,12 @@ func (t target) generate(files contents) (main string, dropIns map[string]string
 		main, err = containerd.Merge(texts...)
 	default:
 		// Only k3s or RKE2 can render a Go template. So take the file that the host last generated,
-		// and replace our block by the one in the template, if there is one.
+		// and replace our block by the one in the template, if there is one. The template skips that
+		// block if the host adds its own handler of our name.
 		main = unmark(orEmpty(t.main))
+		hostAddsHandler := addition{handlers: handlers{handlerName: nil}}.withoutReplaced(main) != main
 		for path, content := range dropIns {
-			if isGoTemplate(path) {
+			if isGoTemplate(path) && !hostAddsHandler {
 				main += "\n" + addedTOML(content)
 			}
 		}

@@ -5,9 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"slices"
+	"strings"
 
 	"nvshim/cmd/internal/containerd"
+	"nvshim/cmd/internal/docker"
 	"nvshim/internal/problem"
 )
 
@@ -27,13 +31,16 @@ func Uninstall(ctx context.Context, onlyConfig string, find Finder) (*ChangeSet,
 		configs = append(configs, file.Config)
 	}
 	// If the state has been lost, the marks in the config are enough.
-	if s.state.isEmpty() || onlyConfig != "" {
+	isLost := s.state.isEmpty()
+	if isLost || onlyConfig != "" {
 		configs = []string{onlyConfig}
 	}
 	slices.Sort(configs)
 	for _, config := range slices.Compact(configs) {
 		daemon, err := find(config)
-		if errors.Is(err, containerd.ErrNotFound) {
+		_, statErr := os.Stat(daemon.Config)
+		isStored := slices.ContainsFunc(s.state.Files, func(file editedFile) bool { return file.Config == config })
+		if errors.Is(err, containerd.ErrNotFound) || (err == nil && isStored && errors.Is(statErr, fs.ErrNotExist)) {
 			err = s.removeUnchecked(config)
 		} else if err == nil {
 			err = s.removeHandlers(ctx, daemon, cmp.Or(config, daemon.Config))
@@ -48,7 +55,14 @@ func Uninstall(ctx context.Context, onlyConfig string, find Finder) (*ChangeSet,
 
 	links, hadCDI := s.state.Links, s.state.CDI
 	s.state.Links, s.state.CDI = nil, false
-	if stored := s.state.Docker; stored != nil {
+	stored := s.state.Docker
+	if isLost {
+		// The operator may have written the other runtime, but only --docker adds this wrapper.
+		if recognized := recognizeDocker(); recognized != nil && strings.Contains(recognized.File.Installed, docker.GPUsWrapperName) {
+			stored = recognized
+		}
+	}
+	if stored != nil {
 		if err := s.restoreDocker(stored.File); err != nil {
 			return nil, err
 		}
@@ -78,8 +92,8 @@ func (s *ChangeSet) removeShared(links []string, cdi bool) error {
 	return err
 }
 
-// removeUnchecked restores the files on a host where containerd has already been removed,
-// and so cannot check the result.
+// removeUnchecked restores the files on a host where containerd or its main config file has already
+// been removed, so that nothing can check the result.
 func (s *ChangeSet) removeUnchecked(config string) error {
 	for _, file := range s.state.Files {
 		if file.Config == config {
@@ -96,11 +110,7 @@ func (s *ChangeSet) removeUnchecked(config string) error {
 
 // removeHandlers undoes the edits for one containerd. storedConfig is its main config file, as the state names it.
 func (s *ChangeSet) removeHandlers(ctx context.Context, daemon containerd.Daemon, storedConfig string) error {
-	// The generated file may have been edited with --edit-generated.
-	if daemon.Host.Generator == containerd.Remote {
-		daemon.Host.Generator = containerd.NotGenerated
-	}
-	t, err := newTarget(ctx, daemon)
+	t, err := newTarget(ctx, daemon, true)
 	if err != nil {
 		return err
 	}
@@ -117,7 +127,7 @@ func (s *ChangeSet) removeHandlers(ctx context.Context, daemon containerd.Daemon
 
 	// Check the result only if containerd can read the config now. A config that is already
 	// broken cannot get worse.
-	stays := false
+	var staysIn string
 	now, err := t.effective(ctx, current)
 	if err == nil {
 		after, err := t.effective(ctx, restored)
@@ -128,10 +138,18 @@ func (s *ChangeSet) removeHandlers(ctx context.Context, daemon containerd.Daemon
 			return problem.Causef("cannot undo the installation in %s (%w), and changed nothing", daemon.Config, err).
 				Remedyf("remove what you have added for the handler %s, and run this again", handlerName)
 		}
-		stays = after.Handlers()[handlerName].IsOurs()
+		if after.Handlers()[handlerName].IsOurs() {
+			staysIn = daemon.Config
+		}
 	}
-	if stays {
-		s.note("The handler %s stays, because the comments by which `nvshim install` marks its lines are missing. Remove it from %s by hand.", handlerName, daemon.Config)
+	// Another file may override a handler that stays, so look at each edited file too.
+	for _, file := range s.state.Files {
+		if file.Config == storedConfig && namesShim(restored[file.Path]) && !namesShim(file.Original) {
+			staysIn = file.Path
+		}
+	}
+	if staysIn != "" {
+		s.note("The handler %s stays, because the comments by which `nvshim install` marks its lines are missing. Remove it from %s by hand.", handlerName, staysIn)
 		if len(s.state.Files) > 0 {
 			s.note("%s holds the file as it was before.", statePath)
 		}
@@ -144,6 +162,10 @@ func (s *ChangeSet) removeHandlers(ctx context.Context, daemon containerd.Daemon
 		}
 	}
 	return nil
+}
+
+func namesShim(content *string) bool {
+	return strings.Contains(orEmpty(content), containerd.RuntimeType) || strings.Contains(orEmpty(content), containerd.ShimName)
 }
 
 // checkRemoval fails if the operator has added settings that depend on our handler.

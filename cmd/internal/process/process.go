@@ -70,23 +70,29 @@ func (p Process) Args() []string {
 	return read(p, procfs.Proc.CmdLine)
 }
 
-// Flag returns the last value of the command-line flag with one of the given names, or "".
-func (p Process) Flag(names ...string) string {
-	return flagValue(p.Args(), names)
-}
-
-func flagValue(args, names []string) (last string) {
+// Flags returns each value of the command-line flag that has one of the given names.
+func (p Process) Flags(names ...string) (values []string) {
+	args := p.Args()
 	for i, arg := range args {
 		name, value, hasValue := strings.Cut(strings.TrimLeft(arg, "-"), "=")
 		if !strings.HasPrefix(arg, "-") || !slices.Contains(names, name) {
 			continue
 		}
-		last = value
 		if !hasValue && i+1 < len(args) {
-			last = args[i+1]
+			value = args[i+1]
 		}
+		values = append(values, value)
 	}
-	return last
+	return values
+}
+
+// Flag returns the last of those values, or "".
+func (p Process) Flag(names ...string) string {
+	values := p.Flags(names...)
+	if len(values) == 0 {
+		return ""
+	}
+	return values[len(values)-1]
 }
 
 // PathFlag is Flag for a path, which it makes absolute.
