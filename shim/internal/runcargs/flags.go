@@ -35,7 +35,12 @@ func flagsOf(verb string) flagSet {
 			valued:      "log log-format root rootless criu log-level cgroup-manager",
 		}
 	case "update":
-		return flagSet{informative: "h help", valued: "r resources", inputs: "resources", inputLetters: "r", remedy: "write --resources in full"}
+		return flagSet{
+			informative: "h help",
+			// With one dash, the flags for memory would otherwise look like short flags that include -r.
+			valued: "r resources memory memory-reservation memory-swap kernel-memory kernel-memory-tcp",
+			inputs: "resources", inputLetters: "r", remedy: "write --resources in full",
+		}
 	case "restore":
 		container.switches += " tcp-established tcp-close ext-unix-sk shell-job file-locks auto-dedup lazy-pages"
 		container.valued += " image-path work-path manage-cgroups-mode empty-ns lsm-profile lsm-mount-context"
@@ -55,7 +60,9 @@ func listed(names, name string) bool {
 // any beginning of a long flag, as in --bun, and short flags that are run together, as in -db.
 func (f flagSet) mayNameInput(arg, name string) bool {
 	if !strings.HasPrefix(arg, "--") {
-		return strings.ContainsAny(name, f.inputLetters)
+		// runc's long flags may have one dash too. No short flag is a dash, so crun would stop there.
+		letters, _, _ := strings.Cut(name, "-")
+		return strings.ContainsAny(letters, f.inputLetters)
 	}
 	return slices.ContainsFunc(strings.Fields(f.inputs), func(input string) bool { return strings.HasPrefix(input, name) })
 }
