@@ -50,8 +50,7 @@ func TestTheCDIFileNamesEachDeviceAtTheLowestVersion(t *testing.T) {
 		neighbours, denied := tryCapabilities(slice4g, 1, "denied (EPERM)")
 		h.Equal(allowed+denied, h.sh(own+neighbours, onStockShim(cdiDevice("1:1"))...))
 
-		h.NoError(simgpu.LoadDRM(renderGroup))
-		h.Equal("0.5.0", h.generateCDI("/tmp/groups.json").Version, "older engines reject a file that names groups")
+		h.Equal("0.5.0", h.generateCDI("/tmp/spec.json").Version)
 		output, _ := exec.Command("nvshim", "cdi", "generate", "--output=/tmp/spec.txt").CombinedOutput()
 		h.Contains(string(output), "engines read only CDI files named *.yaml or *.json")
 	})
@@ -80,26 +79,53 @@ func TestCDIGivesWhatTheShimWould(t *testing.T) {
 	}
 }
 
+// installOldPodman adds a program that answers like a Podman that cannot read groups in a CDI file.
+func (h *host) installOldPodman() {
+	h.write("/usr/local/bin/podman", "#!/bin/sh\necho podman version 4.9.3\n")
+}
+
 func TestCDILetsAnyUserOpenTheNodesOfAGroup(t *testing.T) {
 	onGPUHost(t, func(h *host) {
 		h.installFullDriver()
 		h.NoError(simgpu.LoadDRM(renderGroup))
-		const node = "/dev/dri/renderD129"
+		const (
+			node    = "/dev/dri/renderD129"
+			volume  = "--mount=type=bind,src=/dev/dri,dst=/dev/dri,options=rbind"
+			warning = node + " is the host's own node, which needs the host's group 109: add that group"
+		)
 		open := func(flags ...string) string {
 			return h.sh("check open "+node, onStockShim(append(flags, cdiDevice("1"), "--user=1000:1000")...)...)
 		}
-		h.generateCDI(cdiFile)
-		h.Equal(node+": allowed\n", open())
-		warning := node + " is the host's own node, which needs the host's group 109: add that group"
-		h.NotContains(h.containerdLog(), warning)
-
-		h.Equal(node+": Permission denied\n", open("--mount=type=bind,src=/dev/dri,dst=/dev/dri,options=rbind"))
-		h.eventuallyLogged(warning)
-		h.Equal("660\n", h.must("stat", "--format=%a", node), "the host's node is as it was")
-
-		h.configure("device_groups = false")
-		h.generateCDI(cdiFile)
-		h.Equal(node+": Permission denied\n", open())
+		h.runCase("new engines add the group, which serves in a volume too", func() {
+			h.Equal("0.7.0", h.generateCDI(cdiFile).Version)
+			h.Equal(node+": allowed\n", open())
+			h.Equal(node+": allowed\n", open(volume))
+		})
+		h.installOldPodman()
+		h.runCase("beside an old engine, the hook opens the container's own node", func() {
+			h.Equal("0.5.0", h.generateCDI(cdiFile).Version)
+			h.Equal(node+": allowed\n", open())
+			h.NotContains(h.containerdLog(), warning)
+		})
+		h.runCase("a node that the runtime makes in a volume has the host's mode", func() {
+			h.NoError(os.Remove(node))
+			output := open(volume)
+			h.Equal("660\n", h.must("stat", "--format=%a", node))
+			h.Equal(node+": Permission denied\n", output)
+			h.eventuallyLogged(warning)
+		})
+		h.runCase("the host's /dev as a volume stays as it is", func() {
+			h.Equal(node+": Permission denied\n", open("--mount=type=bind,src=/dev,dst=/dev,options=rbind"))
+			h.Equal("660\n", h.must("stat", "--format=%a", node))
+		})
+		h.runCase("device_groups turns both ways off", func() {
+			h.configure("device_groups = false")
+			h.generateCDI(cdiFile)
+			h.Equal(node+": Permission denied\n", open())
+			h.NoError(os.Remove("/usr/local/bin/podman"))
+			h.generateCDI(cdiFile)
+			h.Equal(node+": Permission denied\n", open())
+		})
 	})
 }
 
@@ -152,6 +178,10 @@ func TestTheWatchingCDIGeneratorFollowsTheDriver(t *testing.T) {
 		h.Contains(h.sh("nvidia-smi", onStockShim(cdiDevice("0"))...), "driver "+newVersion)
 		h.NoError(simgpu.LoadUVM(499))
 		follows("major: 499")
+		h.NoError(simgpu.LoadDRM(renderGroup))
+		follows("cdiVersion: 0.7.0")
+		h.installOldPodman()
+		follows("cdiVersion: 0.5.0")
 		h.NoError(errors.Join(watcher.Process.Signal(syscall.SIGTERM), watcher.Wait()))
 	})
 }

@@ -159,6 +159,7 @@ func TestEngineCrunOpensAGroupsNodesOnlyInsideTheContainer(t *testing.T) {
 	onCrunHost(t, func(h *host, cruns []string) {
 		h.installFullDriver()
 		h.NoError(simgpu.LoadDRM(renderGroup))
+		h.installOldPodman()
 		h.generateCDI(cdiFile)
 		const render = "/dev/dri/renderD129"
 		asUser := oci.WithUIDGID(1000, 1000)
@@ -166,6 +167,7 @@ func TestEngineCrunOpensAGroupsNodesOnlyInsideTheContainer(t *testing.T) {
 		for _, crun := range cruns {
 			throughCDI := route{shim: node.StockRuntime, binary: crun, cdi: true}
 			h.Equal(render+": allowed\n", h.outputOf(throughCDI.task(asUser), "check open "+render), crun)
+			h.NoError(os.Remove(render))
 			h.Equal("660\n", h.outputOf(throughCDI.task(asUser, volume), "stat -c %a "+render), crun)
 		}
 	})

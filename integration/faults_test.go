@@ -16,6 +16,7 @@ import (
 	"time"
 
 	containerd "github.com/containerd/containerd/v2/client"
+	cdiopts "github.com/containerd/containerd/v2/pkg/cdi"
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -397,6 +398,20 @@ func TestARunningShimOutlivesItsBinary(t *testing.T) {
 		h.Equal(shimOf(kept), shimOf(joined))
 		h.Contains(h.exec(joined, "nvidia-smi"), simgpu.GPUs()[1].UUID)
 		h.Contains(h.must("nvshim", "ps"), "doomed")
+
+		// An old daemon may not recognise the new CDI file. It must not add GPUs to the file's.
+		h.generateCDI(cdiFile)
+		throughCDI := []oci.SpecOpts{inPod(), cdiopts.WithCDIDevices("nvidia.com/gpu=1")}
+		h.Equal("nvidia3\n", h.exec(h.start(task{id: "cdi", spec: throughCDI}), listGPUNodes))
+		both, err := h.tryCreate(h.ctx, task{id: "both", spec: append(throughCDI, withGPUs("all")...)})
+		if err == nil {
+			h.NoError(both.Start(h.ctx))
+			h.Equal("nvidia3\n", h.exec(both, listGPUNodes))
+		} else {
+			h.NotEmpty(*earlierRelease, err.Error())
+			h.ErrorContains(err, "recreate the pod")
+		}
+
 		events := h.recordEvents()
 		h.NoError(unix.Kill(shimOf(doomed), unix.SIGKILL))
 		events.through("delete doomed")

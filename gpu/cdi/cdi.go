@@ -17,6 +17,7 @@ import (
 	"nvshim/gpu"
 	"nvshim/gpu/internal/edits"
 	"nvshim/gpu/internal/host"
+	"nvshim/gpu/internal/host/engines"
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/pipeline"
 	"nvshim/gpu/internal/render/cdifile"
@@ -65,7 +66,8 @@ func Generate(inv *gpu.Inventory, settings gpu.Settings, options Options) (*Spec
 	if err != nil {
 		return nil, err
 	}
-	spec, err := cdifile.Render(all, kind, shim)
+	nameGroups := len(all.Groups(all.AllNodes())) > 0 && engines.AllReadGroups()
+	spec, err := cdifile.Render(all, kind, shim, nameGroups)
 	return &Spec{Spec: spec, nodes: all.AllNodes()}, err
 }
 

@@ -2,6 +2,7 @@ package hook
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path"
@@ -38,6 +39,11 @@ func openFromBundle(p *hookargs.Plan, process, bundle string) (root *rootfs.Root
 	case !filepath.IsAbs(p.Rootfs):
 		p.Rootfs = filepath.Join(bundle, p.Rootfs)
 	}
+	if _, alsoEdited := spec.ImagePlan(); alsoEdited {
+		// A running shim of an earlier release does not recognise a CDI file by a createRuntime hook.
+		return nil, nil, problem.Causef("the container gets GPUs both through CDI and from a shim of an earlier release").
+			Remedyf("recreate the pod")
+	}
 	root, err = rootfs.Open(base, p.Rootfs)
 	if err != nil {
 		return nil, nil, err
@@ -59,27 +65,31 @@ func openFromBundle(p *hookargs.Plan, process, bundle string) (root *rootfs.Root
 	if p.EGLMask != "" {
 		p.EGLMask = hookargs.EGLMask(gpuMinorsIn(root))
 	}
-	return root, closedNodes(root, &spec), nil
+	return root, openGroupNodes(root, &spec, p.GroupNodes), nil
 }
 
-// closedNodes warns of each node that the CDI file opens to all users, but that the container's
-// user may be unable to open. The file's mode has no effect on a node that comes from the host, as
-// it does in a volume or in a user namespace.
-func closedNodes(root *rootfs.Root, spec *ocispec.Spec) []error {
-	const worldAccess = 0o006
+// openGroupNodes lets every user of the container use those of the nodes that it has. A node in a
+// volume, or one that the runtime has bound for a user namespace, is the host's and stays as it is.
+// There is a warning for each such node that the container's user may be unable to open.
+func openGroupNodes(root *rootfs.Root, spec *ocispec.Spec, paths []string) (warnings []error) {
 	user := spec.Process.User
-	if user.UID == 0 && !spec.HasUserNamespace() {
-		return nil
-	}
-	var warnings []error
+	isRoot := user.UID == 0 && !spec.HasUserNamespace()
 	for _, node := range spec.Linux.Devices {
-		if node.FileMode == nil || node.GID == nil || *node.FileMode&worldAccess != worldAccess {
+		if !slices.Contains(paths, node.Path) || node.GID == nil {
 			continue
 		}
+		err := rootfs.ErrVolume
+		if ocispec.OwnsMount(spec.Mounts, "/dev", "tmpfs") {
+			err = root.ShareNode(node.Path)
+		}
 		isMember := user.GID == *node.GID || slices.Contains(user.AdditionalGids, *node.GID)
-		if info, err := root.Stat(node.Path); err == nil && info.Mode()&worldAccess != worldAccess && !isMember {
+		switch {
+		case err == nil || isRoot || isMember:
+		case errors.Is(err, rootfs.ErrVolume):
 			warnings = append(warnings, problem.Causef("%s is the host's own node, which needs the host's group %d", node.Path, *node.GID).
 				Remedyf("add that group to the container"))
+		default:
+			warnings = append(warnings, err)
 		}
 	}
 	return warnings

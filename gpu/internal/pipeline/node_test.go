@@ -95,7 +95,7 @@ func newBoot(t *testing.T, random *rand.Rand, hardware []device.GPU) *boot {
 
 	_, all, err := pipeline.Pipeline{Root: b.root}.ForRequest(request.Request{All: true}, b.inventory)
 	require.NoError(t, err)
-	file, err := cdifile.Render(all, cdiKind, "/shim")
+	file, err := cdifile.Render(all, cdiKind, "/shim", true)
 	require.NoError(t, err)
 	b.cdiFile = map[string]cdi.ContainerEdits{"": {ContainerEdits: &file.ContainerEdits}}
 	for _, d := range file.Devices {

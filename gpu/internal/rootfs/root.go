@@ -2,8 +2,8 @@
 // behalf of a host process that must not trust it.
 //
 // The kernel resolves every path (openat2 with RESOLVE_IN_ROOT), so no link or
-// ".." leads out, even if the tree changes meanwhile. Every write goes through a Dir,
-// which is an open folder on the root's own mount, and changes one entry of that folder.
+// ".." leads out, even if the tree changes meanwhile. Except for ShareNode, every write goes
+// through a Dir, which is an open folder on the root's own mount, and changes one of its entries.
 package rootfs
 
 import (
@@ -13,6 +13,7 @@ import (
 	"io/fs"
 	"os"
 	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -105,6 +106,31 @@ func (r *Root) CheckOwn(path string) error {
 		return err
 	}
 	return unix.Close(fd)
+}
+
+// ShareNode extends the group's permissions on a device node to all users. It fails with ErrVolume
+// unless the node is on the mount at /dev, which the caller must know to be the container's own.
+func (r *Root) ShareNode(path string) error {
+	dev, err := resolve(r.fd, "/dev", unix.O_PATH|unix.O_DIRECTORY, unix.RESOLVE_NO_SYMLINKS)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(dev)
+	fd, err := resolve(dev, strings.TrimPrefix(path, "/dev/"), unix.O_PATH, unix.RESOLVE_NO_XDEV|unix.RESOLVE_NO_SYMLINKS)
+	if err != nil {
+		return err
+	}
+	handle := os.NewFile(uintptr(fd), path)
+	defer handle.Close()
+	info, err := handle.Stat()
+	if err != nil {
+		return err
+	}
+	if info.Mode()&fs.ModeCharDevice == 0 {
+		return fmt.Errorf("%s is not a device node", path)
+	}
+	mode := info.Mode().Perm()
+	return os.Chmod(procPath(fd), mode|(mode&0o070)>>3)
 }
 
 // FD returns the root's descriptor, for mounting on it.

@@ -61,6 +61,9 @@ type Plan struct {
 	DRMLinks []string
 	// NamedManifests are the paths at which the container's environment expects manifests.
 	NamedManifests []string
+	// GroupNodes are the device nodes that need a group which the CDI file cannot add. The hook
+	// gives the group's permissions to all users, on those that are in the container's own /dev.
+	GroupNodes []string
 }
 
 func (p *Plan) texts() map[string]*string {
@@ -93,6 +96,9 @@ func (p Plan) Hook(program string) specs.Hook {
 	}
 	for _, path := range p.NamedManifests {
 		args = append(args, "-named-manifest="+path)
+	}
+	for _, path := range p.GroupNodes {
+		args = append(args, "-group-node="+path)
 	}
 	// A slash is a safe separator, because no file name contains one.
 	for _, f := range p.Files {
@@ -145,6 +151,7 @@ func Parse(args []string) (Plan, error) {
 	}
 	repeated("drm-link", func(link string) { p.DRMLinks = append(p.DRMLinks, link) })
 	repeated("named-manifest", func(path string) { p.NamedManifests = append(p.NamedManifests, path) })
+	repeated("group-node", func(path string) { p.GroupNodes = append(p.GroupNodes, path) })
 	repeated("manifest", func(value string) {
 		name, content, _ := strings.Cut(value, "/")
 		p.Files = append(p.Files, driver.File{Kind: driver.Shared, Name: name, Content: content})

@@ -13,8 +13,25 @@ import (
 
 // Render names each device of the edits by index and by UUID, and all of them together as
 // "all". shim is the path of the program that serves as the hook.
-func Render(e edits.Edits, kind, shim string) (cdispec.Spec, error) {
-	common := nodeEdits(e, e.Nodes)
+//
+// A file that names groups has version 0.7.0, and older engines reject it whole. Unless nameGroups
+// is set, the hook therefore opens the container's own copy of each node that needs a group. The
+// file cannot give a wider mode itself, because a runtime may create the node in a host's folder.
+func Render(e edits.Edits, kind, shim string, nameGroups bool) (cdispec.Spec, error) {
+	editsFor := func(nodes []host.Node) cdispec.ContainerEdits {
+		result := nodeEdits(nodes)
+		if nameGroups {
+			result.AdditionalGIDs = e.Groups(nodes)
+		}
+		return result
+	}
+	for _, node := range e.AllNodes() {
+		if !nameGroups && len(e.Groups([]host.Node{node})) > 0 {
+			e.Image.GroupNodes = append(e.Image.GroupNodes, node.Path)
+		}
+	}
+
+	common := editsFor(e.Nodes)
 	// "void" keeps any runtime, NVIDIA's too, from adding what the image's variable asks for.
 	common.Env = []string{request.DevicesVariable + "=void"}
 	for _, m := range slices.Concat(e.Mounts, e.OptionalMounts) {
@@ -28,7 +45,7 @@ func Render(e edits.Edits, kind, shim string) (cdispec.Spec, error) {
 
 	spec := cdispec.Spec{Kind: kind, ContainerEdits: common}
 	add := func(name string, nodes []host.Node) {
-		spec.Devices = append(spec.Devices, cdispec.Device{Name: name, ContainerEdits: nodeEdits(e, nodes)})
+		spec.Devices = append(spec.Devices, cdispec.Device{Name: name, ContainerEdits: editsFor(nodes)})
 	}
 	for _, d := range e.Devices {
 		add(d.Index(), d.Nodes)
@@ -41,19 +58,9 @@ func Render(e edits.Edits, kind, shim string) (cdispec.Spec, error) {
 	return spec, err
 }
 
-// nodeEdits lets every user of the container open the nodes, unless the operator has turned the
-// devices' groups off.
-//
-// The shim adds a node's group to the container's user. A CDI file can say that only from version
-// 0.7.0 on, and older engines reject such a file whole. So the file extends the group's
-// permissions to all users instead. That changes only the node that the OCI runtime makes in
-// the container's own /dev.
-func nodeEdits(e edits.Edits, nodes []host.Node) cdispec.ContainerEdits {
+func nodeEdits(nodes []host.Node) cdispec.ContainerEdits {
 	var result cdispec.ContainerEdits
 	for _, n := range nodes {
-		if len(e.Groups([]host.Node{n})) > 0 {
-			n.Mode |= (n.Mode & 0o070) >> 3
-		}
 		result.DeviceNodes = append(result.DeviceNodes, &cdispec.DeviceNode{
 			Path: n.Path, Type: "c", Major: int64(n.Major), Minor: int64(n.Minor), FileMode: &n.Mode, UID: &n.UID, GID: &n.GID,
 		})
