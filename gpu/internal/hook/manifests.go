@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"nvshim/gpu/internal/host/driver"
+	"nvshim/internal/problem"
 )
 
 // The limits on what is read of the image's manifests.
@@ -31,8 +32,9 @@ type manifestState int
 const (
 	// unusable is nothing at all, or a file that does not lead to the driver.
 	unusable manifestState = iota
-	// shipped is a manifest of the image or of a volume that leads to the driver. It stays,
-	// because it may differ from ours on purpose, as by naming the library that needs no X11.
+	// shipped is a manifest of the image or of a volume that leads to the driver, or that has our
+	// manifest's name and leads to a library of the image. It stays, because it may differ from
+	// ours on purpose, as by naming a wrapper or the library that needs no X11.
 	shipped
 	// linked is the link of an earlier run.
 	linked
@@ -85,16 +87,32 @@ func (m *image) namedPlaces(f driver.File, loader *driver.Loader) (places []stri
 		if !f.IsManifestName(path.Base(file)) {
 			continue
 		}
+		scanned := slices.IndexFunc(loader.Folders, func(folder string) bool { return m.isSameFolder(folder, path.Dir(file)) })
+		if scanned >= 0 {
+			file = path.Join(loader.Folders[scanned], path.Base(file))
+		}
 		if m.inspect(file, f, loader) != shipped {
-			if err := m.root.CheckOwn(file); err != nil {
+			err := m.root.CheckOwn(file)
+			// Whoever sets a variable need not be root in the container, and some folders have an
+			// effect by merely existing, as /etc/nologin does.
+			if err == nil && scanned < 0 && !m.exists(path.Dir(file)) {
+				err = problem.Causef("the image has no folder %q", path.Dir(file)).Remedyf("create it in the image, or name a file in %s", loader.Folders[0])
+			}
+			if err != nil {
 				m.warnings = append(m.warnings, fmt.Errorf("add the manifest that the environment names: %w", err))
 				continue
 			}
 			places = append(places, file)
 		}
-		isScanned = isScanned || loader.Scans(file)
+		isScanned = isScanned || scanned >= 0
 	}
 	return places, isScanned
+}
+
+// isSameFolder reports whether two paths lead to one folder, which need not exist yet.
+func (m *image) isSameFolder(a, b string) bool {
+	resolved := m.root.RealPath(a)
+	return resolved != "" && resolved == m.root.RealPath(b)
 }
 
 // nvidiaManifests returns the files in a loader's folders whose names suggest NVIDIA's driver,
@@ -125,14 +143,18 @@ func (m *image) inspect(file string, f driver.File, loader *driver.Loader) manif
 	// A link that the hook cannot have made is as good as a file.
 	case err == nil && os.SameFile(info, ours) && f.IsManifestName(path.Base(file)) && m.root.CheckOwn(file) == nil:
 		return linked
-	case loader.Libraries == nil || m.isDriverLibrary(libraryIn(file, content), loader.Libraries):
+	case loader.Libraries == nil:
+		return shipped
+	}
+	library := libraryIn(file, content)
+	if m.isDriverLibrary(library, loader.Libraries) || (f.IsManifestName(path.Base(file)) && m.isImageLibrary(library, loader.Libraries)) {
 		return shipped
 	}
 	return unusable
 }
 
 // libraryIn returns the library that a manifest of Vulkan or OpenCL names for this machine's
-// programs, or "" if the loader would skip the manifest.
+// programs, as an absolute path or a bare name. It returns "" if the loader would skip the manifest.
 func libraryIn(file string, content []byte) string {
 	if path.Ext(file) != ".json" {
 		return strings.TrimSuffix(string(content), "\n")
@@ -148,17 +170,46 @@ func libraryIn(file string, content []byte) string {
 	if json.Unmarshal(content, &manifest) != nil || manifest.Format == "" || manifest.ICD.API == "" || manifest.ICD.Bits == "32" {
 		return ""
 	}
-	return manifest.ICD.Library
+	library := manifest.ICD.Library
+	if strings.Contains(library, "/") && !path.IsAbs(library) {
+		return path.Dir(file) + "/" + library
+	}
+	return library
 }
 
 // isDriverLibrary reports whether loading library gives one of the driver's libraries with the
 // given stems. A manifest that was copied from a host often has a path that the image lacks.
 func (m *image) isDriverLibrary(library string, stems []string) bool {
-	folder, name := path.Split(library)
+	matches := func(file string) bool {
+		folder, name := path.Split(file)
+		return hasStem(name, stems) && m.driverHasLibrary(name) &&
+			(folder == "" || m.isSameFolder(folder, driver.Library.Folder()) || m.isSameFolder(folder, m.libraryFolder()))
+	}
+	// The path is tried as it is first, because the hook replaces a link that has a library's name.
+	return matches(library) || (path.IsAbs(library) && matches(m.root.RealPath(library)))
+}
+
+// isImageLibrary reports whether library is a file of the image or of a volume. Another version of
+// one of the driver's libraries does not count, because it cannot work with the loaded module.
+func (m *image) isImageLibrary(library string, stems []string) bool {
+	// A bare name is taken on trust, because the container's LD_LIBRARY_PATH may lead to it.
+	if strings.Contains(library, "/") {
+		info, err := m.root.Stat(library)
+		if err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
+			return false
+		}
+		library = path.Base(m.root.RealPath(library))
+	}
+	return library != "" && (!hasStem(library, stems) || m.driverHasLibrary(library))
+}
+
+func (m *image) driverHasLibrary(name string) bool {
+	return slices.ContainsFunc(m.plan.Files, func(f driver.File) bool { return f.Kind == driver.Library && slices.Contains(f.Names(), name) })
+}
+
+func hasStem(name string, stems []string) bool {
 	stem, _, _ := strings.Cut(name, ".so")
-	return slices.Contains(stems, stem) &&
-		(folder == "" || folder == driver.Library.Folder()+"/" || folder == m.libraryFolder()+"/") &&
-		slices.ContainsFunc(m.plan.Files, func(f driver.File) bool { return f.Kind == driver.Library && slices.Contains(f.Names(), name) })
+	return slices.Contains(stems, stem)
 }
 
 // remove unlinks one of the image's files.

@@ -91,6 +91,7 @@ func TestWhereAManifestIsLinked(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			r := newTree(t)
+			r.file("/opt/app", "")
 			if c.file != "" {
 				r.file(c.file, c.content)
 			}
@@ -101,6 +102,67 @@ func TestWhereAManifestIsLinked(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestWhichOfTheImagesManifestsStay(t *testing.T) {
+	const named, libraries = "/opt/app/nvidia_icd.json", "/usr/lib/" + platform.Triplet
+	for _, c := range []struct {
+		name, manifest, library string
+		links                   []string
+	}{
+		{name: "one that names its own library stays", manifest: named, library: "/opt/app/libwrapper.so", links: []string{etcICD}},
+		{name: "one that names it by a relative path stays", manifest: named, library: "./libwrapper.so", links: []string{etcICD}},
+		{name: "one that leaves the search for it to the linker stays", manifest: named, library: "libwrapper.so", links: []string{etcICD}},
+		{name: "one that a scan finds stands in for ours", manifest: shareICD, library: "/opt/app/libwrapper.so"},
+		{name: "one of another name does not stand in for ours", manifest: "/etc/vulkan/icd.d/nvidia_other.json", library: "/opt/app/libwrapper.so", links: []string{etcICD}},
+		{name: "one whose library is missing goes", manifest: named, library: "/opt/app/libgone.so", links: []string{etcICD, named}},
+		{name: "one whose library is an empty mount point goes", manifest: shareICD, library: "/opt/app/libEGL_nvidia.so.1", links: []string{shareICD}},
+		{name: "one that leads to another driver's library goes", manifest: shareICD, library: "/opt/old/libGLX_nvidia.so.1", links: []string{shareICD}},
+		{name: "one whose library is a loop of links goes", manifest: shareICD, library: "/opt/loop", links: []string{shareICD}},
+		{name: "one that reaches the driver through a merged /usr stays", manifest: shareICD, library: "/lib/" + platform.Triplet + "/libGLX_nvidia.so.1"},
+		{name: "one that reaches the driver through a link stays", manifest: "/etc/vulkan/icd.d/my_nvidia.json", library: "/opt/app/libdriver.so"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			r := newTree(t)
+			r.link("/lib", "usr/lib")
+			r.file(libraries+"/libc.so.6", "code")
+			r.file("/opt/app/libwrapper.so", "code")
+			r.file("/opt/app/libEGL_nvidia.so.1", "")
+			r.link("/opt/app/libdriver.so", "../../lib/"+platform.Triplet+"/libGLX_nvidia.so.1")
+			r.file("/opt/old/libGLX_nvidia.so.0.9", "code")
+			r.link("/opt/old/libGLX_nvidia.so.1", "libGLX_nvidia.so.0.9")
+			r.link("/opt/loop", "/opt/loop")
+			r.file(c.manifest, icdNaming(c.library))
+			var env []string
+			if c.manifest == named {
+				env = []string{"VK_DRIVER_FILES=" + named}
+			}
+			for range 2 {
+				r.install(planWithManifest(etcICD, env...))
+				require.Equal(t, c.links, r.linksToManifest())
+			}
+		})
+	}
+}
+
+func TestANamedPathThatIsLinkedToAScannedFolderCountsForTheScan(t *testing.T) {
+	r := newTree(t)
+	r.link("/opt/icd.d", "../usr/share/vulkan/icd.d")
+	for range 2 {
+		r.install(planWithManifest(etcICD, "VK_DRIVER_FILES=/opt/icd.d/nvidia_icd.json"))
+		require.Equal(t, []string{shareICD}, r.linksToManifest())
+	}
+}
+
+func TestTheEnvironmentCannotMakeOtherFoldersThanTheLoaders(t *testing.T) {
+	r := newTree(t)
+	r.link("/opt/dangling", "/etc/nologin")
+	warnings, err := r.tryInstall(planWithManifest(etcICD, "VK_DRIVER_FILES=/etc/nologin/nvidia_icd.json:/opt/dangling/nvidia_icd.json"))
+	require.NoError(t, err)
+	require.NoDirExists(t, r.dir+"/etc/nologin")
+	require.Len(t, warnings, 2)
+	require.ErrorContains(t, warnings[0], "/etc/nologin")
+	require.Equal(t, []string{etcICD}, r.linksToManifest())
 }
 
 func TestAnEarlierRunsManifestIsNotFoundASecondTime(t *testing.T) {

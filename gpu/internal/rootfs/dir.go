@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxLinks is how many dangling links MakeDir follows; Linux stops at 40 too.
+// maxLinks is how many links MakeDir and RealPath follow; Linux stops at 40 too.
 const maxLinks = 40
 
 // Dir is a folder on the root's own mount.

@@ -12,6 +12,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 
@@ -156,6 +157,44 @@ func (r *Root) HostPath(path string) (string, error) {
 	}
 	defer unix.Close(fd)
 	return os.Readlink(procPath(fd))
+}
+
+// RealPath returns the path inside the root to which an absolute path leads, even if nothing is
+// there yet. It returns "" if nothing could be there, as with a loop of links. The result is true
+// only until the tree changes, so use it only to compare paths.
+func (r *Root) RealPath(path string) string {
+	resolved, links := "/", 0
+	for path != "" {
+		var name string
+		name, path, _ = strings.Cut(path, "/")
+		target, err := r.linkTarget(filepath.Join(resolved, name))
+		switch {
+		case errors.Is(err, fs.ErrNotExist):
+			resolved = filepath.Join(resolved, name)
+			continue
+		case err != nil || links == maxLinks:
+			return ""
+		case filepath.IsAbs(target):
+			resolved = "/"
+		}
+		path, links = target+"/"+path, links+1
+	}
+	return resolved
+}
+
+// linkTarget returns the text of a link. It fails with ENOENT if path is missing or not a link.
+func (r *Root) linkTarget(path string) (string, error) {
+	fd, err := resolve(r.fd, path, unix.O_PATH|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return "", err
+	}
+	defer unix.Close(fd)
+	var text [unix.PathMax]byte
+	n, err := unix.Readlinkat(fd, "", text[:])
+	if err != nil {
+		return "", err
+	}
+	return string(text[:n]), nil
 }
 
 // OpenRegular opens a regular file for reading. It checks the file's type first, because

@@ -50,11 +50,6 @@ func vulkanFolders(kind string) []string {
 	return []string{"/etc/vulkan/" + kind, "/etc/xdg/vulkan/" + kind, "/usr/local/share/vulkan/" + kind, "/usr/share/vulkan/" + kind}
 }
 
-// Scans reports whether the loader's scan finds the file at the given path.
-func (l *Loader) Scans(file string) bool {
-	return slices.Contains(l.Folders, path.Dir(file))
-}
-
 // Loader returns the loader that reads the file, or nil if the file is not a manifest.
 func (f File) Loader() *Loader {
 	for _, shared := range sharedFiles() {
