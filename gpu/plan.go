@@ -17,7 +17,10 @@ import (
 )
 
 func (s Settings) pipeline() pipeline.Pipeline {
-	return pipeline.Pipeline{Root: kernel.Host, Kubelet: kubelet.At(s.KubeletDir), Request: s.Request, Grant: s.Grant, Edits: s.Edits}
+	return pipeline.Pipeline{
+		Root: kernel.Host, Kubelet: kubelet.At(s.KubeletDir), Rootless: rootless.Active(),
+		Request: s.Request, Grant: s.Grant, Edits: s.Edits,
+	}
 }
 
 // plan runs the pipeline for one container on this host. It may probe, and changes nothing else.
@@ -25,12 +28,6 @@ func (s Settings) plan(ctx context.Context, spec *ocispec.Spec) (pipeline.Result
 	result, err := s.pipeline().ForSpec(spec, func(req request.Request) (*Inventory, error) { return inventoryFor(ctx, req, s) })
 	if err != nil || !rootless.Active() {
 		return result, err
-	}
-	// A rootless engine binds the host's nodes, and cannot create them.
-	for _, node := range result.Edits.AllNodes() {
-		if err := node.CheckUsable(); err != nil {
-			return pipeline.Result{Decision: result.Decision}, err
-		}
 	}
 	// In the engine's user namespace, all groups of the host appear as this one. Joining it gives
 	// no access, and fails if the user has few subordinate ids.

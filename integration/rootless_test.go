@@ -4,6 +4,7 @@ package integration
 
 import (
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 
@@ -81,6 +82,16 @@ func (h *host) followsTheHost(user account, throughRuntime, throughOwnCDI []stri
 
 // obeysTheNodesMode gives the nodes to a group. Each command asks a rootless engine for GPU 0.
 func (h *host) obeysTheNodesMode(user account, runs ...[]string) {
+	h.NoError(os.MkdirAll("/sys/module/nvidia_modeset", 0o755))
+	h.must("nvshim", "probe")
+	h.runCase("a node for displays that the container cannot open does not stop it", func() {
+		for _, group := range []int{gpuGroup, gpuGroup + 1} {
+			h.NoError(simgpu.MakeNode("/dev/nvidia-modeset", simgpu.Major, 254, group, 0o660))
+			for _, run := range runs {
+				h.Contains(user.must(run[0], slices.Concat(run[1:], []string{debianImage, "nvidia-smi"})...), simgpu.GPUs()[0].UUID)
+			}
+		}
+	})
 	for _, c := range []struct {
 		name    string
 		group   int
@@ -90,12 +101,13 @@ func (h *host) obeysTheNodesMode(user account, runs ...[]string) {
 		{name: "a group that she is not in is refused", group: gpuGroup + 1, refusal: "this user may not open /dev/nvidia"},
 		{name: "a group that the container would lose is refused", group: gpuGroup, refusal: "only through a group, which a rootless container loses"},
 		{name: "her own group works", group: aliceID},
-		{name: "an ACL works", group: gpuGroup, acl: true},
+		{name: "the ACL that the refusal recommends works", group: gpuGroup, acl: true},
 	} {
 		h.runCase("on nodes of mode 0660, "+c.name, func() {
 			h.makeNodes(c.group, 0o660)
+			h.NoError(simgpu.MakeNode("/dev/nvidia-modeset", simgpu.Major, 254, c.group, 0o660))
 			if c.acl {
-				h.must("sh", "-c", "setfacl -m u:alice:rw /dev/nvidiactl /dev/nvidia[0-9]*")
+				h.followRemedy(user.refusedBy(runs[0]), "setfacl")
 			}
 			for _, run := range runs {
 				if c.refusal == "" {

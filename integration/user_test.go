@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -111,6 +112,15 @@ func (h *host) makeNodes(group int, mode os.FileMode) {
 	for _, gpu := range simgpu.GPUs() {
 		h.NoError(simgpu.MakeNode(gpu.Node(), simgpu.Major, gpu.Minor, group, mode))
 	}
+}
+
+// followRemedy runs, as root, the command that a message quotes and that starts with the given word.
+func (h *host) followRemedy(message, word string) {
+	h.Helper()
+	// Engines put a backslash before each quote, or several.
+	command := regexp.MustCompile(`"(?:sudo )?(` + word + ` [^"\\]*)`).FindStringSubmatch(message)
+	h.NotNil(command, message)
+	h.must("sh", "-c", strings.ReplaceAll(command[1], "USER", "alice"))
 }
 
 // upgradeDriver makes any stored inventory stale.
@@ -218,6 +228,67 @@ func TestAnOrdinaryUserCanUseNvshim(t *testing.T) {
 			h.NoError(os.RemoveAll(rootsState))
 			h.must("unshare", "--map-root-user", "nvshim", "probe")
 			h.FileExists(rootsState + "/inventory.json")
+		})
+	})
+}
+
+func TestAnOrdinaryUserGetsWhatTheNodesAllow(t *testing.T) {
+	onGPUHost(t, func(h *host) {
+		alice := h.addAlice()
+		h.installFullDriver()
+		h.NoError(simgpu.LoadUVM(simgpu.UVMMajor))
+		first, second := simgpu.GPUs()[0], simgpu.GPUs()[1]
+		explain := func(devices string, flags ...string) []string {
+			return append([]string{"explain", "--env=NVIDIA_VISIBLE_DEVICES=" + devices}, flags...)
+		}
+		for _, prober := range []struct {
+			name string
+			account
+		}{{"her", alice}, {"root's", h.root()}} {
+			h.runCase("a closed GPU is left out after "+prober.name+" probe", func() {
+				h.makeNodes(0, 0o666)
+				h.NoError(os.Chmod(first.Node(), 0o600))
+				prober.must("nvshim", "probe")
+				all := alice.must("nvshim", explain("all")...)
+				h.Contains(all, `leaving GPU 0 out of "all": this user may not open `+first.Node())
+				h.NotContains(all, first.UUID)
+				h.Contains(all, second.UUID)
+				h.Contains(alice.fails("nvshim", explain("0")...), "this user may not open "+first.Node())
+				h.Contains(alice.must("nvshim", explain("1")...), second.UUID)
+				file := alice.must("nvshim", "cdi", "generate")
+				h.NotContains(file, first.UUID)
+				h.Contains(file, second.UUID)
+			})
+			h.runCase("one remedy opens all closed nodes after "+prober.name+" probe", func() {
+				h.makeNodes(0, 0o600)
+				_ = prober.command("nvshim", "probe").Run() // Her probe fails.
+				h.followRemedy(alice.fails("nvshim", explain("all")...), "setfacl")
+				alice.must("nvshim", "probe")
+				h.NotContains(alice.must("nvshim", explain("all")...), "leaving")
+			})
+		}
+		h.runCase("the node for displays is not needed", func() {
+			const modeset = "/dev/nvidia-modeset"
+			h.NoError(os.Chmod(modeset, 0o600))
+			h.Contains(alice.must("nvshim", explain("0")...), "leaving out the node that displays need: this user may not open")
+			h.NoError(os.Remove(modeset))
+			h.Contains(alice.must("nvshim", explain("0")...), "leaving out the node that displays need")
+		})
+		h.runCase("the remedy for a missing IMEX channel opens it to her alone", func() {
+			const channel = "/dev/nvidia-caps-imex-channels/channel7"
+			request := explain("0", "--env=NVIDIA_IMEX_CHANNELS=7")
+			h.followRemedy(alice.fails("nvshim", request...), "mkdir")
+			h.Contains(alice.must("nvshim", request...), channel)
+			h.Equal("600 alice\n", h.must("stat", "--format=%a %U", channel))
+		})
+		h.runCase("a closed MIG device is left out", func() {
+			h.NoError(simgpu.Partition(1, slice4g, slice2g))
+			h.must("nvshim", "probe")
+			node := regexp.MustCompile(`/dev/nvidia-caps/nvidia-cap\d+`).FindString(alice.must("nvshim", explain("1:0")...))
+			h.NoError(os.Chmod(node, 0o400))
+			all := alice.must("nvshim", explain("all")...)
+			h.Contains(all, `leaving MIG device 1:0 out of "all": this user may not open `+node)
+			h.Contains(all, "1:1")
 		})
 	})
 }

@@ -23,6 +23,7 @@ import (
 	"nvshim/gpu/internal/render/cdifile"
 	"nvshim/gpu/internal/request"
 	"nvshim/internal/problem"
+	"nvshim/internal/rootless"
 )
 
 // Kind is the one that ctr, Docker and Podman ask for.
@@ -62,7 +63,7 @@ func Generate(inv *gpu.Inventory, settings gpu.Settings, options Options) (*Spec
 		Source: "the CDI file", All: true, Capabilities: "all",
 		Extras: request.Extras{GDS: options.GDS, MOFED: options.MOFED, GDRCopy: options.GDRCopy, IMEXChannels: options.IMEXChannels},
 	}
-	_, all, err := pipeline.Pipeline{Root: kernel.Host, Grant: settings.Grant, Edits: settings.Edits}.ForRequest(req, inv)
+	_, all, err := pipeline.Pipeline{Root: kernel.Host, Rootless: rootless.Active(), Grant: settings.Grant, Edits: settings.Edits}.ForRequest(req, inv)
 	if err != nil {
 		return nil, err
 	}

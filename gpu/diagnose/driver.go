@@ -195,7 +195,8 @@ func checkNodes(check Check, inv *gpu.Inventory) Finding {
 		}
 	}
 	if i := slices.IndexFunc(all, func(n host.Node) bool { return n.Mode&0o006 != 0o006 && (n.GID == 0 || n.Mode&0o060 != 0o060) }); i >= 0 {
-		return check.Warn(fmt.Sprintf("only root can open %s", all[i].Path), "load the module with NVreg_DeviceFileMode=0666, or give the nodes a group")
+		return check.Warn(fmt.Sprintf("only root can open %s", all[i].Path),
+			"load the module with NVreg_DeviceFileMode=0666, or with 0660 and a group in NVreg_DeviceFileGID")
 	}
 	return check.OK(fmt.Sprintf("%d, each with its /dev/char link", len(all)))
 }

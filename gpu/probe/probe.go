@@ -93,8 +93,8 @@ func takeInventory(job inventory.Job) (*inventory.Inventory, error) {
 	}
 	kernelFacts.DeniedMinors = deniedMinors(kernelFacts.Cards)
 	report, err := nvml.Query(files, kernelFacts.Cards)
-	if err != nil && asUser {
-		return nil, cmp.Or(nodes.Control.CheckUsable(), err)
+	if err != nil && asUser && nodes.Control.CheckUsable() != nil {
+		return nil, cmp.Or(checkAllNodes(nodes), err)
 	}
 	if err != nil {
 		return nil, err

@@ -101,7 +101,7 @@ func (f *fitter) placeNodes() {
 	for _, node := range f.edits.AllNodes() {
 		isDRM := node.DRMLink != ""
 		switch {
-		case isDRM && f.spec.HasUserNamespace() && !f.mayReach(node):
+		case node.IsOptional() && f.spec.HasUserNamespace() && !f.mayReach(node):
 			f.warn("leaving out %s: the container's user namespace does not map its group %d", node.Path, node.GID)
 		// runc would make the node inside the volume, which is usually the host's /dev/dri.
 		case isDRM && slices.ContainsFunc(f.spec.Mounts, func(m specs.Mount) bool { return ocispec.IsVolumeOver(m, node.Path) }),

@@ -174,3 +174,15 @@ func TestTheHookWritesOnlyToFilesystemsOfTheContainersOwn(t *testing.T) {
 	require.False(t, fitted.Image.CoverParams)
 	require.Empty(t, fitted.Image.DRMLinks)
 }
+
+func TestAUserNamespaceDoesWithoutAClosedNodeForDisplays(t *testing.T) {
+	in := usualInputs()
+	modeset := node(host.ModesetPath, gpuMajor, 254)
+	modeset.Mode = 0o600
+	in.host.Modeset, in.grant.Capabilities = []host.Node{modeset}, capability.Display
+	in.mapsGroup(44)
+	fitted, err := in.fit(t)
+	require.NoError(t, err)
+	require.NotContains(t, fitted.Nodes, modeset)
+	require.Contains(t, fitted.Warnings[len(fitted.Warnings)-1], "leaving out "+host.ModesetPath)
+}

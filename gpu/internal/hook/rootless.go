@@ -24,35 +24,44 @@ const keepGroups = "run.oci.keep_original_groups"
 // checkRootlessAccess fails if a rootless container would start but could not open its GPUs. Such a
 // container gets the host's nodes with their owner and mode, but not the groups of the user who
 // starts it. The check is in the hook because the hook also runs for containers that use CDI.
-func checkRootlessAccess(bundle string) error {
+// A closed node for displays causes only a warning.
+func checkRootlessAccess(bundle string) (warnings []error, err error) {
 	var spec ocispec.Spec
 	config, err := os.ReadFile(filepath.Join(bundle, "config.json"))
 	if err == nil {
 		err = json.Unmarshal(config, &spec)
 	}
 	if err != nil {
-		return fmt.Errorf("read the container's spec: %w", err)
+		return nil, fmt.Errorf("read the container's spec: %w", err)
 	}
 	asksForGroups := cmp.Or(spec.Annotations[keepGroups], "0") != "0"
 	keepsGroups := asksForGroups && !parentIsRunc()
-	node := firstDeniedNode(&spec, keepsGroups)
-	if node == "" {
-		return nil
+	denied := deniedNodes(&spec, keepsGroups)
+	for _, node := range denied {
+		reason := explainDenial(&spec, node, denied, asksForGroups && !keepsGroups)
+		if node != host.ModesetPath {
+			return nil, reason
+		}
+		warnings = append(warnings, fmt.Errorf("displays will not work: %w", reason))
 	}
-	if err := host.CheckAccess(node); err != nil {
-		return err
-	}
+	return warnings, nil
+}
+
+// explainDenial says why the container may not open node, and how to open all the denied nodes.
+func explainDenial(spec *ocispec.Spec, node string, denied []string, runcDropsGroups bool) error {
 	const orForAll = "or load the module with NVreg_DeviceFileMode=0666"
 	cause := problem.Causef("this user can open %s only through a group, which a rootless container loses", node)
 	switch user := spec.Process.User.UID; {
-	case asksForGroups && !keepsGroups:
+	case host.IsClosed(node):
+		return host.Closed(node, denied)
+	case runcDropsGroups:
 		cause = problem.Causef("%s, and runc cannot keep groups", cause.Cause)
 		return cause.Remedyf("use crun (under nvshim-runc, put it first in the runtimes setting), %s", orForAll)
 	case spec.OuterUID(user) != 0:
 		return problem.Causef("the container's user %d may not open %s", user, node).
 			Remedyf("run the container as its root, or with crun and --group-add keep-groups, %s", orForAll)
 	default:
-		return cause.Remedyf(`use Podman with crun and --group-add keep-groups, or have root run "setfacl -m u:USER:rw /dev/nvidiactl /dev/nvidia[0-9]*", %s`, orForAll)
+		return cause.Remedyf("use Podman with crun and --group-add keep-groups, or %s, %s", host.ACLRemedy(denied), orForAll)
 	}
 }
 
@@ -63,26 +72,26 @@ func parentIsRunc() bool {
 	return strings.HasPrefix(filepath.Base(program), "runc")
 }
 
-// firstDeniedNode returns a node of the driver that the spec names and that the container's user
-// may not open, or "". It asks the kernel, so that ACLs count too.
-func firstDeniedNode(spec *ocispec.Spec, keepsGroups bool) string {
+// deniedNodes returns the nodes of the driver that the spec names and that the container's user
+// may not open. It asks the kernel, so that ACLs count too.
+func deniedNodes(spec *ocispec.Spec, keepsGroups bool) []string {
 	// A privileged container has all nodes of the host, but names only those that it was granted.
 	named := spec.NamedDevices()
-	denied := make(chan string)
+	result := make(chan []string)
 	go func() {
 		// The thread is never unlocked, so that Go does not reuse it with these ids.
 		runtime.LockOSThread()
 		takeRealIDsOf(spec, keepsGroups)
+		var denied []string
 		for _, node := range spec.Linux.Devices {
 			number, _ := ocispec.NumberOf(node)
-			if strings.HasPrefix(node.Path, "/dev/nvidia") && slices.Contains(named, number) && host.CheckAccess(node.Path) != nil {
-				denied <- node.Path
-				return
+			if strings.HasPrefix(node.Path, "/dev/nvidia") && slices.Contains(named, number) && host.IsClosed(node.Path) {
+				denied = append(denied, node.Path)
 			}
 		}
-		denied <- ""
+		result <- denied
 	}()
-	return <-denied
+	return <-result
 }
 
 // takeRealIDsOf gives the calling thread the real ids and the groups of the container's user.

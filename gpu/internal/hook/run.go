@@ -45,8 +45,10 @@ func Run(args []string, stdin io.Reader) error {
 	}
 
 	// Inside the container's user namespace, root's hook would look rootless too.
+	var accessWarnings []error
 	if !plan.Inside && rootless.Active() {
-		if err := checkRootlessAccess(state.Bundle); err != nil {
+		accessWarnings, err = checkRootlessAccess(state.Bundle)
+		if err != nil {
 			return err
 		}
 	}
@@ -70,7 +72,7 @@ func Run(args []string, stdin io.Reader) error {
 	defer root.Close()
 
 	unix.Umask(0o022)
-	image := image{root: root, plan: plan, process: process, warnings: warnings}
+	image := image{root: root, plan: plan, process: process, warnings: append(accessWarnings, warnings...)}
 	if plan.CoverParams {
 		// A failure is only a warning. The driver's libraries may then create device nodes,
 		// but the device cgroup still decides which of them can be opened.

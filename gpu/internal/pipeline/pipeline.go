@@ -26,6 +26,9 @@ import (
 type Pipeline struct {
 	Root    kernel.Root
 	Kubelet kubelet.Dir
+	// Rootless is set for an ordinary user, whose engine binds the host's nodes and can neither
+	// create them nor change their mode.
+	Rootless bool
 
 	Request policy.Policy
 	Grant   grant.Policy
@@ -98,14 +101,22 @@ func (p Pipeline) Container(spec *ocispec.Spec) policy.Container {
 
 // ForRequest returns the edits for any container that is allowed to make the request.
 func (p Pipeline) ForRequest(req request.Request, inv *inventory.Inventory) (grant.Grant, edits.Edits, error) {
+	var leftOut []string
+	if p.Rootless && req.All && !req.Management {
+		inv, leftOut = withoutClosedDevices(inv)
+	}
 	granted, err := grant.Decide(req, inv, p.Grant)
 	if err != nil {
 		return grant.Grant{}, edits.Edits{}, err
 	}
+	granted.Warnings = append(granted.Warnings, leftOut...)
 	snapshot, err := host.Read(p.Root, edits.Needs(granted, inv))
 	if err != nil {
 		return grant.Grant{}, edits.Edits{}, err
 	}
 	result, err := edits.For(granted, inv, snapshot, p.Edits)
+	if err == nil && p.Rootless {
+		err = fitToUser(&result)
+	}
 	return granted, result, err
 }
