@@ -256,6 +256,7 @@ func TestAnOrdinaryUserGetsWhatTheNodesAllow(t *testing.T) {
 				h.Contains(alice.fails("nvshim", explain("0")...), "this user may not open "+first.Node())
 				h.Contains(alice.must("nvshim", explain("1")...), second.UUID)
 				file := alice.must("nvshim", "cdi", "generate")
+				h.Contains(file, `leaving GPU 0 out of "all"`)
 				h.NotContains(file, first.UUID)
 				h.Contains(file, second.UUID)
 			})

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"nvshim/cmd/internal/config"
+	"nvshim/cmd/internal/text"
 	"nvshim/gpu"
 	"nvshim/gpu/cdi"
 )
@@ -37,6 +38,9 @@ writes the spec again whenever they change.`,
 			spec, err := generateCDI(cmd.Context(), gpu.Probe)
 			if err != nil {
 				return err
+			}
+			for _, warning := range spec.Warnings() {
+				cmd.PrintErrln("nvshim:", text.Printable(warning))
 			}
 			if output != "" {
 				_, err = spec.Write(output)
@@ -93,6 +97,9 @@ func keepCDICurrent(ctx context.Context, path string) error {
 			lastFailure = ""
 			if changed {
 				log.L.Infof("wrote %s", path)
+				for _, warning := range spec.Warnings() {
+					log.L.Warn(warning)
+				}
 			}
 		case err.Error() != lastFailure:
 			lastFailure = err.Error()

@@ -33,7 +33,13 @@ const Kind = "nvidia.com/gpu"
 type Spec struct {
 	cdispec.Spec
 	// nodes are all that the file names.
-	nodes []host.Node
+	nodes    []host.Node
+	warnings []string
+}
+
+// Warnings say what the file leaves out, and why.
+func (s *Spec) Warnings() []string {
+	return s.warnings
 }
 
 // Options shape a Spec. The zero value gives the usual one.
@@ -63,13 +69,13 @@ func Generate(inv *gpu.Inventory, settings gpu.Settings, options Options) (*Spec
 		Source: "the CDI file", All: true, Capabilities: "all",
 		Extras: request.Extras{GDS: options.GDS, MOFED: options.MOFED, GDRCopy: options.GDRCopy, IMEXChannels: options.IMEXChannels},
 	}
-	_, all, err := pipeline.Pipeline{Root: kernel.Host, Rootless: rootless.Active(), Grant: settings.Grant, Edits: settings.Edits}.ForRequest(req, inv)
+	granted, all, err := pipeline.Pipeline{Root: kernel.Host, Rootless: rootless.Active(), Grant: settings.Grant, Edits: settings.Edits}.ForRequest(req, inv)
 	if err != nil {
 		return nil, err
 	}
 	nameGroups := len(all.Groups(all.AllNodes())) > 0 && engines.AllReadGroups()
 	spec, err := cdifile.Render(all, kind, shim, nameGroups)
-	return &Spec{Spec: spec, nodes: all.AllNodes()}, err
+	return &Spec{Spec: spec, nodes: all.AllNodes(), warnings: slices.Concat(granted.Warnings, all.Warnings)}, err
 }
 
 // Encode returns YAML, or JSON if the file's name calls for that.
