@@ -1,6 +1,7 @@
 package cgroup
 
 import (
+	"encoding/binary"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -83,4 +84,28 @@ func TestOnV2EachKillIsReportedOnceByFlush(t *testing.T) {
 	setEvents("oom 6\noom_kill 2\n")
 	watch.Flush()
 	require.Equal(t, 1, reports)
+}
+
+func TestOnV1AKillIsToldFromTheRemovalOfTheCgroup(t *testing.T) {
+	for _, c := range []struct {
+		name             string
+		signals, reports int
+	}{{"only the removal", 1, 0}, {"a kill and the removal", 2, 1}} {
+		t.Run(c.name, func(t *testing.T) {
+			dir := t.TempDir()
+			for _, name := range []string{"memory.oom_control", "cgroup.event_control"} {
+				require.NoError(t, os.WriteFile(filepath.Join(dir, name), nil, 0o600))
+			}
+			reports := 0
+			watch := &OOMWatch{report: func() { reports++ }}
+			require.NoError(t, watch.watchV1(folder(dir)))
+			defer watch.Close()
+
+			require.NoError(t, os.RemoveAll(dir))
+			_, err := watch.notifier.Write(binary.NativeEndian.AppendUint64(nil, uint64(c.signals)))
+			require.NoError(t, err)
+			watch.Flush()
+			require.Equal(t, c.reports, reports)
+		})
+	}
 }

@@ -1,10 +1,12 @@
 package cgroup
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -22,6 +24,9 @@ type OOMWatch struct {
 	mu sync.Mutex
 	// consume reports whether there was an OOM since its last call.
 	consume func(fd int) bool
+	// mayHaveMissed reports whether the cgroup is gone, and may have had an OOM kill that consume
+	// has not seen. It is nil on cgroup v1, whose events outlast the cgroup.
+	mayHaveMissed func() bool
 }
 
 // WatchOOM calls report for each OOM from now on. report must not block. The watch is nil if the
@@ -67,6 +72,11 @@ func (w *OOMWatch) watchV2(unified folder) (err error) {
 		reported = count
 		return grew
 	}
+	// The parent's count outlasts the cgroup, but includes the kills in its other children.
+	parent := folder(filepath.Dir(string(unified)))
+	parentKills := func() uint64 { return parent.table("memory.events")["oom_kill"] }
+	earlier := parentKills()
+	w.mayHaveMissed = func() bool { return !unified.exists() && parentKills() > earlier+reported }
 	return nil
 }
 
@@ -88,8 +98,8 @@ func (w *OOMWatch) watchV1(memory folder) error {
 	w.consume = func(fd int) bool {
 		var count [8]byte
 		_, err := unix.Read(fd, count[:])
-		// Removing the cgroup signals the eventfd too.
-		return err == nil && memory.exists()
+		// Removing the cgroup signals the eventfd too, but only once.
+		return err == nil && (memory.exists() || binary.NativeEndian.Uint64(count[:]) > 1)
 	}
 	return nil
 }
@@ -120,6 +130,20 @@ func (w *OOMWatch) Flush() {
 	}
 	if conn, err := w.notifier.SyscallConn(); err == nil {
 		_ = conn.Control(w.check)
+	}
+}
+
+// ReportIfMissed is for the case that init has died of a SIGKILL which no client has asked for.
+// Call it after Flush. If systemd has removed the cgroup before its count could be read,
+// ReportIfMissed takes an unexplained OOM kill in the parent cgroup to be this one.
+func (w *OOMWatch) ReportIfMissed() {
+	if w == nil || w.mayHaveMissed == nil {
+		return
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.mayHaveMissed() {
+		w.report()
 	}
 }
 

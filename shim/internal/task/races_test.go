@@ -10,6 +10,7 @@ import (
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/errdefs"
+	"golang.org/x/sys/unix"
 )
 
 func TestAnExitBeforeThePidIsKnownIsKept(t *testing.T) {
@@ -177,6 +178,46 @@ func TestAnOOMEventPrecedesTheExitThatItCauses(t *testing.T) {
 			r.exit(execPid, 137)
 			r.exit(initPid, 137)
 			r.Equal([]string{"oom", "exit e 137", "exit c 137"}, r.settled()[before:])
+		})
+	}
+}
+
+// systemd may remove the cgroup before the shim gets to read it. The pod's cgroup has counted the
+// kill too, but it also counts those of the other containers.
+func TestAnOOMKillIsFoundAfterItsCgroupIsGone(t *testing.T) {
+	for _, c := range []struct {
+		name, podKills    string
+		status            int
+		stays, clientKill bool
+		events            []string
+	}{
+		{name: "the pod has counted a kill", podKills: "4", status: 137, events: []string{"oom", "exit c 137"}},
+		{name: "the pod's kills are older than the container", podKills: "3", status: 137, events: []string{"exit c 137"}},
+		{name: "the container has ended by itself", podKills: "4", status: 1, events: []string{"exit c 1"}},
+		{name: "a client has killed the container", podKills: "4", status: 137, clientKill: true, events: []string{"exit c 137"}},
+		{name: "the container's own count is still there", podKills: "4", status: 137, stays: true, events: []string{"exit c 137"}},
+	} {
+		claim(t, c.name, func(r *rig) {
+			pod := r.TempDir()
+			r.cgroup = pod + "/container"
+			setKills := func(folder, count string) {
+				r.NoError(os.WriteFile(folder+"/memory.events", []byte("oom_kill "+count), 0o600))
+			}
+			r.NoError(os.Mkdir(r.cgroup, 0o700))
+			setKills(r.cgroup, "0")
+			setKills(pod, "3")
+			r.run()
+			before := len(r.settled())
+
+			setKills(pod, c.podKills)
+			if !c.stays {
+				r.NoError(os.RemoveAll(r.cgroup))
+			}
+			if c.clientKill {
+				_ = r.kill("", unix.SIGKILL) // The fake's init is no real process.
+			}
+			r.exit(initPid, c.status)
+			r.Equal(c.events, r.settled()[before:])
 		})
 	}
 }
