@@ -29,6 +29,8 @@ modules=$(/sbin/modprobe --config /dev/null --dirname "$guest" --set-version "${
 		/busybox mount -t 9p -o ro,trans=virtio,cache=loose,msize=512000 host /host
 		/busybox mount -t proc proc /host/proc
 		/busybox mount -t sysfs sysfs /host/sys
+		# The second processor starts late, because QEMU 7.2 can crash if it runs while devices are set up.
+		echo 1 >/host/sys/devices/system/cpu/cpu1/online
 		/busybox mount -t cgroup2 cgroup2 /host/sys/fs/cgroup
 		/busybox mount -t devtmpfs dev /host/dev
 		/busybox mount -t tmpfs run /host/run
@@ -49,7 +51,7 @@ END
 (cd "$initramfs" && find . | "$busybox" cpio -o -H newc 2>/dev/null) >"$work/initrd"
 
 qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 4G -nodefaults -display none -no-reboot \
-	-kernel "$kernel" -initrd "$work/initrd" -append 'console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off' \
+	-kernel "$kernel" -initrd "$work/initrd" -append 'console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off maxcpus=1' \
 	-virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
 	-serial stdio -serial "file:$work/status" </dev/null
 status=$(tr -dc 0-9 <"$work/status")
