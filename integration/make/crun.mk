@@ -17,7 +17,7 @@ ENGINE_FLAGS += -cruns='$(CRUNS)'
 
 test-crun-cgroup2: build $(BED_TOOLS) $(DEBIAN_CRUN)/bin/crun $(TOOLS)/guest/boot ## Run the crun tests on Debian's kernel with cgroup v2; needs qemu-system-x86 and kmod
 	$(GO) test -c -tags integration,engines -o $(TOOLS)/engines.test ./integration
-	cd integration && ./vm.sh $(TOOLS)/guest $(TOOLS)/engines.test -test.v -test.parallel=1 -test.run='^TestEngineCrun.*$(RUN)' $(BED) -cruns=$(DEBIAN_CRUN) -limit=20m
+	cd integration && ./vm.sh $(TOOLS)/guest $(TOOLS)/engines.test -test.v -test.parallel=1 -test.run='^TestEngineCrun.*($(RUN))' $(BED) -cruns=$(DEBIAN_CRUN) -limit=20m
 
 $(TOOLS)/crun-%/bin/crun:
 	$(call conda-create,$(TOOLS)/crun-$*,crun=$*)

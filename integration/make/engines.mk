@@ -5,4 +5,4 @@
 
 .SECONDEXPANSION:
 test-engines: build $(BED_TOOLS) $$(ENGINE_TOOLS) ## Run the tests on crun, Podman, nerdctl, Docker and CRI-O; needs micromamba
-	$(BED_TEST) -tags integration,engines -run '^TestEngine.*$(RUN)' -args $(BED) $(ENGINE_FLAGS)
+	$(BED_TEST) -tags integration,engines -run '^TestEngine.*($(RUN))' -args $(BED) $(ENGINE_FLAGS)
