@@ -7,6 +7,7 @@ import (
 	"context"
 	"flag"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -25,6 +26,7 @@ var (
 	programs node.Programs
 	// testLimit ends a hung test in good order, which go test's own timeout would not.
 	testLimit = flag.Duration("limit", 2*time.Minute, "time limit of each test")
+	follow    = flag.Bool("follow", false, "print each test's output while it runs")
 )
 
 func TestMain(m *testing.M) {
@@ -63,7 +65,11 @@ func inSandbox(t *testing.T, config sandbox.Config, body func()) {
 	ctx, cancel := context.WithTimeout(t.Context(), *testLimit+10*time.Second)
 	defer cancel()
 	var output bytes.Buffer
-	err = sandbox.Run(ctx, config, args, &output)
+	var sink io.Writer = &output
+	if *follow {
+		sink = io.MultiWriter(&output, os.Stdout)
+	}
+	err = sandbox.Run(ctx, config, args, sink)
 
 	// The inner run's own PASS and FAIL lines would be counted twice.
 	report := regexp.MustCompile(`(?m)^ *(=== |--- |PASS$|FAIL$).*\n`).ReplaceAllString(output.String(), "")

@@ -1,5 +1,6 @@
 // Package cluster runs a one-node Kubernetes in a sandbox: the real etcd, API
-// server, controller manager, scheduler and kubelet.
+// server, controller manager, scheduler and kubelet. The control plane can also run
+// without that kubelet, for a node that is a virtual machine.
 package cluster
 
 import (
@@ -28,10 +29,13 @@ const (
 	Node = "node"
 	// LogDir has a log for each program.
 	LogDir = dir + "/logs"
+	// Kubeconfig is the file with which kubectl and kubelet reach the API server.
+	Kubeconfig = dir + "/kubeconfig"
 
-	dir        = "/run/cluster"
-	kubeconfig = dir + "/kubeconfig"
-	address    = "10.96.0.1"
+	dir     = "/run/cluster"
+	address = "10.96.0.1"
+	// startLimit bounds the start of the control plane and of the sandbox's own kubelet.
+	startLimit = 2 * time.Minute
 )
 
 // Missing returns what the cluster needs and PATH lacks.
@@ -80,7 +84,7 @@ func Prepare() error {
 	encodedKey, err := x509.MarshalECPrivateKey(key)
 	errs := []error{
 		err,
-		os.Setenv("KUBECONFIG", kubeconfig),
+		os.Setenv("KUBECONFIG", Kubeconfig),
 		os.Setenv("HOME", dir),
 		os.RemoveAll("/etc/cni"),
 		os.MkdirAll(LogDir, 0o755),
@@ -88,7 +92,7 @@ func Prepare() error {
 		shell.Link("/dev/kmsg", "null"),
 		shell.WriteFile(dir+"/key.pem", string(pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: encodedKey})), 0o600),
 		shell.WriteFile(dir+"/tokens", "token,admin,admin,system:masters\n", 0o600),
-		shell.WriteFile(kubeconfig, clientConfig, 0o600),
+		shell.WriteFile(Kubeconfig, clientConfig, 0o600),
 		shell.WriteFile(dir+"/kubelet.yaml", kubeletConfig, 0o600),
 		shell.WriteFile("/etc/cni/net.d/test.conflist", networkConfig, 0o644),
 	}
@@ -102,30 +106,43 @@ func Prepare() error {
 
 // Start returns when pods can be created. containerd must be running, with CRI.
 func Start() (*Cluster, error) {
+	c, err := StartControlPlane()
+	if err != nil {
+		return nil, err
+	}
+	return c, errors.Join(c.StartKubelet(), AwaitNode(startLimit))
+}
+
+// StartControlPlane starts everything except kubelet.
+func StartControlPlane() (*Cluster, error) {
 	c := &Cluster{running: map[string]*exec.Cmd{}}
-	client := []string{"--kubeconfig=" + kubeconfig, "--leader-elect=false", "--secure-port=0"}
+	client := []string{"--kubeconfig=" + Kubeconfig, "--leader-elect=false", "--secure-port=0"}
 	err := errors.Join(
 		c.start("etcd", "--data-dir="+dir+"/etcd", "--listen-client-urls=http://127.0.0.1:2379", "--advertise-client-urls=http://127.0.0.1:2379", "--listen-peer-urls=http://127.0.0.1:2380"),
 		c.start("kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", "--cert-dir="+dir, "--token-auth-file="+dir+"/tokens",
 			"--bind-address="+address, "--advertise-address="+address, "--secure-port=443", "--service-cluster-ip-range=10.96.0.0/24",
 			"--service-account-issuer=https://test", "--service-account-key-file="+dir+"/key.pem", "--service-account-signing-key-file="+dir+"/key.pem",
 			"--allow-privileged", "--kubelet-preferred-address-types=InternalIP"),
-		await("ok", "get", "--raw=/readyz"))
+		await(startLimit, "ok", "get", "--raw=/readyz"))
 	if err != nil {
 		return nil, err
 	}
 	return c, errors.Join(
 		c.start("kube-controller-manager", append(client, "--service-account-private-key-file="+dir+"/key.pem", "--root-ca-file="+dir+"/apiserver.crt")...),
-		c.start("kube-scheduler", client...),
-		c.StartKubelet(),
-		await("True:", "get", "node", Node, `--output=jsonpath={.status.conditions[?(@.type=="Ready")].status}:{.spec.taints}`),
-		await("serviceaccount/default\nconfigmap/kube-root-ca.crt\n", "get", "serviceaccount/default", "configmap/kube-root-ca.crt", "--output=name"))
+		c.start("kube-scheduler", client...))
+}
+
+// AwaitNode returns when a kubelet has registered as Node and pods can be created.
+func AwaitNode(limit time.Duration) error {
+	return errors.Join(
+		await(limit, "True:", "get", "node", Node, `--output=jsonpath={.status.conditions[?(@.type=="Ready")].status}:{.spec.taints}`),
+		await(limit, "serviceaccount/default\nconfigmap/kube-root-ca.crt\n", "get", "serviceaccount/default", "configmap/kube-root-ca.crt", "--output=name"))
 }
 
 // StartKubelet replaces the one that runs, as after a crash.
 func (c *Cluster) StartKubelet() error {
 	c.kill("kubelet")
-	return c.start("kubelet", "--config="+dir+"/kubelet.yaml", "--kubeconfig="+kubeconfig, "--hostname-override="+Node, "--node-ip="+address)
+	return c.start("kubelet", "--config="+dir+"/kubelet.yaml", "--kubeconfig="+Kubeconfig, "--hostname-override="+Node, "--node-ip="+address)
 }
 
 // KillKubelet ends kubelet as a power cut would.
@@ -185,8 +202,8 @@ func Kubectl(stdin string, args ...string) (string, error) {
 	return string(output), nil
 }
 
-func await(expected string, args ...string) error {
-	for deadline := time.Now().Add(2 * time.Minute); ; time.Sleep(250 * time.Millisecond) {
+func await(limit time.Duration, expected string, args ...string) error {
+	for deadline := time.Now().Add(limit); ; time.Sleep(250 * time.Millisecond) {
 		output, err := Kubectl("", args...)
 		if output == expected {
 			return nil
