@@ -113,8 +113,8 @@ func (d Daemon) ServesGPUsThroughCDI(ctx context.Context, settings Settings) boo
 	if slices.Contains(d.featureFlags, "cdi=false") || (isSet && !enabled) {
 		return false
 	}
-	folders := append(settings.CDIFolders, d.cdiFolderFlags...)
-	readsFolder := folders == nil || slices.ContainsFunc(folders, func(folder string) bool {
+	hasUsualFolders := settings.CDIFolders == nil && len(d.cdiFolderFlags) == 0
+	readsFolder := hasUsualFolders || slices.ContainsFunc(slices.Concat(settings.CDIFolders, d.cdiFolderFlags), func(folder string) bool {
 		return strings.TrimPrefix(filepath.Clean(folder), "/var") == "/run/cdi"
 	})
 	return slices.Compare(version, []int{29, 2}) >= 0 && readsFolder

@@ -13,7 +13,8 @@ const (
 	// GPUsRuntime is the default runtime of a dockerd that cannot serve --gpus through CDI. It runs
 	// GPUsWrapperName, which leaves a container alone unless it was run with --gpus. With NamedRuntime
 	// as the default, an image's NVIDIA_VISIBLE_DEVICES would be enough to get every GPU.
-	GPUsRuntime     = "nvshim"
+	GPUsRuntime = "nvshim"
+	// GPUsWrapperName is the name under which the shim's binary acts as that runtime.
 	GPUsWrapperName = "nvshim-runc-docker"
 )
 
