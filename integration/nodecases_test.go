@@ -109,6 +109,11 @@ func oomKillIsReported(n emulatedNode) {
 	n.startGPUPod(pod{name: "hungry", limits: "memory: 64Mi", spec: "restartPolicy: Never,", script: "exec check allocate 256"})
 	const terminated = "{.status.containerStatuses[0].state.terminated"
 	n.Equal("137 OOMKilled", n.await(`^\d`, "get", "pod", "hungry", "--output=jsonpath="+terminated+".exitCode} "+terminated+".reason}"))
+
+	// The pod's cgroup counts the first container's kill, which must not be taken for the second's.
+	n.apply(fmt.Sprintf(`{apiVersion: v1, kind: Pod, metadata: {name: neighbours}, spec: {runtimeClassName: nvidia, restartPolicy: Never, containers: [%s, %s]}}`,
+		containerSpec("a", "memory: 64Mi", "sleep 10; exec check allocate 256", ""), containerSpec("b", "", "sleep 25; exit 137", "")))
+	n.Equal("OOMKilled Error", n.await(`\w \w`, "get", "pod", "neighbours", "--output=jsonpath={.status.containerStatuses[*].state.terminated.reason}"))
 }
 
 func statisticsReachKubelet(n emulatedNode) {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -24,9 +23,9 @@ type OOMWatch struct {
 	mu sync.Mutex
 	// consume reports whether there was an OOM since its last call.
 	consume func(fd int) bool
-	// mayHaveMissed reports whether the cgroup is gone, and may have had an OOM kill that consume
-	// has not seen. It is nil on cgroup v1, whose events outlast the cgroup.
-	mayHaveMissed func() bool
+	// missedKill reports whether the cgroup is gone, and its pod has had an OOM kill that no watch
+	// has seen. It is nil on cgroup v1, whose events outlast the cgroup.
+	missedKill func() bool
 }
 
 // WatchOOM calls report for each OOM from now on. report must not block. The watch is nil if the
@@ -59,6 +58,7 @@ func (w *OOMWatch) watchV2(unified folder) (err error) {
 	if err != nil {
 		return err
 	}
+	pod := podKillsOf(unified)
 	var reported uint64
 	w.consume = func(fd int) bool {
 		var content [512]byte
@@ -70,13 +70,12 @@ func (w *OOMWatch) watchV2(unified folder) (err error) {
 		count := parseTable(string(content[:n]))["oom_kill"]
 		grew := count > reported
 		reported = count
+		if grew {
+			pod.explainAll()
+		}
 		return grew
 	}
-	// The parent's count outlasts the cgroup, but includes the kills in its other children.
-	parent := folder(filepath.Dir(string(unified)))
-	parentKills := func() uint64 { return parent.table("memory.events")["oom_kill"] }
-	earlier := parentKills()
-	w.mayHaveMissed = func() bool { return !unified.exists() && parentKills() > earlier+reported }
+	w.missedKill = func() bool { return !unified.exists() && pod.explainAll() }
 	return nil
 }
 
@@ -133,16 +132,15 @@ func (w *OOMWatch) Flush() {
 	}
 }
 
-// ReportIfMissed is for the case that init has died of a SIGKILL which no client has asked for.
-// Call it after Flush. If systemd has removed the cgroup before its count could be read,
-// ReportIfMissed takes an unexplained OOM kill in the parent cgroup to be this one.
+// ReportIfMissed is called after Flush if init's status is that of a SIGKILL. If systemd has removed
+// the cgroup before its count could be read, an unexplained OOM kill in the pod is taken to be this one.
 func (w *OOMWatch) ReportIfMissed() {
-	if w == nil || w.mayHaveMissed == nil {
+	if w == nil || w.missedKill == nil {
 		return
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.mayHaveMissed() {
+	if w.missedKill() {
 		w.report()
 	}
 }

@@ -54,8 +54,6 @@ type container struct {
 
 	// pausing is set while the container may be frozen before its status says so.
 	pausing atomic.Bool
-	// killRequested is set before init is sent a client's SIGKILL.
-	killRequested atomic.Bool
 
 	// mu guards the fields below and those of the container's processes.
 	mu        sync.Mutex
@@ -205,7 +203,7 @@ func (c *container) watchInit(exited <-chan runc.Exit) {
 	c.mu.Unlock()
 	// Check for an OOM kill now, because systemd removes a cgroup as soon as it is empty.
 	oom.Flush()
-	if exit.Status == 128+int(unix.SIGKILL) && !c.killRequested.Load() {
+	if exit.Status == 128+int(unix.SIGKILL) {
 		oom.ReportIfMissed()
 	}
 

@@ -22,9 +22,6 @@ import (
 var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
 
 func (c *container) kill(ctx context.Context, p *process, signal int, all bool) error {
-	if p == c.init && signal == int(unix.SIGKILL) {
-		c.killRequested.Store(true)
-	}
 	err := c.signal(ctx, p, signal, all)
 	// As in runc, signalling all processes succeeds even if the container has none left.
 	if errors.Is(err, errFinished) && all && p == c.init && c.phaseNow() == live {

@@ -10,7 +10,8 @@ import (
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/errdefs"
-	"golang.org/x/sys/unix"
+
+	"nvshim/shim/internal/cgroup"
 )
 
 func TestAnExitBeforeThePidIsKnownIsKept(t *testing.T) {
@@ -185,36 +186,43 @@ func TestAnOOMEventPrecedesTheExitThatItCauses(t *testing.T) {
 // systemd may remove the cgroup before the shim gets to read it. The pod's cgroup has counted the
 // kill too, but it also counts those of the other containers.
 func TestAnOOMKillIsFoundAfterItsCgroupIsGone(t *testing.T) {
+	const pod = "kubepods-pod1.slice"
 	for _, c := range []struct {
-		name, podKills    string
-		status            int
-		stays, clientKill bool
-		events            []string
+		name, parent, parentKills string
+		status                    int
+		stays, neighbourKilled    bool
+		events                    []string
 	}{
-		{name: "the pod has counted a kill", podKills: "4", status: 137, events: []string{"oom", "exit c 137"}},
-		{name: "the pod's kills are older than the container", podKills: "3", status: 137, events: []string{"exit c 137"}},
-		{name: "the container has ended by itself", podKills: "4", status: 1, events: []string{"exit c 1"}},
-		{name: "a client has killed the container", podKills: "4", status: 137, clientKill: true, events: []string{"exit c 137"}},
-		{name: "the container's own count is still there", podKills: "4", status: 137, stays: true, events: []string{"exit c 137"}},
+		{name: "the pod has counted a kill", parent: pod, parentKills: "4", status: 137, events: []string{"oom", "exit c 137"}},
+		{name: "the pod's kills are older than the container", parent: pod, parentKills: "3", status: 137, events: []string{"exit c 137"}},
+		{name: "the container has ended by itself", parent: pod, parentKills: "4", status: 1, events: []string{"exit c 1"}},
+		{name: "the kill was a neighbour's", parent: pod, parentKills: "4", status: 137, neighbourKilled: true, events: []string{"exit c 137"}},
+		{name: "the container's own count is still there", parent: pod, parentKills: "4", status: 137, stays: true, events: []string{"exit c 137"}},
+		{name: "the parent is shared with other programs", parent: "system.slice", parentKills: "4", status: 137, events: []string{"exit c 137"}},
 	} {
 		claim(t, c.name, func(r *rig) {
-			pod := r.TempDir()
-			r.cgroup = pod + "/container"
+			parent := r.TempDir() + "/" + c.parent
+			r.cgroup = parent + "/container"
 			setKills := func(folder, count string) {
+				r.NoError(os.MkdirAll(folder, 0o700))
 				r.NoError(os.WriteFile(folder+"/memory.events", []byte("oom_kill "+count), 0o600))
 			}
-			r.NoError(os.Mkdir(r.cgroup, 0o700))
 			setKills(r.cgroup, "0")
-			setKills(pod, "3")
+			setKills(parent+"/neighbour", "0")
+			setKills(parent, "3")
+			neighbour, err := cgroup.V2(parent + "/neighbour").WatchOOM(func() {})
+			r.NoError(err)
+			defer neighbour.Close()
 			r.run()
 			before := len(r.settled())
 
-			setKills(pod, c.podKills)
+			setKills(parent, c.parentKills)
+			if c.neighbourKilled {
+				setKills(parent+"/neighbour", "1")
+				neighbour.Flush()
+			}
 			if !c.stays {
 				r.NoError(os.RemoveAll(r.cgroup))
-			}
-			if c.clientKill {
-				_ = r.kill("", unix.SIGKILL) // The fake's init is no real process.
 			}
 			r.exit(initPid, c.status)
 			r.Equal(c.events, r.settled()[before:])
