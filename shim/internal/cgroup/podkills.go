@@ -26,7 +26,7 @@ var (
 // also count the kills of programs that this shim does not watch.
 func podKillsOf(container folder) *podKills {
 	pod := folder(filepath.Dir(string(container)))
-	if !strings.Contains(string(pod), "/kubepods") {
+	if !strings.Contains(string(pod), "kubepods") {
 		return nil
 	}
 	podsMutex.Lock()
