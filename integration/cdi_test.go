@@ -101,6 +101,12 @@ func TestCDILetsAnyUserOpenTheNodesOfAGroup(t *testing.T) {
 			h.Equal(node+": allowed\n", open())
 			h.Equal(node+": allowed\n", open(volume))
 		})
+		h.runCase("a distribution's own containerd counts too", func() {
+			const k3s = "/var/lib/rancher/k3s/data/current/bin/containerd"
+			h.write(k3s, "#!/bin/sh\necho containerd github.com/k3s-io/containerd v1.7.11-k3s2\n")
+			h.Equal("0.5.0", h.generateCDI(cdiFile).Version)
+			h.NoError(os.Remove(k3s))
+		})
 		h.installOldPodman()
 		h.runCase("beside an old engine, the hook opens the container's own node", func() {
 			h.Equal("0.5.0", h.generateCDI(cdiFile).Version)
