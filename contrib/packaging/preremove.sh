@@ -8,7 +8,8 @@ remove | 0)
 	fi
 	# Docker goes first and alone, so that a problem with containerd cannot leave Docker with a
 	# default runtime that no longer exists.
-	nvshim uninstall --docker || echo "Remove the runtimes that name nvshim-runc from Docker's daemon.json by hand." >&2
+	docker_report=$(nvshim uninstall --docker) || echo "Remove the runtimes that name nvshim-runc from Docker's daemon.json by hand." >&2
+	printf '%s' "$docker_report" | grep -v '^Nothing to change'
 	# If the handler stayed in containerd's config without the shim, every pod that uses the
 	# handler would fail to start.
 	nvshim uninstall || echo "Remove the handler named nvidia from containerd's config by hand." >&2
