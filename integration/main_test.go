@@ -9,10 +9,12 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -27,6 +29,8 @@ var (
 	// testLimit ends a hung test in good order, which go test's own timeout would not.
 	testLimit = flag.Duration("limit", 2*time.Minute, "time limit of each test")
 	follow    = flag.Bool("follow", false, "print each test's output while it runs")
+	// interrupted ends when the run gets SIGINT or SIGTERM.
+	interrupted = context.Background()
 )
 
 func TestMain(m *testing.M) {
@@ -34,6 +38,10 @@ func TestMain(m *testing.M) {
 	programs.RegisterFlags()
 	// A program built with the race detector otherwise sleeps for a second as it exits.
 	_ = os.Setenv("GORACE", "atexit_sleep_ms=0")
+	if !sandbox.Inside() {
+		// An interrupted run ends its sandboxes in good order, so that their cgroups are removed.
+		interrupted, _ = signal.NotifyContext(interrupted, os.Interrupt, syscall.SIGTERM)
+	}
 	os.Exit(m.Run())
 }
 
@@ -62,7 +70,7 @@ func inSandbox(t *testing.T, config sandbox.Config, body func()) {
 			args = append(args, fmt.Sprintf("-%s=%s", f.Name, f.Value))
 		}
 	})
-	ctx, cancel := context.WithTimeout(t.Context(), *testLimit+10*time.Second)
+	ctx, cancel := context.WithTimeout(interrupted, *testLimit+10*time.Second)
 	defer cancel()
 	var output bytes.Buffer
 	var sink io.Writer = &output

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -54,6 +55,9 @@ type nodeCase struct {
 // onEmulatedNode boots a node, sets it up as the manual says, and runs the cases on it.
 func onEmulatedNode(t *testing.T, selinux bool, cases []nodeCase) {
 	t.Helper()
+	chosen := regexp.MustCompile(*chosenCases)
+	cases = slices.DeleteFunc(cases, func(c nodeCase) bool { return !chosen.MatchString(c.name) })
+	require.NotEmpty(t, cases, "no case of this node matches CASES")
 	config := sandbox.Config{Devices: []string{guest.TunDevice}, Shared: []string{filepath.Dir(*guestSystem)}}
 	if *kubernetesFolder != "" {
 		config.Shared = append(config.Shared, *kubernetesFolder+"/..")
@@ -73,9 +77,6 @@ func onEmulatedNode(t *testing.T, selinux bool, cases []nodeCase) {
 			n.setUp(selinux)
 		}
 		for _, c := range cases {
-			if !regexp.MustCompile(*chosenCases).MatchString(c.name) {
-				continue
-			}
 			t.Run(c.name, func(t *testing.T) {
 				n := emulatedNode{T: t, Assertions: require.New(t)}
 				defer n.deleteWorkloads()
@@ -124,6 +125,9 @@ func (n emulatedNode) setUp(selinux bool) {
 
 	n.deployPlugin()
 	progress("offered the GPUs")
+	if selinux {
+		n.Empty(n.denials())
+	}
 }
 
 func (n emulatedNode) packImage(name, archive string, config ocispec.ImageConfig) string {

@@ -286,7 +286,7 @@ func everythingSurvivesReboot(n emulatedNode) {
 	// The reboot may end the connection before the command has returned.
 	_, _ = guest.Run("systemctl reboot")
 	n.awaitBoot(boot)
-	n.sh("test " + unitsCDIFile + " -ot /run/containerd/containerd.sock")
+	n.sh("test -s " + unitsCDIFile + "; test " + unitsCDIFile + " -ot /run/containerd/containerd.sock")
 	awaitService()
 	n.awaitPlugin()
 	n.startGPUPod(pod{name: "new"})

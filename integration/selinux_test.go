@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"nvshim/integration/internal/cluster"
 	"nvshim/integration/internal/simgpu"
 )
 
@@ -19,10 +20,13 @@ func TestNodeWithSELinuxEnforcing(t *testing.T) {
 	}, nodeCases) {
 		cases = append(cases, nodeCase{c.name, withoutDenials(c.run)})
 	}
-	onEmulatedNode(t, true, append(cases, nodeCase{"a user namespace is denied the host's nodes", boundNodesAreDenied}))
+	onEmulatedNode(t, true, append(cases,
+		nodeCase{"a user namespace is denied the host's nodes", boundNodesAreDenied},
+		nodeCase{"the driver's tools start only from a shell", toolsAreNoEntrypoint}))
 }
 
-// denials lists what SELinux has refused to containers and to the product's programs.
+// denials lists what SELinux has refused to containers, and to those of the product's programs that
+// run outside containerd's permissive domain.
 func (n emulatedNode) denials() string {
 	n.Helper()
 	return n.sh(`sed -n -E '/denied.*(comm="(nvshim|containerd-shim)|scontext=[^ ]*:(container_t|spc_t):).*permissive=0/p' /var/log/audit/audit.log`)
@@ -80,4 +84,13 @@ func boundNodesAreDenied(n emulatedNode) {
 	n.Empty(n.reportOf("userns"))
 	n.Equal("/dev/nvidiactl: Permission denied", n.exec("userns", "check open /dev/nvidiactl"))
 	n.Contains(n.denials(), `name="nvidiactl" dev="devtmpfs"`)
+}
+
+// Debian's policy lets a container's first program be only a file of the container itself.
+func toolsAreNoEntrypoint(n emulatedNode) {
+	n.startGPUPod(pod{name: "direct"})
+	_, err := cluster.Kubectl("", "exec", "direct", "--", "nvidia-smi")
+	n.ErrorContains(err, "permission denied")
+	n.Contains(n.denials(), "{ entrypoint }")
+	n.Contains(n.exec("direct", "exec nvidia-smi"), "UUID")
 }
