@@ -123,7 +123,7 @@ func (h *host) inventoryIsTheHardwares() {
 	}
 	h.Regexp(`Driver: +`+simgpu.ModuleVersion()+` \(CUDA 12\.\d\)`, h.must("nvshim", "list"))
 	h.Equal(allUUIDs(), uuidsIn(h.must("nvidia-smi", "-L")))
-	h.Regexp("^warn containerd: [^\n]*\n$", h.diagnose())
+	h.Empty(h.diagnose())
 }
 
 func (h *host) smiListsWhatWasRequested() {
