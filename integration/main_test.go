@@ -22,6 +22,7 @@ import (
 
 	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/sandbox"
+	"nvshim/integration/internal/shell"
 )
 
 var (
@@ -31,6 +32,8 @@ var (
 	follow    = flag.Bool("follow", false, "print each test's output while it runs")
 	// interrupted ends when the run gets SIGINT or SIGTERM.
 	interrupted = context.Background()
+	// compiled is the machine's folder behind each sandbox's shell.CacheDir.
+	compiled string
 )
 
 func TestMain(m *testing.M) {
@@ -38,11 +41,20 @@ func TestMain(m *testing.M) {
 	programs.RegisterFlags()
 	// A program built with the race detector otherwise sleeps for a second as it exits.
 	_ = os.Setenv("GORACE", "atexit_sleep_ms=0")
-	if !sandbox.Inside() {
-		// An interrupted run ends its sandboxes in good order, so that their cgroups are removed.
-		interrupted, _ = signal.NotifyContext(interrupted, os.Interrupt, syscall.SIGTERM)
+	if sandbox.Inside() {
+		shell.CacheDir = sandbox.CacheDir
+		m.Run()
+		return
 	}
-	os.Exit(m.Run())
+	// An interrupted run ends its sandboxes in good order, so that their cgroups are removed.
+	interrupted, _ = signal.NotifyContext(interrupted, os.Interrupt, syscall.SIGTERM)
+	var err error
+	compiled, err = os.MkdirTemp("", "compiled")
+	if err != nil {
+		panic(err)
+	}
+	defer os.RemoveAll(compiled)
+	m.Run()
 }
 
 // inSandbox runs the calling test again in a new sandbox, where it calls body.
@@ -58,6 +70,7 @@ func inSandbox(t *testing.T, config sandbox.Config, body func()) {
 	require.NoError(t, err)
 	checkout, err := filepath.Abs("..")
 	require.NoError(t, err)
+	config.Cache = compiled
 	config.Shared = slices.Concat([]string{checkout}, folders, config.Shared)
 
 	var pattern []string

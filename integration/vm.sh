@@ -42,7 +42,7 @@ modules=$(/sbin/modprobe --config /dev/null --dirname "$guest" --set-version "${
 chmod +x "$initramfs/init"
 
 cat >"$initramfs/command" <<END
-export PATH=/usr/sbin:/usr/bin:/sbin:/bin
+export PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run
 sed 's/[a-z_]\+/+&/g' /sys/fs/cgroup/cgroup.controllers >/sys/fs/cgroup/cgroup.subtree_control &&
 	cd ${PWD@Q} && ${*@Q}
 echo \$? >/dev/ttyS1

@@ -45,6 +45,19 @@ func (b *rootBuilder) mount(source, target, kind string, flags uintptr, data str
 	b.do(func() error { return Mount(source, newRoot+target, kind, flags, data) })
 }
 
+// hold returns a path that leads to dir even after a mount has covered it.
+func (b *rootBuilder) hold(dir string) (path string) {
+	b.do(func() error {
+		fd, err := unix.Open(dir, unix.O_PATH|unix.O_CLOEXEC, 0)
+		if err != nil {
+			return fmt.Errorf("share %s: %w", dir, err)
+		}
+		path = fmt.Sprint("/proc/self/fd/", fd)
+		return nil
+	})
+	return path
+}
+
 func (b *rootBuilder) share(source, target string) {
 	b.mount(source, target, "", unix.MS_BIND, "")
 	b.mount("", target, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, "")
@@ -65,14 +78,11 @@ func buildRoot(s setup) error {
 	// A shared folder may be one that the scratch space is about to cover.
 	sources := make([]string, len(s.Shared))
 	for i, dir := range s.Shared {
-		b.do(func() error {
-			fd, err := unix.Open(dir, unix.O_PATH|unix.O_CLOEXEC, 0)
-			if err != nil {
-				return fmt.Errorf("share %s: %w", dir, err)
-			}
-			sources[i] = fmt.Sprint("/proc/self/fd/", fd)
-			return nil
-		})
+		sources[i] = b.hold(dir)
+	}
+	cache := ""
+	if s.Cache != "" {
+		cache = b.hold(s.Cache)
 	}
 	b.do(func() error { return Mount("tmpfs", scratch, "tmpfs", 0, "mode=755") })
 	// One overlay serves /usr and /var, so that hard links between them work.
@@ -102,6 +112,9 @@ func buildRoot(s setup) error {
 	b.cgroups(s)
 	for i, dir := range s.Shared {
 		b.share(sources[i], dir)
+	}
+	if cache != "" {
+		b.mount(cache, CacheDir, "", unix.MS_BIND, "")
 	}
 	if s.ShowMachine {
 		b.share("/", MachineRoot)

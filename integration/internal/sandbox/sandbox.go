@@ -33,6 +33,8 @@ type Config struct {
 	// Shared folders of the machine are visible inside, read-only, at the same path.
 	// Others are only if they are on the root filesystem and outside /tmp and /run.
 	Shared []string
+	// Cache is a folder of the machine that is writable inside, at CacheDir. It may be empty.
+	Cache string
 	// CgroupV2 hides the v1 hierarchies of a machine that has both.
 	CgroupV2 bool
 	// Devices are character devices of the machine that the sandbox's /dev has too.
@@ -43,6 +45,9 @@ type Config struct {
 	// ShowMachine shows the machine's root filesystem, read-only, at MachineRoot.
 	ShowMachine bool
 }
+
+// CacheDir is where a sandbox has Config.Cache.
+const CacheDir = "/var/cache/testbed"
 
 // MachineRoot serves as the lower layer of further overlays. The sandbox's own root
 // may not, because the kernel stacks overlays only two deep.

@@ -20,8 +20,13 @@ func Run(name string, args ...string) (string, error) {
 	return string(output), nil
 }
 
-// Compile builds C source into the file at path.
+// Compile builds C source into the file at path. The result may come from an earlier call with the
+// same source and flags, so the files that those name must not change during a run.
 func Compile(path, source string, flags ...string) error {
+	return BuildOnce(path, append([]string{source}, flags...), func() error { return runGCC(path, source, flags) })
+}
+
+func runGCC(path, source string, flags []string) error {
 	if err := makeRoom(path); err != nil {
 		return err
 	}

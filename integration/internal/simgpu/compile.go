@@ -17,6 +17,10 @@ var sources embed.FS
 // compile builds the files of csrc that match pattern, together with machine.c, which
 // simulates the hardware.
 func compile(output, pattern string, flags ...string) error {
+	return shell.BuildOnce(output, append([]string{pattern}, flags...), func() error { return unpackAndCompile(output, pattern, flags) })
+}
+
+func unpackAndCompile(output, pattern string, flags []string) error {
 	dir, err := os.MkdirTemp("", "simgpu")
 	if err != nil {
 		return err
