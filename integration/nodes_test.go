@@ -36,7 +36,11 @@ func (h *host) removedGPUStaysAway() {
 	h.forbidCreatingNodes()
 	// The GPUs 0 and 2 have the minors 2 and 0.
 	h.must("rm", "/dev/nvidia0", "/dev/nvidia2", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
-	const remaining = "nvidia-uvm nvidia-uvm-tools nvidia1 nvidia3 nvidiactl\n"
+	remaining := "nvidia-uvm nvidia-uvm-tools nvidia1 nvidia3 nvidiactl\n"
+	// The probe has made this node if the driver has graphics libraries.
+	if _, err := os.Stat("/dev/nvidia-modeset"); err == nil {
+		remaining = "nvidia-modeset " + remaining
+	}
 
 	h.Equal(uuidsAt(1, 3), h.seenBy(gpus("all")))
 	h.isKept()
