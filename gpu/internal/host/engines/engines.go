@@ -54,12 +54,20 @@ type build struct {
 	size, modified int64
 }
 
-var (
-	// versionsMutex guards versions, which spares a caller that polls from running each engine every time.
-	versionsMutex sync.Mutex
-	versions      = map[build]version.Version{}
+// answer is what a build said when it was asked for its version.
+type answer struct {
+	version version.Version
+	asked   time.Time
+}
 
-	versionPattern = regexp.MustCompile(`\d+\.\d+\.\d+`)
+// retryAfter limits how often a program that told no version is asked again. It may only have been
+// too slow, or have lacked a library during an upgrade.
+const retryAfter = time.Minute
+
+var (
+	// answersMutex guards answers, which spares a caller that polls from running each engine every time.
+	answersMutex sync.Mutex
+	answers      = map[build]answer{}
 )
 
 // versionOf returns an empty version, which is older than any other, if the program does not tell.
@@ -69,13 +77,18 @@ func versionOf(path string) version.Version {
 		return nil
 	}
 	key := build{path: path, size: info.Size(), modified: info.ModTime().UnixNano()}
-	versionsMutex.Lock()
-	defer versionsMutex.Unlock()
-	if _, asked := versions[key]; !asked {
-		ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
-		defer cancel()
-		output, _ := exec.CommandContext(ctx, path, "--version").Output()
-		versions[key], _ = version.Parse(string(versionPattern.Find(output)))
+	answersMutex.Lock()
+	defer answersMutex.Unlock()
+	if last := answers[key]; len(last.version) == 0 && time.Since(last.asked) >= retryAfter {
+		answers[key] = answer{version: askVersion(path), asked: time.Now()}
 	}
-	return versions[key]
+	return answers[key].version
+}
+
+func askVersion(path string) version.Version {
+	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
+	defer cancel()
+	output, _ := exec.CommandContext(ctx, path, "--version").Output()
+	told, _ := version.Parse(string(regexp.MustCompile(`\d+\.\d+\.\d+`).Find(output)))
+	return told
 }

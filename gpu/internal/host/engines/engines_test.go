@@ -4,6 +4,8 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -31,4 +33,16 @@ func TestEachEnginesVersionIsReadOnce(t *testing.T) {
 			require.Equal(t, "ran\n", string(log))
 		})
 	}
+}
+
+func TestAnEngineThatFailedIsAskedAgain(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "podman")
+	require.NoError(t, os.WriteFile(path, []byte("#!/bin/sh\ntest -e $0.mended && echo podman version 5.8.2\n"), 0o755))
+	synctest.Test(t, func(t *testing.T) {
+		require.Empty(t, versionOf(path))
+		require.NoError(t, os.WriteFile(path+".mended", nil, 0o644))
+		require.Empty(t, versionOf(path))
+		time.Sleep(retryAfter)
+		require.Equal(t, version.Version{5, 8, 2}, versionOf(path))
+	})
 }
