@@ -4,9 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"os"
-	"os/exec"
 	"slices"
 	"strings"
 
@@ -15,6 +12,7 @@ import (
 	"nvshim/cmd/internal/containerd"
 	"nvshim/cmd/internal/docker"
 	"nvshim/cmd/internal/install"
+	"nvshim/cmd/internal/systemd"
 	"nvshim/cmd/internal/text"
 	"nvshim/gpu"
 	"nvshim/gpu/cdi"
@@ -94,7 +92,7 @@ new config before anything is written. Running the command again changes nothing
 			}
 			changes.Notes = append(changes.Notes, notes...)
 			return flags.apply(cmd, changes, func() {
-				if changes.WritesCDI() && systemctl(cmd.Context(), "enable", "--now", install.CDIUnit) != nil {
+				if changes.WritesCDI() && systemd.Control(cmd.Context(), "enable", "--now", install.CDIUnit) != nil {
 					changes.Notes = append(changes.Notes, "The CDI file lasts until the next boot. To keep it current, run: systemctl enable --now "+install.CDIUnit)
 				}
 			})
@@ -173,7 +171,7 @@ engine's set-up is undone.`,
 			// Stop the unit first, or it would write the CDI file again. Ignore a failure,
 			// because the unit may not be installed.
 			if changes.RemovesCDI() && !flags.dryRun {
-				_ = systemctl(cmd.Context(), "disable", "--now", install.CDIUnit)
+				_ = systemd.Control(cmd.Context(), "disable", "--now", install.CDIUnit)
 			}
 			return flags.apply(cmd, changes, func() {})
 		},
@@ -214,22 +212,11 @@ func (f *changeFlags) apply(cmd *cobra.Command, changes *install.ChangeSet, afte
 		}
 		afterApply()
 		if f.restart && changes.Restart != nil {
-			restartErr = systemctl(cmd.Context(), changes.Restart[1:]...)
+			restartErr = systemd.Control(cmd.Context(), changes.Restart[1:]...)
 			result.Restarted = restartErr == nil
 		}
 	}
 	return cmp.Or(show(cmd, result, tabulateOutcome), restartErr)
-}
-
-func systemctl(ctx context.Context, args ...string) error {
-	if _, err := os.Stat("/run/systemd/system"); err != nil {
-		return problem.Causef("cannot run systemctl, because systemd is not running").Remedyf("restart the engine with this host's init system")
-	}
-	output, err := exec.CommandContext(ctx, "systemctl", args...).CombinedOutput()
-	if err != nil {
-		return fmt.Errorf("systemctl %s failed (%w): %s", strings.Join(args, " "), err, strings.Join(strings.Fields(string(output)), " "))
-	}
-	return nil
 }
 
 func tabulateOutcome(t *table, o outcome) {

@@ -68,7 +68,20 @@ func (d Daemon) rank() int {
 	content, _ := os.ReadFile(d.Config)
 	isRunning, isHostsOwn := !d.Started.IsZero(), d.Host.Program != ""
 	hasCRI := !slices.ContainsFunc(d.HeaderOf(string(content)).DisabledPlugins, isCRI)
-	return slices.Index([]bool{isHostsOwn && isRunning, isHostsOwn && d.Host.enabledUnit() != "", isRunning && hasCRI, isHostsOwn, d.Config == DefaultConfig, true}, true)
+	switch {
+	case isHostsOwn && isRunning:
+		return 0
+	case isHostsOwn && d.Host.enabledUnit() != "":
+		return 1
+	case isRunning && hasCRI:
+		return 2
+	case isHostsOwn:
+		return 3
+	case d.Config == DefaultConfig:
+		return 4
+	default:
+		return 5
+	}
 }
 
 // AbsoluteConfig makes the value of --config an absolute path. An empty value stays empty.

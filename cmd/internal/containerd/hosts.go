@@ -5,6 +5,9 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
+
+	"nvshim/cmd/internal/systemd"
+	"nvshim/internal/program"
 )
 
 // DefaultConfig is the file that containerd reads unless it is told otherwise.
@@ -56,7 +59,7 @@ type Host struct {
 const rancherConfig = "/agent/etc/containerd/config.toml"
 
 var microK8s = Host{
-	Name: "MicroK8s", Config: "/var/snap/microk8s/current/args/containerd.toml", Program: "/snap/microk8s/current/bin/containerd",
+	Name: "MicroK8s", Config: "/var/snap/microk8s/current/args/containerd.toml", Program: program.MicroK8sContainerd,
 	Units: []string{"snap.microk8s.daemon-containerd"}, KubeletRoot: "/var/snap/microk8s/common/var/lib/kubelet",
 	Generator: ShellTemplate, Source: "/var/snap/microk8s/current/args/containerd-template.toml",
 }
@@ -64,16 +67,16 @@ var microK8s = Host{
 // ownContainerd lists the hosts that bring their own containerd, and are known by its config file.
 var ownContainerd = []Host{
 	{
-		Name: "k3s", Config: "/var/lib/rancher/k3s" + rancherConfig, Program: "/var/lib/rancher/k3s/data/current/bin/containerd",
+		Name: "k3s", Config: "/var/lib/rancher/k3s" + rancherConfig, Program: program.K3sContainerd,
 		Units: []string{"k3s", "k3s-agent"}, KubeletRoot: DefaultKubeletRoot, Generator: GoTemplate, AdoptsToolkit: true,
 	},
 	{
-		Name: "RKE2", Config: "/var/lib/rancher/rke2" + rancherConfig, Program: "/var/lib/rancher/rke2/bin/containerd",
+		Name: "RKE2", Config: "/var/lib/rancher/rke2" + rancherConfig, Program: program.RKE2Containerd,
 		Units: []string{"rke2-server", "rke2-agent"}, KubeletRoot: DefaultKubeletRoot, Generator: GoTemplate, AdoptsToolkit: true,
 	},
 	microK8s,
 	{
-		Name: "k0s", Config: "/etc/k0s/containerd.toml", Program: "/var/lib/k0s/bin/containerd",
+		Name: "k0s", Config: "/etc/k0s/containerd.toml", Program: program.K0sContainerd,
 		Units: []string{"k0sworker", "k0scontroller"}, KubeletRoot: "/var/lib/k0s/kubelet",
 		Generator: DropIns, Source: "/etc/k0s/containerd.d",
 		Caveat: "k0s watches that folder, and may restart containerd by itself within seconds. Containers keep running.",
@@ -121,14 +124,16 @@ func hostOf(config string) Host {
 		}
 	}
 	host.Units, host.KubeletRoot = []string{"containerd"}, DefaultKubeletRoot
-	if host.Generator == NotGenerated && warnsAgainstEdits.Match(content) {
+	if host.Generator == NotGenerated && warnsAgainstEdits(content) {
 		host.Generator, host.Source = Remote, "the source of "+config
 	}
 	return host
 }
 
-// warnsAgainstEdits matches a file whose opening comments say that an edit would not last.
-var warnsAgainstEdits = regexp.MustCompile(`(?i)\A\s*(#.*\s*)*?#.*(do not edit|be overwritten)`)
+// warnsAgainstEdits reports whether a file's opening comments say that an edit would not last.
+func warnsAgainstEdits(content []byte) bool {
+	return regexp.MustCompile(`(?i)\A\s*(#.*\s*)*?#.*(do not edit|be overwritten)`).Match(content)
+}
 
 // withoutRevision returns a path in MicroK8s's data folder in the form that outlasts a refresh of
 // the snap. It returns any other path as it is.
@@ -139,8 +144,7 @@ func withoutRevision(path string) string {
 // enabledUnit returns the one of the host's units that starts at boot, or "".
 func (h Host) enabledUnit() string {
 	for _, unit := range h.Units {
-		enabled, _ := filepath.Glob("/etc/systemd/system/*.wants/" + unit + ".service")
-		if len(enabled) > 0 {
+		if systemd.IsEnabled(unit + ".service") {
 			return unit
 		}
 	}

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+
+	"nvshim/cmd/internal/systemd"
 )
 
 // The cgroup drivers that containerd can report to kubelet.
@@ -28,7 +30,7 @@ func (e Effective) CgroupDriver() string {
 		}
 		return Cgroupfs
 	}
-	if exists("/run/systemd/system") {
+	if systemd.IsRunning() {
 		return Systemd
 	}
 	return Cgroupfs

@@ -9,6 +9,7 @@ import (
 	"github.com/pelletier/go-toml/v2"
 
 	"nvshim/cmd/internal/install"
+	"nvshim/cmd/internal/systemd"
 	"nvshim/gpu/cdi"
 	"nvshim/internal/problem"
 )
@@ -43,9 +44,7 @@ func (c cdiFolders) reachesGPUs() error {
 	if c.Folders != nil && !slices.ContainsFunc(c.Folders, isItsFolder) {
 		return problem.Causef("cdi_spec_dirs leaves out the folder of %s", path).Remedyf("add %s to that setting", filepath.Dir(path))
 	}
-	_, noSystemd := os.Stat("/run/systemd/system")
-	enabled, _ := filepath.Glob("/etc/systemd/system/*.wants/" + install.CDIUnit)
-	if path == install.CDIFile && noSystemd == nil && len(enabled) == 0 {
+	if path == install.CDIFile && systemd.IsRunning() && !systemd.IsEnabled(install.CDIUnit) {
 		return problem.Causef("%s lasts only until the next boot", path).Remedyf("run systemctl enable --now %s", install.CDIUnit)
 	}
 	return nil

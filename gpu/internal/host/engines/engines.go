@@ -23,11 +23,10 @@ var containerdReadsGroups = version.Version{1, 7, 16}
 
 var known = []engine{
 	{"containerd", containerdReadsGroups},
-	// MicroK8s, k3s, RKE2 and k0s keep their own containerd outside PATH.
-	{"/snap/microk8s/current/bin/containerd", containerdReadsGroups},
-	{"/var/lib/rancher/k3s/data/current/bin/containerd", containerdReadsGroups},
-	{"/var/lib/rancher/rke2/bin/containerd", containerdReadsGroups},
-	{"/var/lib/k0s/bin/containerd", containerdReadsGroups},
+	{program.MicroK8sContainerd, containerdReadsGroups},
+	{program.K3sContainerd, containerdReadsGroups},
+	{program.RKE2Containerd, containerdReadsGroups},
+	{program.K0sContainerd, containerdReadsGroups},
 	{"dockerd", version.Version{26, 1}},
 	{"podman", version.Version{5, 1}},
 	{"crio", version.Version{1, 30}},
