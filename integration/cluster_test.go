@@ -4,7 +4,6 @@ package integration
 
 import (
 	"fmt"
-	"os"
 	"regexp"
 	"strings"
 	"testing"
@@ -29,10 +28,7 @@ type kube struct {
 
 func onCluster(t *testing.T, config hostConfig, test func(k kube)) {
 	t.Helper()
-	if *kubernetesFolder != "" {
-		config.sandbox.Shared = append(config.sandbox.Shared, *kubernetesFolder+"/..")
-		_ = os.Setenv("PATH", *kubernetesFolder+":"+os.Getenv("PATH"))
-	}
+	provideKubernetes(&config.sandbox)
 	if missing := cluster.Missing(); len(missing) > 0 && !sandbox.Inside() {
 		t.Skipf("the Kubernetes tests need %s: put them on PATH, or install micromamba and iproute2", strings.Join(missing, ", "))
 	}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -59,10 +58,7 @@ func onEmulatedNode(t *testing.T, selinux bool, cases []nodeCase) {
 	cases = slices.DeleteFunc(cases, func(c nodeCase) bool { return !chosen.MatchString(c.name) })
 	require.NotEmpty(t, cases, "no case of this node matches CASES")
 	config := sandbox.Config{Devices: []string{guest.TunDevice}, Shared: []string{filepath.Dir(*guestSystem)}}
-	if *kubernetesFolder != "" {
-		config.Shared = append(config.Shared, *kubernetesFolder+"/..")
-		_ = os.Setenv("PATH", *kubernetesFolder+":"+os.Getenv("PATH"))
-	}
+	provideKubernetes(&config)
 	require.Empty(t, cluster.Missing(), "put these on PATH, or install micromamba and iproute2")
 	inSandbox(t, config, func() {
 		n := emulatedNode{T: t, Assertions: require.New(t)}

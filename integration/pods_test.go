@@ -6,9 +6,20 @@ import (
 	"cmp"
 	"flag"
 	"fmt"
+	"os"
+
+	"nvshim/integration/internal/sandbox"
 )
 
 var kubernetesFolder = flag.String("kubernetes", "", "folder with Kubernetes' programs, if they are not on PATH")
+
+// provideKubernetes puts the programs of -kubernetes on PATH, both here and in the sandbox.
+func provideKubernetes(config *sandbox.Config) {
+	if *kubernetesFolder != "" {
+		config.Shared = append(config.Shared, *kubernetesFolder+"/..")
+		_ = os.Setenv("PATH", *kubernetesFolder+":"+os.Getenv("PATH"))
+	}
+}
 
 const (
 	// cudaImage asks for all GPUs, as CUDA's images do.
