@@ -68,9 +68,9 @@ func openFromBundle(p *hookargs.Plan, process, bundle string) (root *rootfs.Root
 	return root, openGroupNodes(root, &spec, p.GroupNodes), nil
 }
 
-// openGroupNodes lets every user of the container use those of the nodes that it has. A node in a
-// volume, or one that the runtime has bound for a user namespace, is the host's and stays as it is.
-// There is a warning for each such node that the container's user may be unable to open.
+// openGroupNodes makes the container's own copies of the nodes at paths usable by all of its users.
+// A node that comes from a volume, or that the runtime has bound for a user namespace, is not a copy,
+// and changing it would change the host. It is left alone, with a warning if the user lacks its group.
 func openGroupNodes(root *rootfs.Root, spec *ocispec.Spec, paths []string) (warnings []error) {
 	user := spec.Process.User
 	isRoot := user.UID == 0 && !spec.HasUserNamespace()

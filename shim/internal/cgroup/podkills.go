@@ -38,7 +38,8 @@ func podKillsOf(container folder) *podKills {
 	return pods[pod]
 }
 
-// explainAll records that every kill so far has been reported, and returns whether that is news.
+// explainAll marks all kills that the pod has counted so far as reported. It returns true if any of
+// them had not been marked before.
 func (p *podKills) explainAll() bool {
 	if p == nil {
 		return false
