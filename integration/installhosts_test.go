@@ -21,14 +21,16 @@ import (
 // These tests imitate the hosts that generate containerd's config. In each, the test bed's own
 // containerd has CRI disabled, and so stands for one that serves Docker on the same host.
 
-// startSecondContainerd runs containerd from the given path, and returns once it has read its config.
-func (h *host) startSecondContainerd(path, config string) (stop func()) {
+// startAsMicroK8s runs containerd from the given path, and returns once it has read its config. As in
+// MicroK8s, one process does some slow work, writes the config, and then becomes containerd.
+func (h *host) startAsMicroK8s(path, config, content string) (stop func()) {
 	h.Helper()
 	h.NoError(shell.Link(path, filepath.Join(programs.Containerd, "containerd")))
 	dir := h.TempDir()
-	daemon := exec.Command(path, "--config", config, "--root", dir+"/root", "--state", dir+"/state", "--address", "/run/second.sock")
+	daemon := exec.Command("sh", "-c", `sleep 0.3 && cat >"$0" && exec "$@"`, config,
+		path, "--config", config, "--root", dir+"/root", "--state", dir+"/state", "--address", "/run/second.sock")
 	var log buffer
-	daemon.Stderr = &log
+	daemon.Stdin, daemon.Stderr = strings.NewReader(content), &log
 	h.NoError(daemon.Start())
 	h.eventuallyPrints(&log, "starting containerd")
 	return func() {
@@ -110,8 +112,7 @@ func TestInstallEditsTheTemplateOfMicroK8s(t *testing.T) {
 		h.write("/snap/microk8s/77/meta/snap.yaml", "name: microk8s\nconfinement: classic\n")
 		start := func() (stop func()) {
 			variables := strings.NewReplacer("${SNAPSHOTTER}", "native", "${RUNTIME}", "runc", "${RUNTIME_TYPE}", node.StockRuntime, "${SNAP_DATA}", data)
-			h.write(generated, variables.Replace(h.read(source)))
-			return h.startSecondContainerd("/snap/microk8s/77/bin/containerd", generated)
+			return h.startAsMicroK8s("/snap/microk8s/77/bin/containerd", generated, variables.Replace(h.read(source)))
 		}
 		dockers := h.snapshot("/etc/containerd")
 

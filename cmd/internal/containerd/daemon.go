@@ -156,5 +156,11 @@ func (d Daemon) Sources() []string {
 // NeedsRestart reports whether the daemon is running, and a part of its config has changed since
 // it started.
 func (d Daemon) NeedsRestart() bool {
-	return process.ChangedSince(d.Started, slices.Concat(d.Sources(), []string{d.Config}, d.Imported())...)
+	files := slices.Concat(d.Sources(), d.Imported())
+	// A shell template is rendered by the process that goes on to become containerd, so the
+	// result is always newer than that process.
+	if d.Host.Generator != ShellTemplate {
+		files = append(files, d.Config)
+	}
+	return process.ChangedSince(d.Started, files...)
 }
