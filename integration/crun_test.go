@@ -119,6 +119,35 @@ func TestEngineCrunGivesContainersTheirGPU(t *testing.T) {
 	}
 }
 
+func TestEngineCrunsHookLeavesAVolumeAloneThatTheImageRedirects(t *testing.T) {
+	onCrunHost(t, func(h *host, cruns []string) {
+		h.installFullDriver()
+		h.NoError(simgpu.LoadDRM(renderGroup))
+		// Beside an old engine, the hook changes the mode of the container's nodes.
+		h.installOldPodman()
+		h.generateCDI(cdiFile)
+		h.NoError(os.RemoveAll("/dev/dri/by-path"))
+		hostsNodes := func() string { return h.must("find", "/dev/dri", "-printf", "%p %m\n") }
+		before := hostsNodes()
+
+		// The link makes the volume land on the container's /dev, which the spec does not show.
+		root := h.copyOfDebian()
+		h.NoError(os.Symlink("/", root+"/host"))
+		image := h.importRoot(root)
+		volume := specs.Mount{Source: "/dev", Destination: "/host/dev", Type: "bind", Options: []string{"rbind"}}
+		for _, crun := range cruns {
+			h.runCase(filepath.Base(crun), func() {
+				throughCDI := route{shim: node.StockRuntime, binary: crun, cdi: true}
+				container := throughCDI.task(oci.WithUIDGID(1000, 1000), oci.WithMounts([]specs.Mount{volume}))
+				container.image = image
+				output := h.outputOf(container, "check open /dev/dri/renderD129")
+				h.Equal(before, hostsNodes())
+				h.Equal("/dev/dri/renderD129: Permission denied\n", output)
+			})
+		}
+	})
+}
+
 func TestEngineCrunAndRuncKeepDeviceAccessThroughAnUpdate(t *testing.T) {
 	onCrunHost(t, func(h *host, cruns []string) {
 		h.generateCDI(cdiFile)

@@ -32,6 +32,7 @@ type task struct {
 	script string // for sh; the default sleeps
 	spec   []oci.SpecOpts
 	io     cio.Creator // none by default
+	image  string      // in place of debianImage
 	// runtime and runtimeOptions default to ours, without options.
 	runtime        string
 	runtimeOptions proto.Message
@@ -55,7 +56,7 @@ func withSpec(edit func(*specs.Spec)) oci.SpecOpts {
 }
 
 func (h *host) tryContainer(t task) (containerd.Container, error) {
-	image, err := h.client.GetImage(h.ctx, debianImage)
+	image, err := h.client.GetImage(h.ctx, cmp.Or(t.image, debianImage))
 	if err != nil {
 		return nil, err
 	}

@@ -72,15 +72,25 @@ func openFromBundle(p *hookargs.Plan, process, bundle string) (root *rootfs.Root
 // A node that comes from a volume, or that the runtime has bound for a user namespace, is not a copy,
 // and changing it would change the host. It is left alone, with a warning if the user lacks its group.
 func openGroupNodes(root *rootfs.Root, spec *ocispec.Spec, paths []string) (warnings []error) {
+	if len(paths) == 0 {
+		return nil
+	}
+	dev, devErr := root.OwnMount("/dev")
+	if devErr == nil {
+		defer dev.Close()
+	}
+	if !ocispec.OwnsMount(spec.Mounts, "/dev", "tmpfs") {
+		devErr = rootfs.ErrVolume
+	}
 	user := spec.Process.User
 	isRoot := user.UID == 0 && !spec.HasUserNamespace()
 	for _, node := range spec.Linux.Devices {
 		if !slices.Contains(paths, node.Path) || node.GID == nil {
 			continue
 		}
-		err := rootfs.ErrVolume
-		if ocispec.OwnsMount(spec.Mounts, "/dev", "tmpfs") {
-			err = root.ShareNode(node.Path)
+		err := devErr
+		if err == nil {
+			err = dev.ShareNode(strings.TrimPrefix(node.Path, "/dev"))
 		}
 		isMember := user.GID == *node.GID || slices.Contains(user.AdditionalGids, *node.GID)
 		switch {

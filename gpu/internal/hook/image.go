@@ -88,50 +88,57 @@ func (m *image) warnIfBlocked(err error) error {
 	return err
 }
 
-// onOwnMount writes in a folder of a mount that the spec made for this container
-// alone. These are the only writes outside the root's own mount.
-func (m *image) onOwnMount(mount, folder string, write func(*rootfs.Dir) error) error {
-	root, err := m.root.Mount(mount)
-	if err != nil {
-		return err
-	}
-	defer root.Close()
-	dir, err := root.MakeDir(folder)
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	return write(dir)
-}
-
 // fillFolder adds the links and manifests to a driver folder whose files were mounted one by one.
 func (m *image) fillFolder() error {
+	folder, err := m.root.OwnMount(driver.Folder)
+	if err != nil {
+		return err
+	}
+	defer folder.Close()
 	for _, f := range m.plan.Files {
 		if f.Content == "" && len(f.Aliases) == 0 {
 			continue
 		}
-		err := m.onOwnMount(driver.Folder, "/"+string(f.Kind), func(dir *rootfs.Dir) (err error) {
-			if f.Content != "" {
-				return dir.WriteFile(f.Name, []byte(f.Content))
-			}
-			for _, alias := range f.Aliases {
-				err = errors.Join(err, dir.Link(alias, f.Name))
-			}
-			return err
-		})
-		if err != nil {
+		if err := addToFolder(folder, f); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
+func addToFolder(folder *rootfs.Root, f driver.File) error {
+	dir, err := folder.MakeDir("/" + string(f.Kind))
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	if f.Content != "" {
+		return dir.WriteFile(f.Name, []byte(f.Content))
+	}
+	for _, alias := range f.Aliases {
+		err = errors.Join(err, dir.Link(alias, f.Name))
+	}
+	return err
+}
+
 // linkDRM makes the links in /dev/dri/by-path, as udev does on the host.
 func (m *image) linkDRM() error {
+	if len(m.plan.DRMLinks) == 0 {
+		return nil
+	}
+	dev, err := m.root.OwnMount("/dev")
+	if err != nil {
+		return err
+	}
+	defer dev.Close()
+	dir, err := dev.MakeDir("/dri/by-path")
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
 	for _, link := range m.plan.DRMLinks {
 		name, node, _ := strings.Cut(link, "/")
-		err := m.onOwnMount("/dev", "/dri/by-path", func(dir *rootfs.Dir) error { return dir.Link(name, "../"+node) })
-		if err != nil {
+		if err := dir.Link(name, "../"+node); err != nil {
 			return err
 		}
 	}

@@ -9,7 +9,7 @@ import (
 )
 
 // OwnsMount reports whether the last mount at folder is a new filesystem of the given
-// type. Such a filesystem is the container's own, so writing there cannot reach the host.
+// type. The image's links can still lead a volume there, so the hook checks again before it writes.
 func OwnsMount(mounts []specs.Mount, folder, filesystem string) bool {
 	for _, m := range slices.Backward(mounts) {
 		if path.Clean("/"+m.Destination) == folder {

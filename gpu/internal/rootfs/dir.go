@@ -27,16 +27,6 @@ func (d *Dir) Close() error {
 	return unix.Close(d.fd)
 }
 
-// Mount opens a mount inside the root as a root of its own. It is for mounts
-// that the caller put there.
-func (r *Root) Mount(dir string) (*Root, error) {
-	fd, err := resolve(r.fd, dir, unix.O_PATH|unix.O_DIRECTORY, 0)
-	if err != nil {
-		return nil, err
-	}
-	return &Root{fd: fd}, nil
-}
-
 // MakeDir opens the folder at the absolute path dir, creating what is missing,
 // including the targets of dangling links. It fails with ErrVolume if the path
 // leaves the root's mount.

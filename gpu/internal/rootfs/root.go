@@ -110,14 +110,9 @@ func (r *Root) CheckOwn(path string) error {
 }
 
 // ShareNode extends the group's permissions on a device node to all users. It fails with ErrVolume
-// unless the node is on the mount at /dev, which the caller must know to be the container's own.
+// unless the node is on the root's own mount.
 func (r *Root) ShareNode(path string) error {
-	dev, err := resolve(r.fd, "/dev", unix.O_PATH|unix.O_DIRECTORY, unix.RESOLVE_NO_SYMLINKS)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(dev)
-	fd, err := resolve(dev, strings.TrimPrefix(path, "/dev/"), unix.O_PATH, unix.RESOLVE_NO_XDEV|unix.RESOLVE_NO_SYMLINKS)
+	fd, err := resolve(r.fd, path, unix.O_PATH, unix.RESOLVE_NO_XDEV|unix.RESOLVE_NO_SYMLINKS)
 	if err != nil {
 		return err
 	}

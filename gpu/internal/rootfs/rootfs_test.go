@@ -338,13 +338,32 @@ func TestVolumesAreReadButNotWritten(t *testing.T) {
 	content, _, err := r.root.ReadFile("/file", 100)
 	require.NoError(t, err)
 	require.Equal(t, "the host's", string(content))
+}
 
-	// A caller that owns a mount can open it as a root, and write there.
-	volume, err := r.root.Mount("/volume")
+func TestOwnMountTellsAPrivateTmpfsFromAVolume(t *testing.T) {
+	if !inMountNamespace(t) {
+		return
+	}
+	r := newTree(t)
+	r.makeDir("/dev")
+	r.mount("tmpfs", "/dev", "tmpfs", 0)
+	// The runtime binds parts of the container's /dev elsewhere in the root, to mask files.
+	r.makeDir("/masked")
+	r.mount(r.dir+"/dev", "/masked", "", unix.MS_BIND)
+	dev, err := r.root.OwnMount("/dev")
 	require.NoError(t, err)
-	defer volume.Close()
-	tree{T: t, root: volume}.makeDir("/../new")
-	require.Equal(t, []string{"new"}, list(t, r.dir+"/volume"))
+	defer dev.Close()
+	tree{T: t, root: dev}.makeDir("/../new")
+	require.Equal(t, []string{"new"}, list(t, r.dir+"/dev"))
+
+	outside := tree{T: t, dir: t.TempDir()}
+	outside.mount("tmpfs", "", "tmpfs", 0)
+	outside.file("/part/file", "")
+	for _, source := range []string{outside.dir, outside.dir + "/part", t.TempDir()} {
+		r.mount(source, "/dev", "", unix.MS_BIND)
+		_, err := r.root.OwnMount("/dev")
+		require.ErrorIs(t, err, ErrVolume, source)
+	}
 }
 
 func TestNamesRefusesAFolderOverTheLimit(t *testing.T) {
