@@ -170,7 +170,7 @@ engine's set-up is undone.`,
 			}
 			// Stop the unit first, or it would write the CDI file again. Ignore a failure,
 			// because the unit may not be installed.
-			if changes.RemovesCDI() && !flags.dryRun {
+			if changes.StopsCDIUnit() && !flags.dryRun {
 				_ = systemd.Control(cmd.Context(), "disable", "--now", install.CDIUnit)
 			}
 			return flags.apply(cmd, changes, func() {})
@@ -216,7 +216,7 @@ func (f *changeFlags) apply(cmd *cobra.Command, changes *install.ChangeSet, afte
 			result.Restarted = restartErr == nil
 		}
 	}
-	return cmp.Or(show(cmd, result, tabulateOutcome), restartErr)
+	return cmp.Or(show(cmd, result, tabulateOutcome), restartErr, changes.Unfinished())
 }
 
 func tabulateOutcome(t *table, o outcome) {

@@ -12,7 +12,7 @@ remove | 0)
 	printf '%s' "$docker_report" | grep -v '^Nothing to change'
 	# If the handler stayed in containerd's config without the shim, every pod that uses the
 	# handler would fail to start.
-	nvshim uninstall || echo "Remove the handler named nvidia from containerd's config by hand." >&2
+	nvshim uninstall || echo "If containerd's config still has the handler named nvidia, remove it by hand." >&2
 	;;
 esac
 exit 0

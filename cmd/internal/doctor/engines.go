@@ -108,7 +108,7 @@ func checkNerdctl(ctx context.Context, path string) diagnose.Finding {
 	// Before 2.3, --gpus adds a hook that calls NVIDIA's program. A build without a version is recent.
 	usesHook := err == nil && slices.Compare(version, []int{2, 3}) < 0
 	if usesHook && program.Find(toolkit.CLI) == "" {
-		return check.Warn(line+" looks for "+toolkit.CLI, "run nvshim install --old-names, or upgrade to nerdctl 2.3")
+		return check.Warn(line+" looks for "+toolkit.CLI, "upgrade to nerdctl 2.3, or run nvshim install --old-names, which also registers the handler with containerd")
 	}
 	if usesHook {
 		return check.OK("--gpus works together with --runtime io.containerd.nvidia.v2")

@@ -40,8 +40,9 @@ type ChangeSet struct {
 	Restart []string `json:"restart,omitempty"`
 
 	// state is what the stored state will be after the changes.
-	state                              state
-	isUninstall, writesCDI, removesCDI bool
+	state                                state
+	isUninstall, writesCDI, stopsCDIUnit bool
+	unfinished                           error
 }
 
 // WritesCDI reports whether the changes rely on CDIFile, which a unit then has to keep current.
@@ -49,9 +50,14 @@ func (s *ChangeSet) WritesCDI() bool {
 	return s.writesCDI
 }
 
-// RemovesCDI reports whether the changes undo an installation of CDIFile.
-func (s *ChangeSet) RemovesCDI() bool {
-	return s.removesCDI
+// StopsCDIUnit reports whether the changes undo an installation that enabled CDIUnit.
+func (s *ChangeSet) StopsCDIUnit() bool {
+	return s.stopsCDIUnit
+}
+
+// Unfinished returns the reason why the changes leave a part of the work undone, or nil.
+func (s *ChangeSet) Unfinished() error {
+	return s.unfinished
 }
 
 // restart adds a unit to the restart command.

@@ -1,16 +1,15 @@
 package install
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"os"
 	"path/filepath"
 	"strconv"
-	"strings"
 
 	"nvshim/cmd/internal/containerd"
 	"nvshim/cmd/internal/docker"
+	"nvshim/cmd/internal/systemd"
 	"nvshim/cmd/internal/toolkit"
 	"nvshim/internal/problem"
 )
@@ -21,6 +20,8 @@ var (
 	nvidiaRuntimeKey  = []string{"runtimes", docker.NamedRuntime}
 	gpusRuntimeKey    = []string{"runtimes", docker.GPUsRuntime}
 	defaultRuntimeKey = []string{"default-runtime"}
+
+	ourRuntimeKeys = [][]string{nvidiaRuntimeKey, gpusRuntimeKey}
 )
 
 // setUpDocker adds the changes that make `docker run --gpus` and `--runtime nvidia` work.
@@ -45,6 +46,7 @@ func (s *ChangeSet) setUpDocker(ctx context.Context, options Options) error {
 		return err
 	}
 
+	before := file.Settings()
 	usesCDI, err := editDaemonFile(ctx, file, options)
 	if err != nil {
 		return err
@@ -61,20 +63,34 @@ func (s *ChangeSet) setUpDocker(ctx context.Context, options Options) error {
 		s.link(options.Shim, toolkit.CDIHook, &stored.Links)
 		_, err := os.Stat(CDIFile)
 		s.writesCDI, stored.CDI = true, stored.CDI || s.state.CDI || err != nil
+		stored.CDIUnit = stored.CDIUnit || !systemd.IsEnabled(CDIUnit)
 	} else {
 		s.link(options.Shim, toolkit.Hook, &stored.Links)
 	}
-	switch name := daemon.DefaultRuntime(file.Settings()); {
-	case len(s.Changes) == 0:
-	case name == docker.NamedRuntime:
-		s.note("The default runtime is %s, so every container gets the GPUs that its variables name, even without --gpus.", name)
-	case name == docker.GPUsRuntime:
-		s.note("This dockerd cannot serve --gpus through CDI, so %s becomes its default runtime. That runtime changes only the containers that are run with --gpus.", docker.GPUsRuntime)
+	if len(s.Changes) > 0 {
+		s.explainDefaultRuntime(daemon, before, file.Settings())
 	}
 	if len(s.Changes) > 0 || daemon.NeedsRestart() {
 		s.restartDocker(file.Settings())
 	}
 	return nil
+}
+
+// explainDefaultRuntime notes what happens from now on to the containers that name no runtime.
+func (s *ChangeSet) explainDefaultRuntime(daemon docker.Daemon, before, after docker.Settings) {
+	oldName, name := daemon.DefaultRuntime(before), daemon.DefaultRuntime(after)
+	switch {
+	case name == docker.NamedRuntime:
+		s.note("The default runtime is %s, so every container gets the GPUs that its variables name, even without --gpus.", name)
+	case name == docker.GPUsRuntime:
+		s.note("This dockerd cannot serve --gpus through CDI, so %s becomes its default runtime. That runtime changes only the containers that are run with --gpus.", name)
+	case toolkit.IsRuntime(after.Runtimes[name].Path):
+		s.note("The default runtime %s is NVIDIA's, so containers still run through NVIDIA's toolkit. To end that, pass --default.", name)
+	}
+	old := before.Runtimes[oldName]
+	if name != oldName && oldName != "runc" && !old.IsOurs() && !toolkit.IsRuntime(old.Path) {
+		s.note("Containers that name no runtime no longer run under %s, and lose any isolation that it gave them.", oldName)
+	}
 }
 
 // editDaemonFile sets our keys, and reports whether --gpus is to work through CDI.
@@ -124,120 +140,6 @@ func readDaemonFile(path string) (content *string, file *docker.File, err error)
 	}
 	file, err = docker.Parse(path, orEmpty(content))
 	return content, file, err
-}
-
-// uneditedDaemonFile returns daemon.json without our edits. JSON has no comments to mark them with.
-// So if somebody has edited the file since, each key that still has our value gets its old one back.
-func uneditedDaemonFile(stored editedFile, current *string) (*string, error) {
-	if current == nil {
-		return nil, nil
-	}
-	if *current == stored.Installed {
-		return stored.Original, nil
-	}
-	var files [3]*docker.File
-	for i, content := range []string{*current, stored.Installed, orEmpty(stored.Original)} {
-		var err error
-		files[i], err = docker.Parse(stored.Path, content)
-		if err != nil {
-			return nil, err
-		}
-	}
-	file, installed, original := files[0], files[1], files[2]
-	for _, key := range [][]string{nvidiaRuntimeKey, gpusRuntimeKey, defaultRuntimeKey} {
-		if file.Compact(key) == installed.Compact(key) {
-			file.Set(key, original.Get(key))
-		}
-	}
-	if file.Compact(runtimesKey) == "{}" {
-		file.Set(runtimesKey, original.Compact(runtimesKey))
-	}
-	return new(file.String()), nil
-}
-
-// UninstallDocker returns the changes that undo only what --docker did, without making them.
-func UninstallDocker() (*ChangeSet, error) {
-	s, err := newUninstall()
-	if err != nil {
-		return nil, err
-	}
-	stored := cmp.Or(s.state.Docker, recognizeDocker())
-	if stored == nil {
-		return s, nil
-	}
-	if err := s.restoreDocker(stored.File); err != nil {
-		return nil, err
-	}
-	return s, s.removeShared(stored.Links, stored.CDI)
-}
-
-// recognizeDocker stands in for a state that has been lost. It goes by the runtimes that name our
-// wrappers by absolute paths, as --docker writes them. It returns nil if there are none.
-func recognizeDocker() *dockerState {
-	daemon, err := docker.Find("")
-	if err != nil {
-		return nil
-	}
-	current, file, err := readDaemonFile(daemon.Config)
-	if err != nil || current == nil {
-		return nil
-	}
-	settings, found := file.Settings(), false
-	for _, key := range [][]string{nvidiaRuntimeKey, gpusRuntimeKey} {
-		if runtime := settings.Runtimes[key[1]]; runtime.IsOurs() && filepath.IsAbs(runtime.Path) {
-			found = true
-			file.Set(key, "")
-			if settings.DefaultRuntime == key[1] {
-				file.Set(defaultRuntimeKey, "")
-			}
-		}
-	}
-	if !found {
-		return nil
-	}
-	if file.Compact(runtimesKey) == "{}" {
-		file.Set(runtimesKey, "")
-	}
-	return &dockerState{File: editedFile{Path: daemon.Config, Original: new(file.String()), Installed: *current}}
-}
-
-func (s *ChangeSet) restoreDocker(stored editedFile) error {
-	current, file, err := readDaemonFile(stored.Path)
-	if err != nil {
-		return err
-	}
-	restored, err := uneditedDaemonFile(stored, current)
-	if err != nil {
-		return err
-	}
-	restoredFile, err := docker.Parse(stored.Path, orEmpty(restored))
-	if err != nil {
-		return err
-	}
-	before, after := file.Settings(), restoredFile.Settings()
-	isRemoved := func(runtime string) bool {
-		_, existed := before.Runtimes[runtime]
-		_, stays := after.Runtimes[runtime]
-		return existed && !stays
-	}
-	if isRemoved(after.DefaultRuntime) {
-		return problem.Causef("cannot undo the installation in %s (the default runtime would be the missing %s), and changed nothing", stored.Path, after.DefaultRuntime).
-			Remedyf("remove default-runtime from that file, and run this again")
-	}
-	s.state.Docker = nil
-	if !s.change(stored.Path, current, restored) {
-		return nil
-	}
-	// If Docker has been removed, there is nothing to restart.
-	daemon, err := docker.Find(stored.Path)
-	if err != nil {
-		return nil //nolint:nilerr // See above.
-	}
-	if stranded := daemon.ContainersWith(before, isRemoved); len(stranded) > 0 {
-		s.note("Docker remembers each container's runtime, so these will start again only once they are recreated: %s.", strings.Join(stranded, ", "))
-	}
-	s.restartDocker(after)
-	return nil
 }
 
 func (s *ChangeSet) restartDocker(settings docker.Settings) {

@@ -30,9 +30,16 @@ type state struct {
 // dockerState is what --docker has changed.
 type dockerState struct {
 	// File is daemon.json. Its Config is empty.
-	File  editedFile `json:"file"`
-	Links []string   `json:"links,omitempty"`
-	CDI   bool       `json:"cdi,omitempty"`
+	File editedFile `json:"file"`
+	shared
+}
+
+// shared is what an installation has added that several engines may use.
+type shared struct {
+	Links []string `json:"links,omitempty"`
+	// CDI means that it created CDIFile, and CDIUnit that it enabled the unit for that file.
+	CDI     bool `json:"cdi,omitempty"`
+	CDIUnit bool `json:"cdiUnit,omitempty"`
 }
 
 // editedFile is a config file, before and after the installation.

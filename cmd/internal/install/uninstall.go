@@ -11,7 +11,6 @@ import (
 	"strings"
 
 	"nvshim/cmd/internal/containerd"
-	"nvshim/cmd/internal/docker"
 	"nvshim/internal/problem"
 )
 
@@ -53,22 +52,18 @@ func Uninstall(ctx context.Context, onlyConfig string, find Finder) (*ChangeSet,
 		return s, nil
 	}
 
-	links, hadCDI := s.state.Links, s.state.CDI
+	added := shared{Links: s.state.Links, CDI: s.state.CDI}
 	s.state.Links, s.state.CDI = nil, false
 	stored := s.state.Docker
 	if isLost {
-		// The operator may have written the other runtime, but only --docker adds this wrapper.
-		if recognized := recognizeDocker(); recognized != nil && strings.Contains(recognized.File.Installed, docker.GPUsWrapperName) {
-			stored = recognized
-		}
+		stored = s.recognizeDocker()
 	}
 	if stored != nil {
-		if err := s.restoreDocker(stored.File); err != nil {
-			return nil, err
-		}
-		links, hadCDI = slices.Concat(links, stored.Links), hadCDI || stored.CDI
+		// A problem with Docker's config is no reason to leave containerd with the handler.
+		s.unfinished = s.restoreDocker(stored.File)
+		added = shared{Links: slices.Concat(added.Links, stored.Links), CDI: added.CDI || stored.CDI, CDIUnit: stored.CDIUnit}
 	}
-	return s, s.removeShared(links, hadCDI)
+	return s, s.removeShared(added)
 }
 
 func newUninstall() (*ChangeSet, error) {
@@ -76,17 +71,24 @@ func newUninstall() (*ChangeSet, error) {
 	return &ChangeSet{state: before, isUninstall: true, Changes: []Change{}}, err
 }
 
-// removeShared removes the given links, and the CDI file if asked, unless the remaining state still lists them.
-func (s *ChangeSet) removeShared(links []string, cdi bool) error {
-	for _, link := range slices.Compact(slices.Sorted(slices.Values(links))) {
-		if isOurLink(link) && !slices.Contains(s.state.Links, link) {
+// removeShared removes what was added, unless the remaining state still lists it.
+func (s *ChangeSet) removeShared(added shared) error {
+	var dockers shared
+	if s.state.Docker != nil {
+		dockers = s.state.Docker.shared
+	}
+	for _, link := range slices.Compact(slices.Sorted(slices.Values(added.Links))) {
+		if isOurLink(link) && !slices.Contains(s.state.Links, link) && !slices.Contains(dockers.Links, link) {
 			s.Changes = append(s.Changes, Change{Path: link, Action: "remove"})
 		}
 	}
-	if !cdi || s.state.CDI {
+	if s.state.CDI || dockers.CDI || dockers.CDIUnit {
 		return nil
 	}
-	s.removesCDI = true
+	s.stopsCDIUnit = added.CDI || added.CDIUnit
+	if !added.CDI {
+		return nil
+	}
 	present, err := readFile(CDIFile)
 	s.change(CDIFile, present, nil)
 	return err
