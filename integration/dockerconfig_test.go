@@ -35,10 +35,11 @@ func TestEngineDockersConfigIsEditedOnlyWhereThatIsSafe(t *testing.T) {
 			h.write(daemonJSON, `{"default-runtime": "gpu", "runtimes": {"gpu": {"path": "nvidia-container-runtime.cdi"}}}`)
 			h.Regexp("warn Docker: the runtime gpu .* is NVIDIA's", h.diagnose())
 			h.Contains(h.must("nvshim", "install", "--docker", "--dry-run"), "The default runtime gpu is NVIDIA's")
-			h.write(daemonJSON, `{"default-runtime": "nvidia", "runtimes": {"nvidia": {"path": "/gone/nvshim-runc"}}}`)
+			h.write(daemonJSON, `{"default-runtime": "nvidia", "runtimes": {"nvidia": {"path": "/gone/nvshim-runc", "runtimeArgs": ["--debug"]}}}`)
 			h.Regexp("fail Docker: .*/gone/nvshim-runc, which is missing => run nvshim install --docker", h.diagnose())
 			h.Contains(h.must("nvshim", "install", "--docker"), "every container gets the GPUs that its variables name")
 			h.NotContains(h.diagnose(), "Docker")
+			h.Contains(h.read(daemonJSON), `"runtimeArgs": ["--debug"]`)
 			h.must("nvshim", "uninstall")
 		})
 		h.runCase("the loss of a sandboxing default is noted", func() {
@@ -95,8 +96,24 @@ func TestEngineDockersSetUpIsUndone(t *testing.T) {
 			h.write(daemonJSON, `{"debug": true}`)
 			h.must("nvshim", "install", "--docker")
 			edit(`"debug": true`, `"debug": true, "default-runtime": "nvidia"`)
-			h.Contains(h.must("nvshim", "uninstall"), "default-runtime named nvidia, and is removed too")
+			h.Contains(h.must("nvshim", "uninstall"), "default-runtime would name the missing nvidia")
 			h.Equal(`{"debug": true}`, h.read(daemonJSON))
+		})
+		h.runCase("a runtime that the operator has deleted returns neither itself nor as the default", func() {
+			const old = `"old": {"path": "/opt/old"},`
+			h.write(daemonJSON, `{"debug": true,"default-runtime": "old","runtimes": {"old": {"path": "/opt/old"}}}`)
+			h.must("nvshim", "install", "--docker", "--default")
+			edit(old, "")
+			h.Contains(h.must("nvshim", "uninstall"), "default-runtime would name the missing old")
+			h.Equal(`{"debug": true,"runtimes": {}}`, h.read(daemonJSON))
+		})
+		h.runCase("each runtime that stays and runs our program is named", func() {
+			h.write(daemonJSON, `{"runtimes": {"debug": {"path": "nvshim-runc"}}}`)
+			h.must("nvshim", "install", "--docker")
+			h.Contains(h.must("nvshim", "uninstall"), "The runtime debug stays")
+			h.Contains(h.must("nvshim", "uninstall"), "The runtime debug stays")
+			edit("}}}", "}}")
+			h.Contains(h.must("nvshim", "uninstall"), "is not valid JSON")
 		})
 		h.runCase("a broken daemon.json does not keep containerd's handler", func() {
 			h.write(daemonJSON, operatorsDaemonJSON)
@@ -129,14 +146,17 @@ func TestEngineDockersSetUpIsUndone(t *testing.T) {
 			{"without CDI", "{" + noCDI + "}", "Edited " + daemonJSON},
 			{"with CDI", `{"debug": true}`, cdiFile + " stays"},
 		} {
-			h.runCase("the keys are recognized without install.json, "+c.name, func() {
-				h.write(daemonJSON, c.original)
-				h.must("nvshim", "install", "--docker")
-				h.NoError(os.Remove(installState))
-				h.Contains(h.must("nvshim", "uninstall"), c.note)
-				h.Equal(c.original, h.read(daemonJSON))
-				h.Equal(programsBefore, h.must("ls", "/usr/local/bin"))
-			})
+			for _, later := range []string{"--version", "install --docker"} {
+				h.runCase("the keys are recognized "+c.name+", after the loss of install.json and nvshim "+later, func() {
+					h.write(daemonJSON, c.original)
+					h.must("nvshim", "install", "--docker")
+					h.NoError(os.Remove(installState))
+					h.must("nvshim", strings.Fields(later)...)
+					h.Contains(h.must("nvshim", "uninstall"), c.note)
+					h.Equal(c.original, h.read(daemonJSON))
+					h.Equal(programsBefore, h.must("ls", "/usr/local/bin"))
+				})
+			}
 		}
 		h.runCase("a CDI file that was there before stays, but not the unit that install enabled", func() {
 			h.NoError(os.MkdirAll("/run/systemd/system", 0o755))

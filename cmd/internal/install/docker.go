@@ -2,9 +2,9 @@ package install
 
 import (
 	"context"
-	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 
 	"nvshim/cmd/internal/containerd"
@@ -35,6 +35,10 @@ func (s *ChangeSet) setUpDocker(ctx context.Context, options Options) error {
 		return problem.Causef("dockerd cannot use %s as it is (%w)", daemon.Config, err).Remedyf("repair that first")
 	}
 	stored := s.state.Docker
+	// Without this, the edits of an installation whose state has been lost would count as the operator's.
+	if recognized := s.recognizeDocker(); stored == nil && recognized != nil && recognized.File.Path == daemon.Config {
+		stored = recognized
+	}
 	if stored == nil {
 		stored = &dockerState{File: editedFile{Path: daemon.Config, Original: current, Installed: orEmpty(current)}}
 	}
@@ -101,8 +105,11 @@ func editDaemonFile(ctx context.Context, file *docker.File, options Options) (us
 		if exists && !present.IsOurs() && !options.Replace {
 			return problem.Causef("%s has a runtime named %s already (%s%s)", daemon.Config, key[1], present.Path, present.Type).Remedyf("pass --replace to replace it")
 		}
-		if !present.IsOurs() || present.IsMissing() {
-			file.Set(key, fmt.Sprintf(`{"path": %q}`, filepath.Join(filepath.Dir(options.Shim), wrapper)))
+		path := strconv.Quote(filepath.Join(filepath.Dir(options.Shim), wrapper))
+		if !present.IsOurs() {
+			file.Set(key, `{"path": `+path+"}")
+		} else if present.IsMissing() {
+			file.Set(append(slices.Clone(key), "path"), path)
 		}
 		return nil
 	}

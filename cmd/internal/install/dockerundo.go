@@ -1,12 +1,14 @@
 package install
 
 import (
+	"cmp"
 	"fmt"
-	"os"
+	"maps"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"nvshim/cmd/internal/containerd"
 	"nvshim/cmd/internal/docker"
 	"nvshim/cmd/internal/toolkit"
 )
@@ -17,53 +19,54 @@ func UninstallDocker() (*ChangeSet, error) {
 	if err != nil {
 		return nil, err
 	}
-	stored := s.state.Docker
-	if s.state.isEmpty() {
-		stored = s.recognizeDocker()
-	}
-	if stored == nil {
-		s.noteOperatorsRuntimes()
-		return s, nil
-	}
-	if err := s.restoreDocker(stored.File); err != nil {
+	added, err := s.undoDocker()
+	if err != nil {
 		return nil, err
 	}
-	return s, s.removeShared(stored.shared)
+	return s, s.removeShared(added)
 }
 
-// noteOperatorsRuntimes names the runtimes that will break without our programs, for a host on which
-// there is nothing to undo.
-func (s *ChangeSet) noteOperatorsRuntimes() {
-	path, _, file := presentDaemonFile()
-	if file == nil {
-		return
+// undoDocker adds the change that restores daemon.json, if there is one. It returns what else --docker has added.
+func (s *ChangeSet) undoDocker() (shared, error) {
+	if stored := cmp.Or(s.state.Docker, s.recognizeDocker()); stored != nil {
+		return stored.shared, s.restoreDocker(stored.File)
 	}
-	for _, key := range ourRuntimeKeys {
-		if file.Settings().Runtimes[key[1]].IsOurs() {
-			s.note("The runtime %s stays in %s, because nvshim install is not known to have written it. If you remove the programs, remove it by hand.", key[1], path)
+	path, content := presentDaemonFile()
+	file, err := docker.Parse(path, content)
+	if err == nil {
+		s.noteRemainingRuntimes(path, file.Settings())
+	} else if strings.Contains(content, containerd.WrapperName) {
+		s.note("Docker's config names %s, and was left alone: %v", containerd.WrapperName, err)
+	}
+	return shared{}, nil
+}
+
+// noteRemainingRuntimes names the runtimes that will break without our programs.
+func (s *ChangeSet) noteRemainingRuntimes(path string, settings docker.Settings) {
+	for _, name := range slices.Sorted(maps.Keys(settings.Runtimes)) {
+		if settings.Runtimes[name].IsOurs() {
+			s.note("The runtime %s stays in %s, because nvshim install is not known to have written it. If you remove the programs, remove it by hand.", name, path)
 		}
 	}
 }
 
-// presentDaemonFile returns a nil file unless the host has a dockerd with a readable daemon.json.
-func presentDaemonFile() (path, content string, file *docker.File) {
+// presentDaemonFile returns empty content unless the host has a dockerd with a readable daemon.json.
+func presentDaemonFile() (path, content string) {
 	daemon, err := docker.Find("")
 	if err != nil {
-		return "", "", nil
+		return "", ""
 	}
-	current, file, err := readDaemonFile(daemon.Config)
-	if err != nil || current == nil {
-		return "", "", nil
-	}
-	return daemon.Config, *current, file
+	current, _ := readFile(daemon.Config)
+	return daemon.Config, orEmpty(current)
 }
 
 // recognizeDocker stands in for a state that has been lost. An operator may have written the same
 // runtime as --docker does, so it also asks for a trace that only an installation leaves: a link
 // beside the wrapper, or the runtime for --gpus. It returns nil if there is no such trace.
 func (s *ChangeSet) recognizeDocker() *dockerState {
-	path, content, file := presentDaemonFile()
-	if file == nil {
+	path, content := presentDaemonFile()
+	file, err := docker.Parse(path, content)
+	if err != nil {
 		return nil
 	}
 	settings := file.Settings()
@@ -78,7 +81,7 @@ func (s *ChangeSet) recognizeDocker() *dockerState {
 		links = append(links, beside(toolkit.CDIHook))
 	}
 	// --old-names makes this link too, but together with the one for NVIDIA's CLI.
-	if isOurLink(beside(toolkit.Hook)) && !isOurLink(beside(toolkit.CLI)) {
+	if isOurLink(beside(toolkit.Hook)) && !isOurLink(beside(toolkit.CLI)) && !slices.Contains(s.state.Links, beside(toolkit.Hook)) {
 		links = append(links, beside(toolkit.Hook))
 	}
 	if len(links) == 0 && !isAsWritten(file, gpusRuntimeKey) {
@@ -93,9 +96,6 @@ func (s *ChangeSet) recognizeDocker() *dockerState {
 	}
 	if file.Compact(runtimesKey) == "{}" {
 		file.Set(runtimesKey, "")
-	}
-	if _, err := os.Stat(CDIFile); err == nil {
-		s.note("%s stays, because another engine may use it. If none does, remove it, and run: systemctl disable --now %s", CDIFile, CDIUnit)
 	}
 	return &dockerState{File: editedFile{Path: path, Original: new(file.String()), Installed: content}, shared: shared{Links: links}}
 }
@@ -133,7 +133,7 @@ func uneditedDaemonFile(stored editedFile, current *string) (*string, error) {
 	if file.Compact(defaultRuntimeKey) == installed.Compact(defaultRuntimeKey) {
 		file.Set(defaultRuntimeKey, original.Get(defaultRuntimeKey))
 	}
-	if file.Compact(runtimesKey) == "{}" {
+	if file.Compact(runtimesKey) == "{}" && len(original.Settings().Runtimes) == 0 {
 		file.Set(runtimesKey, original.Compact(runtimesKey))
 	}
 	return new(file.String()), nil
@@ -153,23 +153,30 @@ func (s *ChangeSet) restoreDocker(stored editedFile) error {
 	if err != nil {
 		return err
 	}
+	original, err := docker.Parse(stored.Path, orEmpty(stored.Original))
+	if err != nil {
+		return err
+	}
 	before, after := file.Settings(), restoredFile.Settings()
+	// A runtime that the file has never defined may come from dockerd's flags, or be built in.
 	isRemoved := func(runtime string) bool {
-		_, existed := before.Runtimes[runtime]
+		_, existsNow := before.Runtimes[runtime]
+		_, existedAtFirst := original.Settings().Runtimes[runtime]
 		_, stays := after.Runtimes[runtime]
-		return existed && !stays
+		return (existsNow || existedAtFirst) && !stays
 	}
 	// dockerd does not start if its default runtime is missing.
 	if isRemoved(after.DefaultRuntime) {
 		restoredFile.Set(defaultRuntimeKey, "")
 		restored = new(restoredFile.String())
-		s.note("default-runtime named %s, and is removed too.", after.DefaultRuntime)
+		s.note("default-runtime would name the missing %s, and is removed.", after.DefaultRuntime)
 	}
 	for _, key := range ourRuntimeKeys {
 		if file.Compact(key) != restoredFile.Compact(key) && !isAsWritten(file, key) {
-			s.note("The runtime %s had been edited since the installation. It was: %s", key[1], file.Compact(key))
+			s.note("The runtime %s had more settings than its path. It was: %s", key[1], file.Compact(key))
 		}
 	}
+	s.noteRemainingRuntimes(stored.Path, after)
 	s.state.Docker = nil
 	if !s.change(stored.Path, current, restored) {
 		return nil

@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
 	"nvshim/cmd/internal/containerd"
+	"nvshim/cmd/internal/toolkit"
 	"nvshim/internal/problem"
 )
 
@@ -30,8 +32,7 @@ func Uninstall(ctx context.Context, onlyConfig string, find Finder) (*ChangeSet,
 		configs = append(configs, file.Config)
 	}
 	// If the state has been lost, the marks in the config are enough.
-	isLost := s.state.isEmpty()
-	if isLost || onlyConfig != "" {
+	if s.state.isEmpty() || onlyConfig != "" {
 		configs = []string{onlyConfig}
 	}
 	slices.Sort(configs)
@@ -52,17 +53,11 @@ func Uninstall(ctx context.Context, onlyConfig string, find Finder) (*ChangeSet,
 		return s, nil
 	}
 
-	added := shared{Links: s.state.Links, CDI: s.state.CDI}
+	// A problem with Docker's config is no reason to leave containerd with the handler.
+	var added shared
+	added, s.unfinished = s.undoDocker()
+	added.Links, added.CDI = slices.Concat(added.Links, s.state.Links), added.CDI || s.state.CDI
 	s.state.Links, s.state.CDI = nil, false
-	stored := s.state.Docker
-	if isLost {
-		stored = s.recognizeDocker()
-	}
-	if stored != nil {
-		// A problem with Docker's config is no reason to leave containerd with the handler.
-		s.unfinished = s.restoreDocker(stored.File)
-		added = shared{Links: slices.Concat(added.Links, stored.Links), CDI: added.CDI || stored.CDI, CDIUnit: stored.CDIUnit}
-	}
 	return s, s.removeShared(added)
 }
 
@@ -86,12 +81,16 @@ func (s *ChangeSet) removeShared(added shared) error {
 		return nil
 	}
 	s.stopsCDIUnit = added.CDI || added.CDIUnit
-	if !added.CDI {
-		return nil
+	if added.CDI {
+		present, err := readFile(CDIFile)
+		s.change(CDIFile, present, nil)
+		return err
 	}
-	present, err := readFile(CDIFile)
-	s.change(CDIFile, present, nil)
-	return err
+	dockerUsedIt := slices.ContainsFunc(added.Links, func(link string) bool { return filepath.Base(link) == toolkit.CDIHook })
+	if _, err := os.Stat(CDIFile); err == nil && dockerUsedIt {
+		s.note("%s stays, because another engine may use it. If none does, disable %s and remove the file.", CDIFile, CDIUnit)
+	}
+	return nil
 }
 
 // removeUnchecked restores the files on a host where containerd or its main config file has already
