@@ -90,7 +90,11 @@ func (h *host) outputOf(t task, script string) string {
 	h.Helper()
 	var output buffer
 	t.script, t.io = script, output.asOutput()
-	h.Zero(h.finish(h.start(t)), output.String())
+	running := h.start(t)
+	// On the stock shim, Delete would discard the output that has not been read yet.
+	h.wait(running)
+	running.IO().Wait()
+	h.Zero(h.finish(running), output.String())
 	return output.String()
 }
 

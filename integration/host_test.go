@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -210,7 +211,23 @@ func ctrRun(args ...string) (string, error) {
 	if !node.HasController("cpu") {
 		command = append(command, "--cpu-shares=0")
 	}
-	return shell.Run("ctr", append(command, args...)...)
+	if !slices.Contains(args, onStockShim()[0]) {
+		return shell.Run("ctr", append(command, args...)...)
+	}
+	// ctr discards the output that it has not read when the container ends. Our shim waits for it,
+	// but the stock shim waits only for a log file.
+	logFile, err := os.CreateTemp("", "output")
+	if err != nil {
+		return "", err
+	}
+	defer os.Remove(logFile.Name())
+	defer logFile.Close()
+	own, err := shell.Run("ctr", slices.Concat(command, []string{"--log-uri=file://" + logFile.Name()}, args)...)
+	logged, readErr := io.ReadAll(logFile)
+	if err != nil && len(logged) > 0 {
+		err = fmt.Errorf("%w%s", err, logged)
+	}
+	return string(logged) + own, errors.Join(err, readErr)
 }
 
 // run is ctrRun for a container that must succeed.

@@ -3,7 +3,10 @@
 package integration
 
 import (
+	"bufio"
+	"errors"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 	"strings"
@@ -28,14 +31,21 @@ func firstGPUWorks(version string) string {
 // engine's command up to the image.
 func (a account) inContainer(run []string, script string) string {
 	a.h.Helper()
+	// On the stock shim, nerdctl discards the output that it has not read when the container ends. So
+	// the container marks the end of its output with a NUL, and waits for an answer.
+	script = "(" + script + `) </dev/null; status=$?; printf '\0'; read -r answer; exit $status`
 	var stderr strings.Builder
-	cmd := a.command(run[0], slices.Concat(run[1:], []string{debianImage, "sh", "-c", script})...)
+	cmd := a.command(run[0], slices.Concat(run[1:], []string{"--interactive", debianImage, "sh", "-c", script})...)
 	cmd.Stderr = &stderr
-	output, err := cmd.Output()
-	a.h.NoError(err, "%s\n%s%s", run, output, &stderr)
+	stdin, stdinErr := cmd.StdinPipe()
+	stdout, stdoutErr := cmd.StdoutPipe()
+	a.h.NoError(errors.Join(stdinErr, stdoutErr, cmd.Start()))
+	output, readErr := bufio.NewReader(stdout).ReadString(0)
+	_, writeErr := io.WriteString(stdin, "\n")
+	a.h.NoError(errors.Join(readErr, writeErr, stdin.Close(), cmd.Wait()), "%s\n%s%s", run, output, &stderr)
 	// The engines log there too. Our warnings have the container's id.
 	a.h.NotRegexp("level=warning.* id=", stderr.String())
-	return string(output)
+	return strings.TrimSuffix(output, "\x00")
 }
 
 // refusedBy is inContainer for a container that must not start.
