@@ -129,10 +129,9 @@ func TestSignalsReachOneProcessOrAll(t *testing.T) {
 		running := h.start(task{id: "c"})
 		first := h.startExec(running, shellProcess("exec sleep 1000"), cio.NullIO)
 		second := h.startExec(running, shellProcess("exec sleep 1000"), cio.NullIO)
-		// SIGHUP and SIGINT would be ignored if the tests ran under nohup or in the background.
-		h.NoError(first.Kill(h.ctx, unix.SIGUSR1))
-		h.Equal(138, h.wait(first))
-		h.True(errdefs.IsNotFound(first.Kill(h.ctx, unix.SIGUSR1)))
+		h.NoError(first.Kill(h.ctx, unix.SIGHUP))
+		h.Equal(129, h.wait(first))
+		h.True(errdefs.IsNotFound(first.Kill(h.ctx, unix.SIGHUP)))
 		h.Equal(containerd.Running, h.status(second))
 
 		h.NoError(running.Pause(h.ctx))

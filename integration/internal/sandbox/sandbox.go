@@ -83,6 +83,8 @@ func Run(ctx context.Context, config Config, args []string, output io.Writer) (e
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
 		Pdeathsig:  unix.SIGTERM,
+		// The terminal's signals go to the caller alone, which decides whether the sandbox ends.
+		Setsid: true,
 	}
 	encoded, err := json.Marshal(setup{Config: config, Cgroups: cgroups})
 	if err != nil {
@@ -111,7 +113,9 @@ func beInit() (status int, err error) {
 		return 0, fmt.Errorf("%s is set outside a sandbox: unset it", stageEnv)
 	}
 	signals := make(chan os.Signal, 16)
-	signal.Notify(signals, unix.SIGCHLD, unix.SIGTERM, unix.SIGINT)
+	// Under nohup or in the background, SIGHUP or SIGINT is ignored, and containers would at times
+	// inherit that. A signal that is handled here has its default action in the program.
+	signal.Notify(signals, unix.SIGCHLD, unix.SIGTERM, unix.SIGINT, unix.SIGHUP)
 	var s setup
 	if err := json.NewDecoder(os.Stdin).Decode(&s); err != nil {
 		return 0, err
