@@ -69,7 +69,7 @@ conda-create = micromamba create --yes --quiet --prefix $(1) --override-channels
 # go-nvml binds the functions that NVIDIA has deprecated too.
 export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
-.PHONY: api-snapshot bench package test-package image manifests test-kubernetes test-driver build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
+.PHONY: api-snapshot bench package test-package image image-next manifests test-kubernetes test-driver build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
 
 build: $(PROGRAMS) ## Build the shim, nvshim and nvshim-runc into bin/
 	for name in $(WRAPPERS); do ln -sfn containerd-shim-nvidia-v2 $(BIN)/$$name || exit; done
@@ -111,8 +111,15 @@ package: $(NFPM) $(SYSROOT) ## Build a .deb, an .rpm, a tarball and their checks
 	NFPM=$(NFPM) contrib/packaging/pack.sh bin/staging $(PACKAGES) $(VERSION) $(GLIBC_VERSION)
 
 IMAGE ?= localhost/nvshim-device-plugin:local
-image: build ## Pack the device plugin's OCI image, named IMAGE, as bin/device-plugin.tar
+# Packs the programs in the folder $(1) as the image localhost/nvshim:$(2).
+pack-nvshim-image = $(GO) run ./integration/pluginimage -nvshim $(1)/nvshim -shim $(1)/containerd-shim-nvidia-v2 -name localhost/nvshim:$(2) -output $(1)/nvshim.tar
+image: build ## Pack the OCI images bin/nvshim.tar, named localhost/nvshim:local, and bin/device-plugin.tar, named IMAGE
+	$(call pack-nvshim-image,$(BIN),local)
 	$(GO) run ./integration/pluginimage -nvshim $(BIN)/nvshim -name $(IMAGE) -output $(BIN)/device-plugin.tar
+
+image-next: ## Pack bin/next/nvshim.tar, named localhost/nvshim:next, which the tests upgrade to
+	$(MAKE) build BIN=bin/next VERSION=999.0.0
+	$(call pack-nvshim-image,bin/next,next)
 
 manifests: $(KUBERNETES:=/kubelet) ## Render contrib/kubernetes/device-plugin.yaml from the Helm chart
 	$(KUBERNETES:=/)helm template nvshim contrib/helm/nvshim-device-plugin --namespace kube-system --set runtimeClass.create=false \

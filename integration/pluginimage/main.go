@@ -1,6 +1,6 @@
-// Command pluginimage packs the device plugin's OCI image from nvshim and this machine's
-// glibc. The image contains no driver, because the shim adds the node's driver to the
-// plugin's container.
+// Command pluginimage packs an OCI image from nvshim and this machine's glibc: the device
+// plugin's, or with -shim, that of the chart nvshim. The image contains no driver, because the
+// shim adds the node's driver to the plugin's container.
 package main
 
 import (
@@ -12,20 +12,22 @@ import (
 	oci "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"nvshim/integration/internal/image"
+	"nvshim/integration/internal/shell"
 )
 
 func main() {
 	nvshim := flag.String("nvshim", "", "the path of the nvshim binary to put in the image")
+	shim := flag.String("shim", "", "the path of the shim, for an image that can install the runtime")
 	name := flag.String("name", "", "the image's name")
 	output := flag.String("output", "", "the archive to write")
 	flag.Parse()
-	if err := pack(*nvshim, *name, *output); err != nil {
+	if err := pack(*nvshim, *shim, *name, *output); err != nil {
 		fmt.Fprintln(os.Stderr, "pluginimage:", err)
 		os.Exit(1)
 	}
 }
 
-func pack(nvshim, name, output string) error {
+func pack(nvshim, shim, name, output string) error {
 	root, err := os.MkdirTemp("", "pluginimage")
 	if err != nil {
 		return err
@@ -34,7 +36,14 @@ func pack(nvshim, name, output string) error {
 	if err := errors.Join(os.Chmod(root, 0o755), image.ForDriverClient(root, nvshim)); err != nil {
 		return err
 	}
-	packed, err := image.Pack(root, oci.ImageConfig{Entrypoint: []string{"nvshim", "device-plugin"}})
+	entrypoint := []string{"nvshim", "device-plugin"}
+	if shim != "" {
+		entrypoint = []string{"nvshim"}
+		if err := shell.Copy(root+"/usr/bin/containerd-shim-nvidia-v2", shim); err != nil {
+			return err
+		}
+	}
+	packed, err := image.Pack(root, oci.ImageConfig{Entrypoint: entrypoint})
 	if err != nil {
 		return err
 	}
