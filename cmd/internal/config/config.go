@@ -37,6 +37,18 @@ func Read() (Result, error) {
 	return read(Path, ToolkitPath)
 }
 
+// CheckFile validates one settings file of ours, without regard to NVIDIA's. A missing file is valid.
+func CheckFile(path string) error {
+	_, text, err := readFirst(path)
+	if err != nil {
+		return err
+	}
+	if _, err := parseOwn(text); err != nil {
+		return fmt.Errorf("%s, %w", path, err)
+	}
+	return nil
+}
+
 func read(path, toolkitPath string) (Result, error) {
 	source, text, err := readFirst(path, toolkitPath)
 	if err != nil {

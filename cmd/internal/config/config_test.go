@@ -201,3 +201,12 @@ func TestTheManualHasEveryKeyWithItsDefault(t *testing.T) {
 
 	require.Empty(t, cmp.Diff(defaultSettings(), mustLoad(t, text.String(), absent), cmpopts.EquateEmpty()))
 }
+
+func TestCheckFileJudgesOneFile(t *testing.T) {
+	path := t.TempDir() + "/ours.toml"
+	require.NoError(t, CheckFile(path), "a missing file is valid")
+	require.NoError(t, os.WriteFile(path, []byte("load_modules = false\n"), 0o600))
+	require.NoError(t, CheckFile(path))
+	require.NoError(t, os.WriteFile(path, []byte("\nload_module = false\n"), 0o600))
+	require.ErrorContains(t, CheckFile(path), `ours.toml, line 2: unknown key "load_module"`)
+}
