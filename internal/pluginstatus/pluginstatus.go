@@ -17,6 +17,9 @@ type Status struct {
 	// NotReady says why the plugin offers none of the node's devices, or not all of them. It is empty
 	// if /healthz answers "ok".
 	NotReady string `json:"notReady,omitempty"`
+	// ConfigError says why the plugin has refused its config file as it is now, and still serves
+	// the last good one.
+	ConfigError string `json:"configError,omitempty"`
 	// Starting is set until the plugin has first registered with kubelet or found a reason why it
 	// cannot, and Stopped once it has shut down. The other fields say nothing new then.
 	Starting bool `json:"starting,omitempty"`
