@@ -6,7 +6,9 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"os/signal"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -24,18 +26,21 @@ func devicePluginCommand() *cobra.Command {
 		Long: `Offer the GPUs to kubelet as nvidia.com/gpu, until SIGTERM. The plugin waits for the
 driver and for kubelet. Each flag can also be set as an environment variable, such as
 MIG_STRATEGY for --mig-strategy. A flag overrides a variable, and a variable overrides
-the config file.`,
+the config file. The plugin reloads that file when it changes, and on SIGHUP.`,
 		Example: "  sudo nvshim device-plugin --mig-strategy mixed --exclude-devices 0",
 		Args:    cobra.NoArgs,
 	}
 	flags := pluginconfig.Define(cmd.Flags())
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		hangups := make(chan os.Signal, 1)
+		signal.Notify(hangups, syscall.SIGHUP)
+		defer signal.Stop(hangups)
 		pluginConfig, err := flags.Config(os.Getenv)
 		if err != nil {
 			return err
 		}
 		pluginConfig.LoadSettings = config.Load
-		return deviceplugin.Run(cmd.Context(), pluginConfig)
+		return deviceplugin.RunWithUpdates(cmd.Context(), pluginConfig, flags.Watch(cmd.Context(), hangups))
 	}
 	cmd.AddCommand(readyCommand())
 	return cmd

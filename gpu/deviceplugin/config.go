@@ -65,6 +65,17 @@ type Config struct {
 	LabelsFile, Listen string
 	MachineTypeFile    string
 	NoTimestamp        bool
+	// StatusFile is where the plugin keeps its labels, faults and readiness. It may be empty.
+	StatusFile string
+}
+
+// Update is a new Config for a running plugin, or the reason why there is none.
+//
+// The plugin keeps the first values of the fields that a config file cannot set: LoadSettings, the
+// Xids, ProbeInterval, HealthFile, the two sockets, Listen and StatusFile.
+type Update struct {
+	Config Config
+	Err    error
 }
 
 // Naming gives a resource name to the devices that match a pattern, in which *

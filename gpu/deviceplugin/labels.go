@@ -19,42 +19,54 @@ import (
 
 // labelWriter keeps the file that node-feature-discovery turns into node labels.
 type labelWriter struct {
-	config  Config
-	written labels
+	// These fields describe the file as it was written. path is empty if there is none.
+	path        string
+	written     labels
+	noTimestamp bool
 }
 
-func (w *labelWriter) write(o *offer) error {
-	machine, _ := os.ReadFile(w.config.MachineTypeFile)
-	l := labelsOf(o, w.config.MIGStrategy, string(machine))
-	if w.config.LabelsFile == "" || maps.Equal(l, w.written) {
+func (w *labelWriter) write(config Config, l labels) error {
+	if config.LabelsFile != w.path {
+		w.remove()
+	}
+	if config.LabelsFile == "" || (maps.Equal(l, w.written) && config.NoTimestamp == w.noTimestamp) {
 		return nil
 	}
 	var text strings.Builder
 	for _, key := range slices.Sorted(maps.Keys(l)) {
 		fmt.Fprintf(&text, "%s%s=%s\n", resourcePrefix, key, l[key])
 	}
-	if !w.config.NoTimestamp {
+	if !config.NoTimestamp {
 		fmt.Fprintf(&text, "%sgfd.timestamp=%d\n", resourcePrefix, time.Now().Unix())
 	}
-	err := os.MkdirAll(filepath.Dir(w.config.LabelsFile), 0o755)
+	err := os.MkdirAll(filepath.Dir(config.LabelsFile), 0o755)
 	if err == nil {
-		err = atomicwriter.WriteFile(w.config.LabelsFile, []byte(text.String()), 0o644)
+		err = atomicwriter.WriteFile(config.LabelsFile, []byte(text.String()), 0o644)
 	}
 	if err != nil {
-		return fmt.Errorf("cannot write the node's labels: %w", err)
+		return fmt.Errorf("cannot write the node's labels to %s: %w", config.LabelsFile, rootCause(err))
 	}
-	w.written = l
+	*w = labelWriter{path: config.LabelsFile, written: l, noTimestamp: config.NoTimestamp}
 	return nil
 }
 
 func (w *labelWriter) remove() {
-	if w.written != nil {
-		_ = os.Remove(w.config.LabelsFile)
+	if w.path != "" {
+		_ = os.Remove(w.path)
 	}
+	*w = labelWriter{}
 }
 
 // labels are keyed without their prefix.
 type labels map[string]string
+
+func (l labels) withPrefix() map[string]string {
+	full := make(map[string]string, len(l))
+	for key, value := range l {
+		full[resourcePrefix+key] = value
+	}
+	return full
+}
 
 var notInLabels = regexp.MustCompile(`[^A-Za-z0-9._-]+`)
 

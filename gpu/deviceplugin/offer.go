@@ -40,6 +40,8 @@ type unit struct {
 type offer struct {
 	monitor.State
 	resources map[string][]unit
+	// allocator has the Config that the offer was made from.
+	allocator allocator
 	// warnings say where the Config does not fit the host.
 	warnings []string
 	// refusals say which devices are not offered until the Config is corrected.

@@ -15,6 +15,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/containerd/log"
+
 	"nvshim/gpu/cdi"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
@@ -32,39 +34,48 @@ const (
 )
 
 type plugin struct {
-	config    Config
-	allocator allocator
+	// config is the Config that the plugin was started with. It never changes, so any goroutine
+	// may read it. The Config in force is allocator.config.
+	config Config
 
 	// The loop writes offer and notReady, and the servers read them.
 	offer    atomic.Pointer[offer]
 	notReady atomic.Pointer[error]
 
 	// Only the loop uses the rest.
-	servers  map[string]*server // by resource
-	labels   labelWriter
-	warnings monitor.Warnings
-	// prepared is the last inventory for which prepareHost has succeeded.
+	allocator allocator
+	servers   map[string]*server // by resource
+	labels    labelWriter
+	status    statusWriter
+	warnings  monitor.Warnings
+	// prepared is the last inventory for which prepareHost has succeeded with the Config in force.
 	prepared *inventory.Inventory
 }
 
 // Run serves until ctx ends. It waits for a driver and for kubelet, and fails only
 // on problems that waiting cannot solve.
 func Run(ctx context.Context, config Config) error {
+	return RunWithUpdates(ctx, config, nil)
+}
+
+// RunWithUpdates is Run for a Config that can change. After an update that has an error or that
+// cannot work here, the last good Config stays in force. The channel must not be closed.
+func RunWithUpdates(ctx context.Context, config Config, updates <-chan Update) error {
 	p := newPlugin(config)
 	// A pod does not see the host's paths, so it refers to the host's own CDI file.
 	if inGPUContainer() {
 		p.allocator.cdiKind = cdi.Kind
-		if config.usesCDI() && (config.GDS || config.MOFED || config.GDRCopy || len(config.IMEXChannels) > 0) {
-			return problem.Causef("the host's CDI file has no GDS, MOFED, GDRCopy or IMEX devices").
-				Remedyf("use the envvar strategy alone, or run the plugin on the host")
-		}
+	}
+	if err := p.check(config); err != nil {
+		return err
 	}
 	gpus, err := monitor.Open(monitor.Config{
 		LoadSettings:  config.LoadSettings,
 		ProbeInterval: config.ProbeInterval,
 		HealthFile:    config.HealthFile,
 		Xids:          monitor.XidPolicy{Ignored: config.IgnoredXids, IgnoreAll: config.IgnoreAllXids, Critical: config.CriticalXids},
-		UsesIndices:   config.IDsByIndex,
+		// An update may switch to indices, and they must be right from its first allocation.
+		UsesIndices: config.IDsByIndex || updates != nil,
 	})
 	if err != nil {
 		return err
@@ -76,7 +87,7 @@ func Run(ctx context.Context, config Config) error {
 	}
 	defer stopHTTP()
 	go gpus.Run(ctx)
-	p.loop(ctx, gpus.States())
+	p.loop(ctx, gpus.States(), updates)
 	return nil
 }
 
@@ -85,7 +96,7 @@ func newPlugin(config Config) *plugin {
 		config:    config,
 		allocator: allocator{config: config, kernel: kernel.Host, cdiKind: ownCDIKind},
 		servers:   map[string]*server{},
-		labels:    labelWriter{config: config},
+		status:    statusWriter{path: config.StatusFile},
 		warnings:  monitor.Warnings{},
 	}
 	p.offer.Store(makeOffer(config, monitor.State{Err: monitor.ErrNotProbed}))
@@ -93,12 +104,23 @@ func newPlugin(config Config) *plugin {
 	return p
 }
 
+// check fails for a Config that cannot work where the plugin runs.
+func (p *plugin) check(c Config) error {
+	if p.allocator.cdiKind != ownCDIKind && c.usesCDI() && (c.GDS || c.MOFED || c.GDRCopy || len(c.IMEXChannels) > 0) {
+		return problem.Causef("the host's CDI file has no GDS, MOFED, GDRCopy or IMEX devices").
+			Remedyf("use the envvar strategy alone, or run the plugin on the host")
+	}
+	return nil
+}
+
 // loop returns when states is closed.
-func (p *plugin) loop(ctx context.Context, states <-chan monitor.State) {
+func (p *plugin) loop(ctx context.Context, states <-chan monitor.State, updates <-chan Update) {
 	defer p.shutDown()
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
-	var state monitor.State
+	state := monitor.State{Err: monitor.ErrNotProbed}
+	p.publish(state)
+	p.report(state.Err)
 	for {
 		select {
 		case next, open := <-states:
@@ -107,6 +129,10 @@ func (p *plugin) loop(ctx context.Context, states <-chan monitor.State) {
 			}
 			state = next
 			p.publish(state)
+		case update := <-updates:
+			if p.takeUpdate(update) {
+				p.publish(state)
+			}
 		case <-ticker.C:
 			// If the host could not be prepared for the last state, try again.
 			if state.Err == nil && state.Inventory != p.prepared && p.ensurePrepared(state) == nil {
@@ -123,23 +149,54 @@ func (p *plugin) loop(ctx context.Context, states <-chan monitor.State) {
 		}
 		err = cmp.Or(o.Err, errors.Join(o.refusals...), err)
 		p.warnings.SetError("readiness", err)
-		p.notReady.Store(&err)
+		p.report(err)
 	}
+}
+
+// takeUpdate reports whether the update's Config is now in force.
+func (p *plugin) takeUpdate(update Update) bool {
+	if err := cmp.Or(update.Err, p.check(update.Config)); err != nil {
+		log.L.Warnf("keeping the last good config: %v", err)
+		p.status.current.ConfigError = err.Error()
+		return false
+	}
+	log.L.Info("reloaded the config")
+	p.allocator.config, p.prepared, p.status.current.ConfigError = update.Config, nil, ""
+	return true
 }
 
 // publish replaces the offer with one for the given state.
 func (p *plugin) publish(state monitor.State) {
-	if state.Inventory == nil {
+	config := p.allocator.config
+	switch {
+	case errors.Is(state.Err, monitor.ErrNotProbed):
+	case state.Inventory == nil:
 		state.Err = explainInPod(state.Err)
-	} else if state.Err == nil {
+	case state.Err == nil:
 		state.Err = p.ensurePrepared(state)
 	}
-	o := makeOffer(p.config, state)
+	o := makeOffer(config, state)
+	o.allocator = p.allocator
 	close(p.offer.Swap(o).replaced)
+	p.status.current.Unhealthy = unhealthyIn(state, p.config.HealthFile)
 	if state.Inventory != nil {
+		machine, _ := os.ReadFile(config.MachineTypeFile)
+		l := labelsOf(o, config.MIGStrategy, string(machine))
+		p.status.current.Labels = l.withPrefix()
 		p.warnings.Set("offer", o.warnings)
-		p.warnings.SetError("labels", p.labels.write(o))
+		p.warnings.SetError("labels", p.labels.write(config, l))
 	}
+}
+
+// report gives /healthz and the status file the reason why the plugin is not ready, or nil.
+func (p *plugin) report(notReady error) {
+	status := &p.status.current
+	status.Starting, status.NotReady = errors.Is(notReady, monitor.ErrNotProbed), ""
+	if notReady != nil {
+		status.NotReady = notReady.Error()
+	}
+	p.warnings.SetError("status", p.status.write())
+	p.notReady.Store(&notReady)
 }
 
 // explainInPod replaces a probe's error if the plugin's pod was simply not given the driver,
@@ -174,21 +231,22 @@ func (p *plugin) ensurePrepared(state monitor.State) error {
 // prepareHost checks for IMEX channels and writes the CDI file, where the config needs them. If
 // it fails, the devices are unhealthy until a later attempt succeeds.
 func (p *plugin) prepareHost(state monitor.State) error {
-	if len(p.config.IMEXChannels) > 0 && p.config.IMEXRequired && p.allocator.channels() == nil {
+	config := p.allocator.config
+	if len(config.IMEXChannels) > 0 && config.IMEXRequired && p.allocator.channels() == nil {
 		return problem.Causef("IMEX channels are required, but the driver has none").Remedyf("upgrade the driver, or turn imex.required off")
 	}
-	if !p.config.usesCDI() || p.allocator.cdiKind != ownCDIKind {
+	if !config.usesCDI() || p.allocator.cdiKind != ownCDIKind {
 		return nil
 	}
-	options := cdi.Options{Kind: ownCDIKind, GDS: p.config.GDS, MOFED: p.config.MOFED, GDRCopy: p.config.GDRCopy}
+	options := cdi.Options{Kind: ownCDIKind, GDS: config.GDS, MOFED: config.MOFED, GDRCopy: config.GDRCopy}
 	if p.allocator.channels() != nil {
-		options.IMEXChannels = p.config.IMEXChannels
+		options.IMEXChannels = config.IMEXChannels
 	}
 	spec, err := cdi.Generate(state.Inventory, state.Settings, options)
 	if err != nil {
 		return err
 	}
-	_, err = spec.Write(p.config.CDIFile)
+	_, err = spec.Write(config.CDIFile)
 	return err
 }
 
@@ -211,7 +269,7 @@ func (p *plugin) keepRegistered(ctx context.Context, o *offer) error {
 		if p.servers[resource] != nil {
 			continue
 		}
-		s, err := startServer(ctx, resource, &p.offer, p.allocator)
+		s, err := startServer(ctx, resource, &p.offer, p.config.KubeletSocket)
 		if err != nil {
 			return err
 		}
@@ -225,4 +283,6 @@ func (p *plugin) shutDown() {
 		s.stop()
 	}
 	p.labels.remove()
+	p.status.current.Stopped = true
+	p.warnings.SetError("status", p.status.write())
 }

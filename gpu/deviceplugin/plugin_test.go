@@ -1,6 +1,7 @@
 package deviceplugin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -26,6 +27,7 @@ type runningPlugin struct {
 	*plugin
 	t       *testing.T
 	states  chan monitor.State
+	updates chan Update
 	stopped chan struct{}
 }
 
@@ -36,11 +38,12 @@ func startPlugin(t *testing.T, config Config) runningPlugin {
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, os.RemoveAll(folder)) })
 	config.KubeletSocket, config.LabelsFile = folder+"/kubelet.sock", folder+"/labels"
-	p := runningPlugin{plugin: newPlugin(config), t: t, states: make(chan monitor.State), stopped: make(chan struct{})}
+	config.StatusFile, config.HealthFile = t.TempDir()+"/status.json", cmp.Or(config.HealthFile, folder+"/health.json")
+	p := runningPlugin{plugin: newPlugin(config), t: t, states: make(chan monitor.State), updates: make(chan Update), stopped: make(chan struct{})}
 	p.allocator.kernel = kernel.Root(folder)
 	go func() {
 		defer close(p.stopped)
-		p.loop(t.Context(), p.states)
+		p.loop(t.Context(), p.states, p.updates)
 	}()
 	t.Cleanup(p.stop)
 	return p

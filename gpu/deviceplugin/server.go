@@ -35,13 +35,13 @@ const (
 // server serves one resource, from one registration with kubelet until the next.
 type server struct {
 	api.UnimplementedDevicePluginServer
-	resource  string
-	offer     *atomic.Pointer[offer]
-	allocator allocator
+	resource      string
+	offer         *atomic.Pointer[offer]
+	kubeletSocket string
 
 	grpc *grpc.Server
 	// socket and kubelet identify the two sockets as they were at registration.
-	socket, kubelet socketID
+	socket, kubelet fileID
 	socketPath      string
 	// nvidiaSockets are the sockets of NVIDIA's plugin that have been seen since the registration.
 	nvidiaSockets map[string]bool
@@ -49,26 +49,25 @@ type server struct {
 	dropped atomic.Bool
 }
 
-// socketID tells a socket from an earlier one at the same path.
-type socketID struct {
+// fileID tells a file from an earlier one at the same path.
+type fileID struct {
 	inode   uint64
 	changed unix.Timespec
 }
 
-// identify returns the zero value for a missing socket.
-func identify(path string) socketID {
+// identify returns the zero value for a missing file.
+func identify(path string) fileID {
 	var stat unix.Stat_t
 	_ = unix.Stat(path, &stat)
-	return socketID{inode: stat.Ino, changed: stat.Mtim}
+	return fileID{inode: stat.Ino, changed: stat.Mtim}
 }
 
-func startServer(ctx context.Context, resource string, o *atomic.Pointer[offer], a allocator) (*server, error) {
-	kubeletSocket := a.config.KubeletSocket
+func startServer(ctx context.Context, resource string, o *atomic.Pointer[offer], kubeletSocket string) (*server, error) {
 	s := &server{
-		resource: resource, offer: o, allocator: a, kubelet: identify(kubeletSocket), nvidiaSockets: map[string]bool{},
+		resource: resource, offer: o, kubeletSocket: kubeletSocket, kubelet: identify(kubeletSocket), nvidiaSockets: map[string]bool{},
 		socketPath: filepath.Join(filepath.Dir(kubeletSocket), "nvshim-"+path.Base(resource)+".sock"),
 	}
-	if s.kubelet == (socketID{}) {
+	if s.kubelet == (fileID{}) {
 		return nil, fmt.Errorf("waiting for kubelet to create %s", kubeletSocket)
 	}
 	// If we replaced the socket of a running plugin, the two would replace each other for ever.
@@ -101,7 +100,7 @@ func dial(socket string) (*grpc.ClientConn, error) {
 }
 
 func (s *server) register(ctx context.Context) error {
-	conn, err := dial(s.allocator.config.KubeletSocket)
+	conn, err := dial(s.kubeletSocket)
 	if err != nil {
 		return err
 	}
@@ -123,7 +122,7 @@ func (s *server) mustRegisterAgain() bool {
 		s.nvidiaSockets[socket] = true
 	}
 	nvidiasPluginLeft := len(present) < len(s.nvidiaSockets)
-	restarted := identify(s.allocator.config.KubeletSocket) != s.kubelet || identify(s.socketPath) != s.socket
+	restarted := identify(s.kubeletSocket) != s.kubelet || identify(s.socketPath) != s.socket
 	return s.dropped.Load() || nvidiasPluginLeft || restarted
 }
 
@@ -186,7 +185,7 @@ func (s *server) GetPreferredAllocation(_ context.Context, r *api.PreferredAlloc
 	o := s.offer.Load()
 	response := &api.PreferredAllocationResponse{}
 	for _, c := range r.GetContainerRequests() {
-		ids := o.prefer(s.resource, c.GetAvailableDeviceIDs(), c.GetMustIncludeDeviceIDs(), int(c.GetAllocationSize()), s.allocator.config.Pack)
+		ids := o.prefer(s.resource, c.GetAvailableDeviceIDs(), c.GetMustIncludeDeviceIDs(), int(c.GetAllocationSize()), o.allocator.config.Pack)
 		response.ContainerResponses = append(response.ContainerResponses, &api.ContainerPreferredAllocationResponse{DeviceIDs: ids})
 	}
 	return response, nil
@@ -196,7 +195,7 @@ func (s *server) Allocate(_ context.Context, r *api.AllocateRequest) (*api.Alloc
 	o := s.offer.Load()
 	response := &api.AllocateResponse{}
 	for _, c := range r.GetContainerRequests() {
-		answer, err := s.allocator.allocate(o, s.resource, c.GetDevicesIds())
+		answer, err := o.allocator.allocate(o, s.resource, c.GetDevicesIds())
 		if err != nil {
 			log.L.WithError(err).Warn("refused an allocation")
 			return nil, status.Error(codes.InvalidArgument, err.Error())

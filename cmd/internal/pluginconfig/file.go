@@ -10,8 +10,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/containerd/log"
-
 	"nvshim/gpu/cdi"
 	"nvshim/gpu/deviceplugin"
 	"nvshim/internal/problem"
@@ -52,8 +50,8 @@ func flagKeys() map[string]map[string]string {
 }
 
 // addFile reads a config file in NVIDIA's format. Only the key exclude is our own.
-func (f *Flags) addFile() error {
-	file, err := readYAML(f.configFile)
+func (f *Flags) addFile(content []byte) error {
+	file, err := parseYAML(f.configFile, content)
 	if err != nil {
 		return err
 	}
@@ -95,7 +93,7 @@ func (f *Flags) addSection(section value, name string, subsections ...string) ma
 			continue
 		}
 		if flagOf[key] == "" {
-			log.L.Warnf("%s: this key is not supported, and has no effect", field.source())
+			f.warnings = append(f.warnings, field.source()+": this key is not supported, and has no effect")
 			continue
 		}
 		var texts []string

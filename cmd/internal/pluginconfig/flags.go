@@ -5,11 +5,14 @@ package pluginconfig
 import (
 	"cmp"
 	"fmt"
+	"maps"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
+	"github.com/containerd/log"
 	"github.com/spf13/pflag"
 
 	"nvshim/gpu"
@@ -26,6 +29,10 @@ type Flags struct {
 	config deviceplugin.Config
 	// sources says where each flag got its value, unless that was the command line.
 	sources map[string]string
+	// firstContent is the config file as Config has read it.
+	firstContent []byte
+	// warnings are about the config file.
+	warnings []string
 
 	// These flags need more work before they fit into config.
 	configFile, idStrategy, policy string
@@ -35,6 +42,21 @@ type Flags struct {
 
 // Define adds the flags to set.
 func Define(set *pflag.FlagSet) *Flags {
+	f := newFlags()
+	set.AddFlagSet(f.set)
+	// These flags have no effect. They are accepted so that NVIDIA's command lines keep working.
+	for _, name := range []string{
+		"fail-on-init-error", "driver-root", "nvidia-driver-root", "dev-root", "driver-root-ctr-path",
+		"container-driver-root", "mps-root", "nvidia-cdi-hook-path", "device-discovery-strategy",
+	} {
+		set.String(name, "", "")
+		_ = set.MarkDeprecated(name, "and has no effect")
+	}
+	set.Lookup("fail-on-init-error").NoOptDefVal = "true"
+	return f
+}
+
+func newFlags() *Flags {
 	own := pflag.NewFlagSet("", pflag.ContinueOnError)
 	f := &Flags{set: own, sources: map[string]string{}}
 	c := &f.config
@@ -61,17 +83,8 @@ func Define(set *pflag.FlagSet) *Flags {
 	own.StringVar(&c.LabelsFile, "labels-file", "/etc/kubernetes/node-feature-discovery/features.d/gfd", `the file of labels for node-feature-discovery, or "" for none`)
 	own.StringVar(&c.MachineTypeFile, "machine-type-file", "/sys/class/dmi/id/product_name", "the source of the gpu.machine label")
 	own.BoolVar(&c.NoTimestamp, "no-timestamp", false, "leave out the gfd.timestamp label")
+	own.StringVar(&c.StatusFile, "status-file", "", "a file in which to keep the labels, the faults and the readiness, as JSON")
 	own.StringVar(&c.Listen, "listen", DefaultListen, `the address of /metrics and /healthz, or "" for none`)
-	set.AddFlagSet(own)
-	// These flags have no effect. They are accepted so that NVIDIA's command lines keep working.
-	for _, name := range []string{
-		"fail-on-init-error", "driver-root", "nvidia-driver-root", "dev-root", "driver-root-ctr-path",
-		"container-driver-root", "mps-root", "nvidia-cdi-hook-path", "device-discovery-strategy",
-	} {
-		set.String(name, "", "")
-		_ = set.MarkDeprecated(name, "and has no effect")
-	}
-	set.Lookup("fail-on-init-error").NoOptDefVal = "true"
 	return f
 }
 
@@ -84,17 +97,59 @@ func (f *Flags) Config(getenv func(string) string) (deviceplugin.Config, error) 
 			err = cmp.Or(err, f.setUnlessGiven(flag.Name, getenv(variable), variable))
 		}
 	})
-	if err == nil && f.configFile != "" {
-		err = f.addFile()
-	}
-	if err == nil {
-		err = cmp.Or(f.checkChoices(), f.addExclusions(), f.addIMEXChannels(), f.addXids())
-	}
 	if err != nil {
 		return deviceplugin.Config{}, err
 	}
-	f.config.IDsByIndex, f.config.Pack = f.idStrategy == "index", f.policy == "packed"
-	return f.config, nil
+	if f.configFile != "" {
+		f.firstContent, err = os.ReadFile(f.configFile)
+		if err != nil {
+			return deviceplugin.Config{}, problem.Causef("cannot read the config file (%w)", err).Remedyf("correct --config-file")
+		}
+	}
+	config, warnings, err := f.withFile(f.firstContent)
+	logWarnings(warnings)
+	return config, err
+}
+
+func logWarnings(warnings []string) {
+	for _, warning := range warnings {
+		log.L.Warn(warning)
+	}
+}
+
+// withFile completes the flags and variables from the content of a config file. It works on a
+// copy of f, so that nothing of one content is left when the next is read.
+func (f *Flags) withFile(content []byte) (config deviceplugin.Config, warnings []string, err error) {
+	c, err := f.clone()
+	if err == nil {
+		err = c.addFile(content)
+	}
+	if err == nil {
+		err = cmp.Or(c.checkChoices(), c.addExclusions(), c.addIMEXChannels(), c.addXids())
+	}
+	if err != nil {
+		return deviceplugin.Config{}, nil, err
+	}
+	c.config.IDsByIndex, c.config.Pack = c.idStrategy == "index", c.policy == "packed"
+	return c.config, c.warnings, nil
+}
+
+func (f *Flags) clone() (*Flags, error) {
+	c := newFlags()
+	maps.Copy(c.sources, f.sources)
+	var err error
+	c.set.VisitAll(func(flag *pflag.Flag) {
+		original := f.set.Lookup(flag.Name)
+		flag.Changed = original.Changed
+		from, isList := original.Value.(pflag.SliceValue)
+		to, _ := flag.Value.(pflag.SliceValue)
+		if isList {
+			err = cmp.Or(err, to.Replace(slices.Clone(from.GetSlice())))
+		} else {
+			err = cmp.Or(err, flag.Value.Set(original.Value.String()))
+		}
+	})
+	return c, err
 }
 
 // setUnlessGiven sets a flag that has no value yet. source is the variable or the place in the file.

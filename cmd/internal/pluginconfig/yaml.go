@@ -8,7 +8,6 @@ import (
 	"io"
 	"maps"
 	"math"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -36,12 +35,8 @@ type value struct {
 	key string
 }
 
-// readYAML returns the top of the file's only document.
-func readYAML(path string) (value, error) {
-	content, err := os.ReadFile(path)
-	if err != nil {
-		return value{}, problem.Causef("cannot read the config file (%w)", err).Remedyf("correct --config-file")
-	}
+// parseYAML returns the top of the file's only document.
+func parseYAML(path string, content []byte) (value, error) {
 	top := value{doc: &document{path: path}}
 	for decoder := yaml.NewDecoder(bytes.NewReader(content)); ; {
 		var node yaml.Node
