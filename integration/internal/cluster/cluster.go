@@ -1,6 +1,7 @@
 // Package cluster runs a one-node Kubernetes in a sandbox: the real etcd, API
 // server, controller manager, scheduler and kubelet. The control plane can also run
-// without that kubelet, for a node that is a virtual machine.
+// without that kubelet, for nodes that have their own. The API server enforces RBAC.
+// kubectl, kubelet and the controllers are administrators, but pods are not.
 package cluster
 
 import (
@@ -92,16 +93,22 @@ func Prepare() error {
 		shell.Link("/dev/kmsg", "null"),
 		shell.WriteFile(dir+"/key.pem", string(pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: encodedKey})), 0o600),
 		shell.WriteFile(dir+"/tokens", "token,admin,admin,system:masters\n", 0o600),
+		shell.WriteFile(auditPolicyFile, auditPolicy, 0o600),
 		shell.WriteFile(Kubeconfig, clientConfig, 0o600),
 		shell.WriteFile(dir+"/kubelet.yaml", kubeletConfig, 0o600),
 		shell.WriteFile("/etc/cni/net.d/test.conflist", networkConfig, 0o644),
 	}
-	// kubelet sets these for the whole machine, so it gets copies.
+	_, err = shell.Run("ip", "address", "add", address+"/32", "dev", "lo")
+	return errors.Join(append(errs, err, CoverSysctls())...)
+}
+
+// CoverSysctls mounts copies over the sysctls that kubelet would set for the whole machine.
+func CoverSysctls() error {
+	var errs []error
 	for _, sysctl := range []string{"vm/overcommit_memory", "vm/panic_on_oom", "kernel/panic", "kernel/panic_on_oops", "kernel/keys/root_maxkeys", "kernel/keys/root_maxbytes"} {
 		errs = append(errs, shell.Copy(dir+"/"+sysctl, "/proc/sys/"+sysctl), sandbox.Mount(dir+"/"+sysctl, "/proc/sys/"+sysctl, "", unix.MS_BIND, ""))
 	}
-	_, err = shell.Run("ip", "address", "add", address+"/32", "dev", "lo")
-	return errors.Join(append(errs, err)...)
+	return errors.Join(errs...)
 }
 
 // Start returns when pods can be created. containerd must be running, with CRI.
@@ -122,20 +129,28 @@ func StartControlPlane() (*Cluster, error) {
 		c.start("kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", "--cert-dir="+dir, "--token-auth-file="+dir+"/tokens",
 			"--bind-address="+address, "--advertise-address="+address, "--secure-port=443", "--service-cluster-ip-range=10.96.0.0/24",
 			"--service-account-issuer=https://test", "--service-account-key-file="+dir+"/key.pem", "--service-account-signing-key-file="+dir+"/key.pem",
+			"--authorization-mode=RBAC", "--audit-policy-file="+auditPolicyFile, "--audit-log-path="+auditLog,
 			"--allow-privileged", "--kubelet-preferred-address-types=InternalIP"),
 		await(startLimit, "ok", "get", "--raw=/readyz"))
 	if err != nil {
 		return nil, err
 	}
 	return c, errors.Join(
-		c.start("kube-controller-manager", append(client, "--service-account-private-key-file="+dir+"/key.pem", "--root-ca-file="+dir+"/apiserver.crt")...),
+		c.start("kube-controller-manager", append(client, "--service-account-private-key-file="+dir+"/key.pem", "--root-ca-file="+dir+"/apiserver.crt",
+			// A new node keeps its taint for up to this period.
+			"--node-monitor-period=1s")...),
 		c.start("kube-scheduler", client...))
 }
 
 // AwaitNode returns when a kubelet has registered as Node and pods can be created.
 func AwaitNode(limit time.Duration) error {
+	return AwaitNodeNamed(Node, limit)
+}
+
+// AwaitNodeNamed is AwaitNode for any node.
+func AwaitNodeNamed(name string, limit time.Duration) error {
 	return errors.Join(
-		await(limit, "True:", "get", "node", Node, `--output=jsonpath={.status.conditions[?(@.type=="Ready")].status}:{.spec.taints}`),
+		await(limit, "True:", "get", "node", name, `--output=jsonpath={.status.conditions[?(@.type=="Ready")].status}:{.spec.taints}`),
 		await(limit, "serviceaccount/default\nconfigmap/kube-root-ca.crt\n", "get", "serviceaccount/default", "configmap/kube-root-ca.crt", "--output=name"))
 }
 
