@@ -7,14 +7,12 @@ import (
 	"regexp"
 	"strings"
 	"testing"
-	"time"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"nvshim/integration/internal/cluster"
 	"nvshim/integration/internal/node"
-	"nvshim/integration/internal/sandbox"
 	"nvshim/integration/internal/shell"
 	"nvshim/integration/internal/simgpu"
 )
@@ -22,16 +20,14 @@ import (
 // kube is a host with eight GPUs that is a cluster's only node.
 type kube struct {
 	*host
+	kubeClient
 	cluster *cluster.Cluster
 	runtime cri.RuntimeServiceClient
 }
 
 func onCluster(t *testing.T, config hostConfig, test func(k kube)) {
 	t.Helper()
-	provideKubernetes(&config.sandbox)
-	if missing := cluster.Missing(); len(missing) > 0 && !sandbox.Inside() {
-		t.Skipf("the Kubernetes tests need %s: put them on PATH, or install micromamba and iproute2", strings.Join(missing, ", "))
-	}
+	needKubernetes(t, &config.sandbox)
 	onHost(t, config, func(h *host) {
 		h.needController("memory")
 		h.NoError(simgpu.Plug(8))
@@ -42,7 +38,7 @@ func onCluster(t *testing.T, config hostConfig, test func(k kube)) {
 		runtime := h.restartWithCRI(criBaseV3 + fmt.Sprintf("[plugins.\"io.containerd.cri.v1.runtime\".cni]\nbin_dirs = [%q]\n", cluster.CNIDir()) +
 			"[plugins.\"io.containerd.snapshotter.v1.overlayfs\"]\nslow_chown = true\n" +
 			h.read("../contrib/containerd/nvidia.toml")).runtime
-		k := kube{host: h, runtime: runtime}
+		k := kube{host: h, kubeClient: kubeClient{t}, runtime: runtime}
 		h.Cleanup(k.logState)
 		var err error
 		k.cluster, err = cluster.Start()
@@ -80,36 +76,6 @@ func (k kube) logState() {
 	}
 }
 
-func (k kube) kubectl(args ...string) string {
-	k.Helper()
-	output, err := cluster.Kubectl("", args...)
-	k.NoError(err)
-	return output
-}
-
-func (k kube) apply(manifest string) {
-	k.Helper()
-	if !regexp.MustCompile(`"seccomp": {\s*"enabled": true`).MatchString(k.must("runc", "features")) {
-		manifest = strings.ReplaceAll(manifest, "seccompProfile: {type: RuntimeDefault}", "")
-	}
-	_, err := cluster.Kubectl(manifest, "apply", "--filename=-")
-	k.NoError(err)
-}
-
-// await waits until kubectl's output matches, and returns it.
-func (k kube) await(pattern string, args ...string) string {
-	k.Helper()
-	for deadline := time.Now().Add(3 * patience); ; time.Sleep(300 * time.Millisecond) {
-		output, err := cluster.Kubectl("", args...)
-		if err == nil && regexp.MustCompile(pattern).MatchString(output) {
-			return output
-		}
-		if time.Now().After(deadline) {
-			k.Fatalf("kubectl %s says %q (%v), not %s", strings.Join(args, " "), output, err, pattern)
-		}
-	}
-}
-
 func (k kube) awaitAllocatable(resource string, count int) {
 	k.Helper()
 	k.await(fmt.Sprintf(`"nvidia.com/%s":"%d"`, resource, count), "get", "node", cluster.Node, "--output=jsonpath={.status.allocatable}")
@@ -122,18 +88,6 @@ func (k kube) create(pods ...pod) {
 		manifest.WriteString(p.String())
 	}
 	k.apply(manifest.String())
-}
-
-// reportOf takes the arguments of `kubectl logs`.
-func (k kube) reportOf(args ...string) string {
-	k.Helper()
-	line, _, _ := strings.Cut(k.await("\n", append([]string{"logs"}, args...)...), "\n")
-	return line
-}
-
-func (k kube) deletePods() {
-	k.Helper()
-	k.kubectl("delete", "pods", "--all", "--grace-period=1")
 }
 
 // checkEnforcement must hold under any plugin that offers the eight GPUs.

@@ -59,6 +59,22 @@ func (p Programs) Folders() ([]string, error) {
 	return folders, nil
 }
 
+// RemoveMachinesOwn removes the product, containerd's config and other container engines, if the
+// machine has them, from the sandbox's overlay.
+func RemoveMachinesOwn() error {
+	if !sandbox.Inside() {
+		return errors.New("refusing to remove programs outside the sandbox")
+	}
+	errs := []error{hideEngines()}
+	for _, path := range []string{"/etc/containerd", "/var/lib/containerd-shim-nvidia", "/opt/nvshim"} {
+		errs = append(errs, os.RemoveAll(path))
+	}
+	for _, program := range []string{Shim, Nvshim, Wrapper, Wrapper + "-docker"} {
+		errs = append(errs, os.RemoveAll(program), os.RemoveAll("/usr/bin/"+filepath.Base(program)))
+	}
+	return errors.Join(errs...)
+}
+
 // Install puts the programs on PATH, in place of any that the machine has. The
 // product is copied, so that tests can replace it.
 func (p Programs) Install() error {
@@ -66,11 +82,8 @@ func (p Programs) Install() error {
 		return errors.New("refusing to install outside the sandbox")
 	}
 	return errors.Join(
-		hideEngines(),
+		RemoveMachinesOwn(),
 		os.Setenv("CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS", "true"),
-		os.RemoveAll("/etc/containerd"),
-		os.RemoveAll("/var/lib/containerd-shim-nvidia"),
-		os.RemoveAll("/usr/bin/nvshim"),
 		shell.Copy(Shim, filepath.Join(p.Product, filepath.Base(Shim))),
 		shell.Copy(Nvshim, filepath.Join(p.Product, filepath.Base(Nvshim))),
 		shell.Link(Wrapper, filepath.Base(Shim)),

@@ -79,8 +79,13 @@ func ownV1Cgroup(mount *mountinfo.Info, membership string) string {
 	return mount.Mountpoint
 }
 
+func join(dir string) error {
+	return os.WriteFile(filepath.Join(dir, "cgroup.procs"), []byte("0"), 0)
+}
+
+// enterCgroups moves the process into the cgroups, and the calling thread into a cgroup
+// namespace that has them as its root.
 func enterCgroups(cgroups []cgroup) error {
-	join := func(dir string) error { return os.WriteFile(filepath.Join(dir, "cgroup.procs"), []byte("0"), 0) }
 	for _, c := range cgroups {
 		if err := join(c.Dir); err != nil {
 			return err
@@ -89,12 +94,30 @@ func enterCgroups(cgroups []cgroup) error {
 	if err := unix.Unshare(unix.CLONE_NEWCGROUP); err != nil {
 		return fmt.Errorf("enter a cgroup namespace: %w", err)
 	}
+	return nil
+}
+
+// leaveCgroupRoot moves the process on to InitCgroup.
+func leaveCgroupRoot(cgroups []cgroup) error {
 	for _, c := range cgroups {
 		if leaf := filepath.Join(c.Dir, InitCgroup); c.V2 {
 			return errors.Join(os.Mkdir(leaf, 0o755), join(leaf))
 		}
 	}
 	return nil
+}
+
+// delegateControllers gives the sandbox's child cgroups all of its controllers. On cgroup v1
+// they have them anyway.
+func delegateControllers() error {
+	available, err := os.ReadFile(cgroupRoot + "/cgroup.controllers")
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	for controller := range strings.FieldsSeq(string(available)) {
+		err = errors.Join(err, os.WriteFile(cgroupRoot+"/cgroup.subtree_control", []byte("+"+controller), 0))
+	}
+	return err
 }
 
 // Cgroups lists dir and the cgroups below it, parents first.
@@ -109,9 +132,9 @@ func Cgroups(dir string) []string {
 	return dirs
 }
 
-// thawAll lets the sandbox end: on cgroup v1 a frozen process outlasts SIGKILL.
-func thawAll() {
-	for _, dir := range Cgroups(cgroupRoot + "/freezer") {
+// thaw lets the processes below a cgroup end: on cgroup v1 a frozen process outlasts SIGKILL.
+func thaw(top string) {
+	for _, dir := range Cgroups(top) {
 		_ = os.WriteFile(filepath.Join(dir, "freezer.state"), []byte("THAWED"), 0)
 	}
 }

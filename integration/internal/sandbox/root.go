@@ -90,19 +90,9 @@ func buildRoot(s setup) error {
 	if separate, _ := mountinfo.Mounted("/usr"); separate {
 		b.overlay("/usr")
 	}
-	b.mount("tmpfs", "/run", "tmpfs", 0, "mode=755")
-	b.mount("tmpfs", "/tmp", "tmpfs", 0, "mode=1777")
+	b.systemMounts()
 	// An overlay cannot hold the upper layers of containerd's snapshots.
 	b.mount("tmpfs", "/var/lib/containerd", "tmpfs", 0, "mode=711")
-	b.do(func() error { return os.RemoveAll(newRoot + "/var/run") })
-	b.do(func() error { return os.Symlink("../run", newRoot+"/var/run") })
-	// A user namespace may only mount proc and sysfs if it can see one of each that
-	// nothing is mounted over.
-	for _, prefix := range []string{"", "/run/uncovered"} {
-		b.mount("proc", prefix+"/proc", "proc", 0, "")
-		b.mount("sysfs", prefix+"/sys", "sysfs", 0, "")
-	}
-	b.devices()
 	for _, path := range s.Devices {
 		b.do(func() error { return copyDevice(path, newRoot+path) })
 	}
@@ -119,7 +109,29 @@ func buildRoot(s setup) error {
 	if s.ShowMachine {
 		b.share("/", MachineRoot)
 	}
+	if s.DiskSource != "" {
+		b.mount(s.DiskSource, DiskDir, "", unix.MS_BIND, "")
+	}
+	return b.enter(workDir)
+}
 
+// systemMounts adds what every Linux system has mounted, except for the cgroups.
+func (b *rootBuilder) systemMounts() {
+	b.mount("tmpfs", "/run", "tmpfs", 0, "mode=755")
+	b.mount("tmpfs", "/tmp", "tmpfs", 0, "mode=1777")
+	b.do(func() error { return os.RemoveAll(newRoot + "/var/run") })
+	b.do(func() error { return os.Symlink("../run", newRoot+"/var/run") })
+	// A user namespace may only mount proc and sysfs if it can see one of each that
+	// nothing is mounted over.
+	for _, prefix := range []string{"", "/run/uncovered"} {
+		b.mount("proc", prefix+"/proc", "proc", 0, "")
+		b.mount("sysfs", prefix+"/sys", "sysfs", 0, "")
+	}
+	b.devices()
+}
+
+// enter makes the new root the process's own, and returns the builder's error.
+func (b *rootBuilder) enter(workDir string) error {
 	b.do(func() error { return os.Chdir(newRoot) })
 	b.do(func() error { return unix.PivotRoot(".", ".") })
 	b.do(func() error { return unix.Unmount(".", unix.MNT_DETACH) })

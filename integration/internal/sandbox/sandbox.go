@@ -26,7 +26,11 @@ const (
 	stageEnv    = "TESTBED_STAGE"
 	stageInit   = "init"
 	stageInside = "inside"
+	stageNested = "nested"
 )
+
+// newNamespaces lacks the cgroup namespace, which can be entered only after the cgroups.
+const newNamespaces = unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
 
 // Config says how the sandbox differs from the default.
 type Config struct {
@@ -44,7 +48,13 @@ type Config struct {
 	KernelMounts bool
 	// ShowMachine shows the machine's root filesystem, read-only, at MachineRoot.
 	ShowMachine bool
+	// Disk gives the sandbox an empty folder on the machine's disk, at DiskDir. The sandbox's
+	// other files are in memory, and count against the cgroup of the process that wrote them.
+	Disk bool
 }
+
+// DiskDir is where a sandbox has the folder of Config.Disk.
+const DiskDir = "/run/disk"
 
 // CacheDir is where a sandbox has Config.Cache.
 const CacheDir = "/var/cache/testbed"
@@ -57,6 +67,8 @@ const MachineRoot = "/run/machine"
 type setup struct {
 	Config
 	Cgroups []cgroup
+	// DiskSource is the machine's folder behind DiskDir, or "".
+	DiskSource string
 }
 
 // Inside reports whether this process is the one that Run started.
@@ -75,18 +87,27 @@ func Run(ctx context.Context, config Config, args []string, output io.Writer) (e
 	if err != nil {
 		return err
 	}
+	s := setup{Config: config, Cgroups: cgroups}
+	if config.Disk {
+		// Many machines keep /tmp in memory.
+		s.DiskSource, err = os.MkdirTemp("/var/tmp", "nvshim-testbed-")
+		if err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, os.RemoveAll(s.DiskSource)) }()
+	}
 
 	cmd := exec.CommandContext(ctx, "/proc/self/exe", args...)
 	cmd.Env = append(os.Environ(), stageEnv+"="+stageInit, "PATH=/usr/local/bin:"+os.Getenv("PATH")+":/usr/sbin:/sbin", "TMPDIR=/tmp", "XDG_RUNTIME_DIR=")
 	cmd.Stdout, cmd.Stderr = output, output
 	cmd.Cancel = func() error { return cmd.Process.Signal(unix.SIGTERM) }
 	cmd.SysProcAttr = &syscall.SysProcAttr{
-		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
+		Cloneflags: newNamespaces,
 		Pdeathsig:  unix.SIGTERM,
 		// The terminal's signals go to the caller alone, which decides whether the sandbox ends.
 		Setsid: true,
 	}
-	encoded, err := json.Marshal(setup{Config: config, Cgroups: cgroups})
+	encoded, err := json.Marshal(s)
 	if err != nil {
 		return err
 	}
@@ -94,8 +115,12 @@ func Run(ctx context.Context, config Config, args []string, output io.Writer) (e
 	return cmd.Run()
 }
 
-// Init returns at once, except in the sandbox's PID 1, where it never does.
+// Init returns at once, except in PID 1 of a sandbox or of a nested system, where it never does.
 func Init() {
+	if os.Getenv(stageEnv) == stageNested {
+		fmt.Fprintln(os.Stderr, "set up the nested system:", beNestedInit())
+		os.Exit(1)
+	}
 	if os.Getenv(stageEnv) != stageInit {
 		return
 	}
@@ -126,10 +151,13 @@ func beInit() (status int, err error) {
 	if err := enterCgroups(s.Cgroups); err != nil {
 		return 0, err
 	}
+	if err := leaveCgroupRoot(s.Cgroups); err != nil {
+		return 0, err
+	}
 	if err := buildRoot(s); err != nil {
 		return 0, err
 	}
-	defer thawAll()
+	defer thaw(cgroupRoot + "/freezer")
 	if err := raiseLoopback(); err != nil {
 		return 0, err
 	}

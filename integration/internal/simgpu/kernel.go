@@ -43,18 +43,39 @@ const (
 	pciDriverDir = "/sys/bus/pci/drivers/nvidia"
 )
 
+var errOutside = errors.New("refusing to simulate GPUs outside the sandbox")
+
 // HideDriver makes the sandbox a host with no NVIDIA driver, whatever the machine has. Call
 // it before any other function of this package.
 func HideDriver() error {
 	if !sandbox.Inside() {
-		return errors.New("refusing to simulate GPUs outside the sandbox")
+		return errOutside
 	}
 	return errors.Join(
 		removeMachinesDriver(),
 		os.RemoveAll("/etc/containerd-shim-nvidia"),
 		os.RemoveAll("/etc/nvidia-container-runtime"),
 		os.RemoveAll("/etc/cdi"),
-		os.RemoveAll("/var/lib/kubelet"),
+		removeFolder("/var/lib/kubelet"),
+		HideModule(),
+	)
+}
+
+// removeFolder removes a folder, or its content if it is a mount point.
+func removeFolder(path string) error {
+	if err := os.RemoveAll(path); !errors.Is(err, unix.EBUSY) {
+		return err
+	}
+	return nil
+}
+
+// HideModule is the part of HideDriver that a reboot undoes. It covers what the machine's
+// kernel says about modules and devices, and leaves the disk alone.
+func HideModule() error {
+	if !sandbox.Inside() {
+		return errOutside
+	}
+	return errors.Join(
 		sandbox.Mount("tmpfs", "/proc/driver", "tmpfs", 0, "mode=555"),
 		os.Mkdir(stateDir, 0o755),
 		writeGPUs(usualGPUs(4)),
@@ -63,6 +84,21 @@ func HideDriver() error {
 		sandbox.Mount("tmpfs", "/sys/module", "tmpfs", 0, "mode=755"),
 		sandbox.Mount("tmpfs", "/sys/bus", "tmpfs", 0, "mode=755"),
 	)
+}
+
+// ShowPCIDevices puts the GPUs on the PCI bus, where a kernel lists them even without a driver.
+func ShowPCIDevices() error {
+	var errs []error
+	for i, gpu := range GPUs() {
+		device := pciDir + "/" + gpu.BusID()
+		errs = append(errs,
+			shell.WriteFile(device+"/vendor", "0x10de\n", 0o444),
+			shell.WriteFile(device+"/class", "0x030200\n", 0o444),
+			shell.WriteFile(device+"/numa_node", fmt.Sprintln(i/4), 0o444),
+			shell.WriteFile(device+"/config", "", 0o444),
+			shell.WriteFile(device+"/reset", "", 0o200))
+	}
+	return errors.Join(errs...)
 }
 
 // writeDevices writes the simulated /proc/devices. The file is bind-mounted, so it must be
@@ -85,6 +121,7 @@ func LoadModule(version string, params ...string) error {
 		text = regexp.MustCompile("(?m)^"+name+":.*").ReplaceAllLiteralString(text, param)
 	}
 	errs := []error{
+		ShowPCIDevices(),
 		os.RemoveAll(moduleDir),
 		shell.WriteFile(moduleDir+"/version", version+"\n", 0o444),
 		shell.WriteFile(moduleDir+"/initstate", "live\n", 0o444),
@@ -100,9 +137,6 @@ func LoadModule(version string, params ...string) error {
 		excluded := map[bool]string{true: "Yes", false: "No"}[excludedGPU.value() == i]
 		information := fmt.Sprintf("Model: \t\t %s\nGPU UUID: \t %s\nBus Location: \t %s\nDevice Minor: \t %d\nGPU Excluded:\t %s\n", gpu.Model, gpu.UUID, gpu.BusID(), gpu.Minor, excluded)
 		errs = append(errs,
-			shell.WriteFile(device+"/numa_node", fmt.Sprintln(i/4), 0o444),
-			shell.WriteFile(device+"/config", "", 0o444),
-			shell.WriteFile(device+"/reset", "", 0o200),
 			shell.Link(device+"/driver", "../../drivers/nvidia"),
 			shell.WriteFile(procDir+"/gpus/"+gpu.BusID()+"/information", information, 0o444))
 	}
