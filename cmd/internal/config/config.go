@@ -24,8 +24,8 @@ type Result struct {
 	Warnings []problem.Problem
 }
 
-// Load reads the settings from Path. While that file is missing, it reads the config of
-// NVIDIA's toolkit, and if both are missing it returns the defaults. After an error, the
+// Load reads the settings from Path. While that file is missing, it reads the configs of
+// NVIDIA's toolkit, and if all are missing it returns the defaults. After an error, the
 // caller must not act on the returned settings, which lack the operator's restrictions.
 func Load() (gpu.Settings, error) {
 	result, err := Read()
@@ -34,7 +34,7 @@ func Load() (gpu.Settings, error) {
 
 // Read is Load with more detail.
 func Read() (Result, error) {
-	return read(Path, ToolkitPath)
+	return read(Path, ToolkitPath, OperatorPath)
 }
 
 // CheckFile validates one settings file of ours, without regard to NVIDIA's. A missing file is valid.
@@ -49,25 +49,20 @@ func CheckFile(path string) error {
 	return nil
 }
 
-func read(path, toolkitPath string) (Result, error) {
-	source, text, err := readFirst(path, toolkitPath)
+func read(path, toolkitPath, operatorPath string) (Result, error) {
+	source, text, err := readFirst(path)
 	if err != nil {
 		return Result{}, err
 	}
-	parse := parseOwn
-	if source == toolkitPath {
-		parse = parseToolkit
+	var f file
+	var result Result
+	if source == "" {
+		f, result, err = readToolkits(path, toolkitPath, operatorPath)
+	} else {
+		f, result, err = readOwn(text, path, toolkitPath, operatorPath)
 	}
-	f, err := parse(text)
 	if err != nil {
-		return Result{}, fmt.Errorf("%s, %w", source, err)
-	}
-	result := Result{Source: source}
-	if source == path {
-		result.Warnings, err = f.checkRestrictions(assignments(text), path, toolkitPath)
-		if err != nil {
-			return Result{}, err
-		}
+		return Result{}, err
 	}
 	result.Settings = f.settings()
 	for _, warning := range result.Warnings {
@@ -76,17 +71,62 @@ func read(path, toolkitPath string) (Result, error) {
 	return result, nil
 }
 
+// readOwn reads the text of our file, which takes the place of NVIDIA's files.
+func readOwn(text []byte, path, toolkitPath, operatorPath string) (file, Result, error) {
+	f, err := parseOwn(text)
+	if err != nil {
+		return file{}, Result{}, fmt.Errorf("%s, %w", path, err)
+	}
+	result := Result{Source: path}
+	for _, other := range []string{toolkitPath, operatorPath} {
+		warnings, err := f.checkRestrictions(assignments(text), path, other, other == operatorPath)
+		if err != nil {
+			return file{}, Result{}, err
+		}
+		result.Warnings = append(result.Warnings, warnings...)
+	}
+	return f, result, nil
+}
+
+// readToolkits reads NVIDIA's files while ours is missing. The first that exists gives the
+// settings, and the second can only restrict them.
+func readToolkits(path, toolkitPath, operatorPath string) (file, Result, error) {
+	f := defaults()
+	var result Result
+	for _, other := range []string{toolkitPath, operatorPath} {
+		source, text, err := readFirst(other)
+		if err != nil {
+			return file{}, Result{}, err
+		}
+		if source == "" {
+			continue
+		}
+		translated, err := parseToolkit(text)
+		if err != nil {
+			return file{}, Result{}, fmt.Errorf("%s, %w", source, err)
+		}
+		if result.Source == "" {
+			f, result.Source = translated, source
+		}
+		f.restrict(translated)
+		if source == operatorPath {
+			result.Warnings = warnOfDeletion(text, operatorPath, path)
+		}
+	}
+	return f, result, nil
+}
+
 // readFirst returns the first of the files that exists, without its byte-order mark. The
 // source is empty if none exists. A dangling link is an error and not a missing file,
 // because its target may have held restrictions.
 func readFirst(paths ...string) (source string, text []byte, err error) {
 	for _, path := range paths {
-		_, err := os.Lstat(path)
-		if errors.Is(err, fs.ErrNotExist) {
-			continue
-		}
 		content, err := os.ReadFile(path)
 		if err != nil {
+			// Read first and look for a link second, because GPU Operator may delete its file in between.
+			if _, linkErr := os.Readlink(path); errors.Is(err, fs.ErrNotExist) && linkErr != nil {
+				continue
+			}
 			return "", nil, problem.Causef("cannot read the settings (%w)", err).Remedyf("make it a readable file, or remove it")
 		}
 		if bytes.HasPrefix(content, []byte{0xff, 0xfe}) || bytes.HasPrefix(content, []byte{0xfe, 0xff}) {

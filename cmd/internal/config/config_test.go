@@ -45,7 +45,7 @@ func writeFiles(t *testing.T, ours, nvidia string) {
 func loadFiles(t *testing.T, ours, nvidia string) (gpu.Settings, error) {
 	t.Helper()
 	writeFiles(t, ours, nvidia)
-	result, err := read("ours.toml", "nvidia.toml")
+	result, err := read("ours.toml", "nvidia.toml", "operator.toml")
 	return result.Settings, err
 }
 

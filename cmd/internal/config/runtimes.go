@@ -15,11 +15,11 @@ import (
 // After an error, the list is a best guess. It serves to stop the containers that exist, but
 // not to create one, because the runtime that the operator meant may be a sandbox.
 func LoadRuntimes() ([]string, error) {
-	return loadRuntimes(Path, ToolkitPath)
+	return loadRuntimes(Path, ToolkitPath, OperatorPath)
 }
 
-func loadRuntimes(path, toolkitPath string) ([]string, error) {
-	source, text, err := readFirst(path, toolkitPath)
+func loadRuntimes(path string, toolkitPaths ...string) ([]string, error) {
+	source, text, err := readFirst(append([]string{path}, toolkitPaths...)...)
 	runtimes := decodeRuntimes(text)
 	// This finds the lines that set the key, or that try to.
 	keys := regexp.MustCompile(`(?im)(?:^|\r)[\t\pZ]*(?:[\w-]+\.)?(runtime|["']runtimes["'])`).FindAllSubmatchIndex(text, -1)

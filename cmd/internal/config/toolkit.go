@@ -9,8 +9,12 @@ import (
 	"nvshim/internal/problem"
 )
 
-// ToolkitPath is the config file of NVIDIA's container toolkit.
-const ToolkitPath = "/etc/nvidia-container-runtime/config.toml"
+const (
+	// ToolkitPath is the config file of NVIDIA's container toolkit.
+	ToolkitPath = "/etc/nvidia-container-runtime/config.toml"
+	// OperatorPath is that of the toolkit which GPU Operator installs. It lasts only as long as that toolkit.
+	OperatorPath = "/usr/local/nvidia/toolkit/.config/nvidia-container-runtime/config.toml"
+)
 
 const toolkitRemedy = "correct it, or write " + Path + ", which takes its place, and set " + acceptEnvKey + " there"
 
