@@ -27,6 +27,8 @@ type Daemon struct {
 
 	// unit is the systemd unit in which the daemon is running, if any.
 	unit string
+	// address is the running daemon's socket, unless its config decides that.
+	address string
 }
 
 // Find returns the daemon with the given executable and config file. Either may be empty.
@@ -110,12 +112,12 @@ func installed() []Daemon {
 func running() []Daemon {
 	var daemons []Daemon
 	for _, p := range process.Named("containerd") {
-		config := cmp.Or(p.PathFlag("c", "config"), DefaultConfig)
+		config, address := cmp.Or(p.PathFlag("c", "config"), DefaultConfig), p.PathFlag("a", "address")
 		// k3s hides its containerd's arguments, but the program's path shows the data folder.
 		executable := p.Executable()
 		dataEnd := strings.LastIndex(executable, "/data/")
 		if config == DefaultConfig && dataEnd >= 0 && exists(executable[:dataEnd]+rancherConfig) {
-			config = executable[:dataEnd] + rancherConfig
+			config, address = executable[:dataEnd]+rancherConfig, cmp.Or(address, rancherSocket)
 		}
 		// dockerd has started such a daemon itself, and would overwrite any edit of its config.
 		if strings.Contains(config, "/docker/containerd/") {
@@ -124,7 +126,9 @@ func running() []Daemon {
 		config = withoutRevision(config)
 		// The k3s executable acts as containerd only when it is run through a link of that name.
 		executable = filepath.Join(filepath.Dir(executable), "containerd")
-		daemons = append(daemons, Daemon{Program: executable, Config: config, Host: hostOf(config), Started: p.Started(), unit: p.Unit()})
+		daemons = append(daemons, Daemon{
+			Program: executable, Config: config, Host: hostOf(config), Started: p.Started(), unit: p.Unit(), address: address,
+		})
 	}
 	return daemons
 }
