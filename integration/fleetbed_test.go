@@ -67,6 +67,12 @@ func (f fleetBed) packImage(name, root string, config ocispec.ImageConfig) strin
 	return archive
 }
 
+// importImages gives the images of an archive to every node, including those added later.
+func (f fleetBed) importImages(archive string) {
+	f.Helper()
+	f.NoError(f.fleet.Import(archive))
+}
+
 // addNode returns when pods can run on the new node.
 func (f fleetBed) addNode(name string, kind fleet.Kind) *fleet.Node {
 	f.Helper()
@@ -169,7 +175,8 @@ func toolsPod(nodeName, spec, container string) string {
 `, nodeName, spec, container, toolsImage)
 }
 
-const nodeReader = `---
+// ownNodeRights lets the pod named gpu change its own Node, and no other.
+const ownNodeRights = `---
 {apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole, metadata: {name: nodes}, rules: [{apiGroups: [""], resources: [nodes], verbs: [get, patch]}]}
 ---
 {apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRoleBinding, metadata: {name: nodes},
@@ -185,12 +192,11 @@ const nodeReader = `---
 
 func TestFleetBed(t *testing.T) {
 	onFleet(t, func(f fleetBed) {
+		f.NoError(errors.Join(image.AddProgram(debianRoot, "kubectl"), image.AddProgram(debianRoot, "nsenter")))
+		f.importImages(f.packImage(toolsImage, debianRoot, ocispec.ImageConfig{}))
 		nodes := f.addNodes(map[string]fleet.Kind{"gpu": fleet.WithGPUs, "late": fleet.WithoutDriver})
 		gpu, late := nodes["gpu"], nodes["late"]
-		f.NoError(errors.Join(image.AddProgram(debianRoot, "kubectl"), image.AddProgram(debianRoot, "nsenter")))
-		tools := f.packImage(toolsImage, debianRoot, ocispec.ImageConfig{})
-		f.NoError(errors.Join(gpu.Import(tools), late.Import(tools)))
-		f.apply(nodeReader + toolsPod("gpu", "", "") + toolsPod("late", "hostPID: true,", "securityContext: {privileged: true},"))
+		f.apply(ownNodeRights + toolsPod("gpu", "", "") + toolsPod("late", "hostPID: true,", "securityContext: {privileged: true},"))
 		f.Equal([]string{"started", "started"}, []string{f.reportOf("gpu"), f.reportOf("late")})
 		f.Len(gpu.Pids("sleep 1000"), 1)
 		f.NoFileExists(gpu.Path(node.Shim))

@@ -134,7 +134,7 @@ func (n *Node) showHardware() error {
 	case WithoutDriver:
 		return simgpu.ShowPCIDevices()
 	default:
-		return nil
+		return os.MkdirAll("/sys/bus/pci/devices", 0o755)
 	}
 }
 

@@ -48,18 +48,18 @@ func Configure(config *sandbox.Config) {
 	config.ShowMachine, config.Disk = true, true
 }
 
-// Fleet is a running cluster. Its methods may be called concurrently.
+// Fleet is a running cluster. Several nodes may be added at the same time.
 type Fleet struct {
 	// ControlPlane has no kubelet of its own.
 	ControlPlane *cluster.Cluster
 
 	programs node.Programs
-	images   []string
 
-	// mu guards nodes and added.
-	mu    sync.Mutex
-	nodes []*Node
-	added int
+	// mu guards the fields below.
+	mu     sync.Mutex
+	images []string
+	nodes  []*Node
+	added  int
 }
 
 // Start starts the control plane. Each node will have the given image archives, one of which must
@@ -88,17 +88,35 @@ func (f *Fleet) Add(name string, kind Kind) (*Node, error) {
 	}
 	f.mu.Lock()
 	f.nodes = append(f.nodes, n)
+	images := f.images
 	f.mu.Unlock()
 
 	if err := n.awaitContainerd(); err != nil {
 		return nil, err
 	}
-	for _, archive := range f.images {
+	for _, archive := range images {
 		if err := n.Import(archive); err != nil {
 			return nil, err
 		}
 	}
+	// A DaemonSet's pod arrives as soon as kubelet registers, and must find its image.
+	if _, err := n.Run("systemctl", "enable", "--now", "kubelet"); err != nil {
+		return nil, err
+	}
 	return n, cluster.AwaitNodeNamed(name, bootLimit)
+}
+
+// Import gives the images of an archive to every node, including those added later. It must not
+// overlap with Add.
+func (f *Fleet) Import(archive string) error {
+	f.mu.Lock()
+	f.images = append(f.images, archive)
+	f.mu.Unlock()
+	var errs []error
+	for _, n := range f.Nodes() {
+		errs = append(errs, n.Import(archive))
+	}
+	return errors.Join(errs...)
 }
 
 // Nodes returns those that have booted, even if they never became ready.
