@@ -59,6 +59,7 @@ func scenarios() []scenario {
 		{"a GPU that needs a reset gets one and returns", (*host).gpuIsResetAndReturns},
 		{"an operator returns a GPU to service", (*host).operatorReturnsAGPU},
 		{"an Xid costs only what it affects", (*host).xidCostsOnlyWhatItAffects},
+		{"the metrics invent no figure", (*host).metricsInventNothing},
 	}
 }
 

@@ -10,10 +10,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"reflect"
-	"sync"
 	"time"
 
 	"github.com/containerd/log"
@@ -46,7 +44,8 @@ type Config struct {
 	UsesIndices bool
 }
 
-// Monitor watches the GPUs of one host. Only Loads may be called while Run is running.
+// Monitor watches the GPUs of one host. Only Loads, Details and Xids may be called while Run is
+// running.
 type Monitor struct {
 	config Config
 	// lock tells "nvshim health clear" that a monitor is running. It may be nil.
@@ -69,10 +68,14 @@ type Monitor struct {
 	// nextWatcher is the earliest time at which a watcher may be started.
 	nextWatcher  time.Time
 	observations chan inventory.Observation
+	// inspection is the run that reads the memory errors of the GPUs that are out of service, or nil.
+	// Each good probe sets inspectionDue.
+	inspection    *inspection
+	inspectionDue bool
 
-	// mu guards loads, which are keyed by UUID.
-	mu    sync.Mutex
-	loads map[string]inventory.Load
+	// The goroutines that read from the watchers use these too, so each has its own lock.
+	samples samples
+	xids    xidCounter
 }
 
 // Open reads the stored faults. The caller must close the result.
@@ -88,7 +91,8 @@ func Open(config Config) (*Monitor, error) {
 		warnings:     Warnings{},
 		err:          ErrNotProbed,
 		observations: make(chan inventory.Observation),
-		loads:        map[string]inventory.Load{},
+		samples:      samples{loads: map[string]inventory.Load{}, details: map[string]inventory.Details{}},
+		xids:         xidCounter{policy: config.Xids, counts: map[xidKey]XidCount{}},
 	}
 	m.health, err = loadHealth(config.HealthFile, config.ProbeInterval)
 	if err != nil {
@@ -109,13 +113,6 @@ func (m *Monitor) States() <-chan State {
 	return m.states
 }
 
-// Loads returns the latest sample of each watched GPU, by UUID.
-func (m *Monitor) Loads() map[string]inventory.Load {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return maps.Clone(m.loads)
-}
-
 // Run monitors the GPUs until ctx ends. The program must have the command inventory.WatchVerb,
 // because Run starts a copy of the program as the watcher.
 func (m *Monitor) Run(ctx context.Context) {
@@ -133,7 +130,7 @@ func (m *Monitor) loop(ctx context.Context, probes <-chan probeResult, probeDue 
 		select {
 		case result, open := <-probes:
 			if !open {
-				m.awaitWatcher()
+				m.awaitWatchers()
 				return
 			}
 			m.takeProbe(result)
@@ -151,6 +148,7 @@ func (m *Monitor) loop(ctx context.Context, probes <-chan probeResult, probeDue 
 		if m.save() && m.health.serveRequests() && len(probeDue) == 0 {
 			probeDue <- struct{}{}
 		}
+		m.keepInspecting(ctx)
 		m.keepWatching(ctx)
 	}
 }
@@ -160,6 +158,7 @@ func (m *Monitor) takeProbe(result probeResult) {
 		m.lastGood, m.err, m.failingSince = result, nil, time.Time{}
 		m.warnings.Set("probe", result.inventory.Warnings)
 		m.health.review(result.inventory)
+		m.inspectionDue = true
 		return
 	}
 
@@ -185,11 +184,7 @@ func (m *Monitor) takeProbe(result probeResult) {
 
 // takeObservation reports whether a device has become unhealthy.
 func (m *Monitor) takeObservation(o inventory.Observation) bool {
-	if o.Load != nil {
-		m.mu.Lock()
-		m.loads[o.UUID] = *o.Load
-		m.mu.Unlock()
-	}
+	m.samples.add(o)
 	if o.NoXids {
 		m.warnings.SetError(o.UUID, fmt.Errorf("%s does not report Xids, so only probes can find its faults", o.UUID))
 	}

@@ -38,12 +38,7 @@ type watcher struct {
 // keepWatching keeps a watcher running for the healthy GPUs. The watcher does not open the others,
 // so that they can be reset.
 func (m *Monitor) keepWatching(ctx context.Context) {
-	var healthy []string
-	for _, gpu := range m.health.seen {
-		if _, out := m.health.faults[gpu.UUID]; !out {
-			healthy = append(healthy, gpu.UUID+"="+device.NodePath(gpu.Minor))
-		}
-	}
+	healthy, _ := m.watcherArguments()
 	var subject, nvml string
 	if len(healthy) > 0 {
 		inv := m.lastGood.inventory
@@ -56,19 +51,32 @@ func (m *Monitor) keepWatching(ctx context.Context) {
 		log.L.WithError(<-old.ended).Warn("starting another GPU watcher soon")
 		m.watcher, m.nextWatcher = nil, time.Now().Add(restartDelay)
 		// The samples would go stale until then.
-		m.mu.Lock()
-		clear(m.loads)
-		m.mu.Unlock()
+		m.samples.expire()
 		return
 	}
 	if (old != nil && old.subject == subject) || time.Now().Before(m.nextWatcher) {
+		return
+	}
+	if old == nil && m.inspection.goesFirst() {
 		return
 	}
 	m.watcher = nil
 	if subject != "" {
 		ctx, stop := context.WithCancel(ctx)
 		w := &watcher{subject: subject, stop: stop, ended: make(chan error, 1)}
-		go func() { w.ended <- runWatcher(ctx, nvml, healthy, m.observations) }()
+		countXid := m.xids.newSource()
+		forward := func(o inventory.Observation) error {
+			if o.Xid != 0 {
+				countXid(o.UUID, o.Xid)
+			}
+			select {
+			case m.observations <- o:
+				return nil
+			case <-ctx.Done():
+				return ctx.Err()
+			}
+		}
+		go func() { w.ended <- runWatcher(ctx, nvml, healthy, forward) }()
 		m.watcher = w
 	}
 	if old != nil {
@@ -76,19 +84,39 @@ func (m *Monitor) keepWatching(ctx context.Context) {
 	}
 }
 
-// awaitWatcher waits for a killed watcher to exit, but not for long: it may be stuck in the kernel.
-func (m *Monitor) awaitWatcher() {
-	if m.watcher == nil {
-		return
+// watcherArguments names the GPUs that answered the last probe, as a watcher takes them.
+func (m *Monitor) watcherArguments() (healthy, outOfService []string) {
+	for _, gpu := range m.health.seen {
+		argument := gpu.UUID + "=" + device.NodePath(gpu.Minor)
+		if _, out := m.health.faults[gpu.UUID]; out {
+			outOfService = append(outOfService, argument)
+		} else {
+			healthy = append(healthy, argument)
+		}
 	}
-	select {
-	case err := <-m.watcher.ended:
-		log.L.Debug(err)
-	case <-time.After(time.Second):
+	return healthy, outOfService
+}
+
+// awaitWatchers waits for the killed watchers to exit, but not for long: they may be stuck in the
+// kernel.
+func (m *Monitor) awaitWatchers() {
+	await := func(ended <-chan error) {
+		select {
+		case err := <-ended:
+			log.L.Debug(err)
+		case <-time.After(time.Second):
+		}
+	}
+	if m.watcher != nil {
+		await(m.watcher.ended)
+	}
+	if m.inspection != nil {
+		await(m.inspection.ended)
 	}
 }
 
-func runWatcher(ctx context.Context, nvmlPath string, gpus []string, observations chan<- inventory.Observation) error {
+// runWatcher passes each of a new watcher's messages to take. It kills the watcher when take fails.
+func runWatcher(ctx context.Context, nvmlPath string, gpus []string, take func(inventory.Observation) error) error {
 	reader, writer, err := os.Pipe()
 	if err != nil {
 		return err
@@ -113,11 +141,7 @@ func runWatcher(ctx context.Context, nvmlPath string, gpus []string, observation
 		_ = reader.SetReadDeadline(time.Now().Add(silenceLimit))
 		err = decoder.Decode(&observation)
 		if err == nil {
-			select {
-			case observations <- observation:
-			case <-ctx.Done():
-				err = ctx.Err()
-			}
+			err = take(observation)
 		}
 	}
 	kill()

@@ -27,9 +27,8 @@ func (l library) addCondition(gpu *device.GPU, handle gonvml.Device) {
 		gpu.Trouble = "the driver asks for a reset or another recovery action"
 		gpu.AsksForReset = action != gonvml.GPU_RECOVERY_ACTION_DRAIN_P2P
 	}
-	if gpu.Trouble == "" && l.has("nvmlDeviceGetRemappedRows") {
-		_, _, _, failed, ret := handle.GetRemappedRows()
-		if ret == gonvml.SUCCESS && failed {
+	if gpu.Trouble == "" {
+		if remapping := l.remapping(handle); remapping != nil && remapping.Failed {
 			gpu.Trouble = "the driver failed to remap a damaged memory row"
 		}
 	}

@@ -128,8 +128,8 @@ func (l library) has(symbols ...string) bool {
 
 // answer lists the types that the optional calls return.
 type answer interface {
-	string | int | gonvml.Memory | gonvml.PciInfo | gonvml.BrandType | gonvml.EnableState |
-		gonvml.DeviceAttributes | gonvml.Utilization | gonvml.GpuFabricInfo
+	string | int | uint32 | uint64 | gonvml.Memory | gonvml.Memory_v2 | gonvml.PciInfo | gonvml.BrandType |
+		gonvml.EnableState | gonvml.DeviceAttributes | gonvml.Utilization | gonvml.GpuFabricInfo | []gonvml.ProcessInfo
 }
 
 // optional makes a call that the driver may lack or a GPU may not support.

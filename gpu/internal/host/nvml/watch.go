@@ -6,13 +6,16 @@ import (
 
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 
-	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/inventory"
 )
 
-const sampleInterval = 2 * time.Second
+const (
+	sampleInterval = 2 * time.Second
+	// samplesPerDetails says how seldom a sample includes the details.
+	samplesPerDetails = 5
+)
 
-// Watch reports the given GPUs' Xids as they come, and their load every few
+// Watch reports the given GPUs' Xids as they come, and their load and details every few
 // seconds. It runs until report fails.
 func Watch(libraryPath string, uuids []string, report func(inventory.Observation) error) error {
 	lib, err := start(libraryPath)
@@ -44,13 +47,21 @@ func Watch(libraryPath string, uuids []string, report func(inventory.Observation
 			return err
 		}
 	}
-	for {
+	// An Xid may come with new memory errors, and may get the GPU closed before its next details
+	// are due. So the sample after an Xid includes them.
+	hadXid := map[string]bool{}
+	reportXid := func(observation inventory.Observation) error {
+		hadXid[observation.UUID] = true
+		return report(observation)
+	}
+	for round := 0; ; round++ {
 		for uuid, handle := range devices {
-			if err := report(lib.sample(uuid, handle)); err != nil {
+			if err := report(lib.sample(uuid, handle, round%samplesPerDetails == 0 || hadXid[uuid])); err != nil {
 				return err
 			}
 		}
-		if err := awaitXids(events, devices, report); err != nil {
+		clear(hadXid)
+		if err := awaitXids(events, devices, reportXid); err != nil {
 			return err
 		}
 	}
@@ -81,17 +92,4 @@ func awaitXids(events gonvml.EventSet, devices map[string]gonvml.Device, report 
 	}
 	time.Sleep(time.Until(deadline))
 	return nil
-}
-
-func (l library) sample(uuid string, handle gonvml.Device) inventory.Observation {
-	var condition device.GPU
-	l.addCondition(&condition, handle)
-	observation := inventory.Observation{UUID: uuid, Trouble: condition.Trouble, Load: &inventory.Load{}}
-	if memory, known := optional(l, "nvmlDeviceGetMemoryInfo", handle.GetMemoryInfo); known {
-		observation.Load.UsedBytes = &memory.Used
-	}
-	if rates, known := optional(l, "nvmlDeviceGetUtilizationRates", handle.GetUtilizationRates); known {
-		observation.Load.BusyPercent = &rates.Gpu
-	}
-	return observation
 }
