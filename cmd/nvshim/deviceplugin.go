@@ -40,6 +40,9 @@ the config file. The plugin reloads that file when it changes, and on SIGHUP.`,
 			return err
 		}
 		pluginConfig.LoadSettings = config.Load
+		if flags.HostSettings != "" {
+			pluginConfig.LoadSettings = checkingHostSettings(flags.HostSettings)
+		}
 		return deviceplugin.RunWithUpdates(cmd.Context(), pluginConfig, flags.Watch(cmd.Context(), hangups))
 	}
 	cmd.AddCommand(readyCommand())

@@ -44,6 +44,10 @@ spec:
             # trusted_namespaces setting.
             - name: NVIDIA_VISIBLE_DEVICES
               value: management.nvidia.com/gpu=all
+            # The plugin offers no GPU while the node's settings are invalid. An older image
+            # would refuse the flag --host-settings, but ignores this variable.
+            - name: HOST_SETTINGS
+              value: /host/etc/containerd-shim-nvidia/config.toml
           readinessProbe:
             exec:
               command: [nvshim, device-plugin, ready]
@@ -63,6 +67,7 @@ spec:
               type: spc_t
           volumeMounts:
             - {name: config, mountPath: /etc/device-plugin, readOnly: true}
+            - {name: host-settings, mountPath: /host/etc/containerd-shim-nvidia, readOnly: true}
             - {name: inventory, mountPath: /run/containerd-shim-nvidia}
             - {name: health, mountPath: /var/lib/containerd-shim-nvidia/plugin}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
@@ -72,6 +77,8 @@ spec:
         - name: config
           configMap:
             name: nvshim-device-plugin
+        - name: host-settings
+          hostPath: {path: /etc/containerd-shim-nvidia, type: DirectoryOrCreate}
         - name: inventory
           emptyDir: {}
         - name: health

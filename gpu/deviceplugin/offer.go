@@ -42,6 +42,8 @@ type offer struct {
 	resources map[string][]unit
 	// allocator has the Config that the offer was made from.
 	allocator allocator
+	// withheld says, by UUID, which old id keeps a device from taking new pods.
+	withheld map[string]string
 	// warnings say where the Config does not fit the host.
 	warnings []string
 	// refusals say which devices are not offered until the Config is corrected.

@@ -1,6 +1,7 @@
 package deviceplugin
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 
@@ -24,7 +25,7 @@ func (a allocator) allocate(o *offer, resource string, ids []string) (*api.Conta
 		case !found:
 			return nil, problem.Causef("unknown device %.80q of %s", id, resource).Remedyf("the device has left the node, so delete the pod")
 		case !u.healthy:
-			return nil, problem.Causef("%s is unhealthy (%s)", id, o.WhyUnhealthy(u.Device)).Remedyf("delete the pod")
+			return nil, problem.Causef("%s is unhealthy (%s)", id, cmp.Or(o.WhyUnhealthy(u.Device), o.withheld[u.UUID()])).Remedyf("delete the pod")
 		case u.replicas > 0 && len(ids) > 1 && a.config.OnePerContainer:
 			return nil, problem.Causef("%s is time-sliced, so %d replicas give no larger share than one", resource, len(ids)).Remedyf("request 1")
 		}

@@ -11,6 +11,7 @@ import (
 	"errors"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -20,6 +21,7 @@ import (
 	"nvshim/gpu/cdi"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/host/kubelet"
 	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/monitor"
 	"nvshim/internal/problem"
@@ -43,11 +45,12 @@ type plugin struct {
 	notReady atomic.Pointer[error]
 
 	// Only the loop uses the rest.
-	allocator allocator
-	servers   map[string]*server // by resource
-	labels    labelWriter
-	status    statusWriter
-	warnings  monitor.Warnings
+	allocator  allocator
+	servers    map[string]*server // by resource
+	checkpoint checkpoint
+	labels     labelWriter
+	status     statusWriter
+	warnings   monitor.Warnings
 	// prepared is the last inventory for which prepareHost has succeeded with the Config in force.
 	prepared *inventory.Inventory
 }
@@ -93,11 +96,12 @@ func RunWithUpdates(ctx context.Context, config Config, updates <-chan Update) e
 
 func newPlugin(config Config) *plugin {
 	p := &plugin{
-		config:    config,
-		allocator: allocator{config: config, kernel: kernel.Host, cdiKind: ownCDIKind},
-		servers:   map[string]*server{},
-		status:    statusWriter{path: config.StatusFile},
-		warnings:  monitor.Warnings{},
+		config:     config,
+		allocator:  allocator{config: config, kernel: kernel.Host, cdiKind: ownCDIKind},
+		servers:    map[string]*server{},
+		checkpoint: checkpoint{dir: kubelet.Dir(filepath.Dir(config.KubeletSocket))},
+		status:     statusWriter{path: config.StatusFile},
+		warnings:   monitor.Warnings{},
 	}
 	p.offer.Store(makeOffer(config, monitor.State{Err: monitor.ErrNotProbed}))
 	p.notReady.Store(new(monitor.ErrNotProbed))
@@ -135,7 +139,8 @@ func (p *plugin) loop(ctx context.Context, states <-chan monitor.State, updates 
 			}
 		case <-ticker.C:
 			// If the host could not be prepared for the last state, try again.
-			if state.Err == nil && state.Inventory != p.prepared && p.ensurePrepared(state) == nil {
+			nowPrepared := state.Err == nil && state.Inventory != p.prepared && p.ensurePrepared(state) == nil
+			if p.checkpoint.refresh() || nowPrepared {
 				p.publish(state)
 			}
 		}
@@ -143,6 +148,7 @@ func (p *plugin) loop(ctx context.Context, states <-chan monitor.State, updates 
 			continue
 		}
 		o := p.offer.Load()
+		p.awaitHolders(o)
 		err := p.keepRegistered(ctx, o)
 		if err == nil && len(o.resources) == 0 {
 			err = errors.New("the node has no device to offer")
@@ -168,15 +174,17 @@ func (p *plugin) takeUpdate(update Update) bool {
 // publish replaces the offer with one for the given state.
 func (p *plugin) publish(state monitor.State) {
 	config := p.allocator.config
+	p.checkpoint.refresh()
 	switch {
 	case errors.Is(state.Err, monitor.ErrNotProbed):
 	case state.Inventory == nil:
 		state.Err = explainInPod(state.Err)
 	case state.Err == nil:
-		state.Err = p.ensurePrepared(state)
+		state.Err = cmp.Or(p.ensurePrepared(state), p.checkpoint.err)
 	}
 	o := makeOffer(config, state)
 	o.allocator = p.allocator
+	o.withhold(p.checkpoint.held)
 	close(p.offer.Swap(o).replaced)
 	p.status.current.Unhealthy = unhealthyIn(state, p.config.HealthFile)
 	if state.Inventory != nil {

@@ -95,9 +95,10 @@ func (k *fakeKubelet) Register(_ context.Context, r *api.RegisterRequest) (*api.
 // connection is kubelet's side of one registration.
 type connection struct {
 	api.DevicePluginClient
-	t     *testing.T
-	lists grpc.ServerStreamingClient[api.ListAndWatchResponse]
-	close context.CancelFunc
+	t        *testing.T
+	lists    grpc.ServerStreamingClient[api.ListAndWatchResponse]
+	close    context.CancelFunc
+	endpoint string
 }
 
 // accept waits for the next registration of nvidia.com/gpu, and begins to receive its lists.
@@ -115,7 +116,7 @@ func (k *fakeKubelet) accept() connection {
 	conn, err := dial(filepath.Join(filepath.Dir(k.plugin.config.KubeletSocket), request.GetEndpoint()))
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
-	c := connection{DevicePluginClient: api.NewDevicePluginClient(conn), t: t, close: cancel}
+	c := connection{DevicePluginClient: api.NewDevicePluginClient(conn), t: t, close: cancel, endpoint: request.GetEndpoint()}
 	c.lists, err = c.ListAndWatch(ctx, &api.Empty{})
 	require.NoError(t, err)
 	return c
@@ -193,7 +194,11 @@ func TestThePluginRegistersAgain(t *testing.T) {
 			return k
 		}},
 		{"when its own socket is removed", func(k *fakeKubelet, c connection) *fakeKubelet {
-			require.NoError(c.t, os.Remove(filepath.Dir(k.plugin.config.KubeletSocket)+"/nvshim-gpu.sock"))
+			require.NoError(c.t, os.Remove(k.plugin.inKubeletsFolder(c.endpoint)))
+			return k
+		}},
+		{"when the socket that other plugins look for is removed", func(k *fakeKubelet, c connection) *fakeKubelet {
+			require.NoError(c.t, os.Remove(k.plugin.inKubeletsFolder("nvshim-gpu.sock")))
 			return k
 		}},
 	} {
@@ -204,7 +209,10 @@ func TestThePluginRegistersAgain(t *testing.T) {
 			first := kubelet.accept()
 			first.awaitHealth("H")
 			p.awaitReadiness("")
-			c.disturb(kubelet, first).accept().awaitHealth("H")
+			second := c.disturb(kubelet, first).accept()
+			second.awaitHealth("H")
+			require.NotEqual(t, first.endpoint, second.endpoint)
+			require.NoFileExists(t, p.inKubeletsFolder(first.endpoint))
 		})
 	}
 }

@@ -36,7 +36,7 @@ func (o *offer) prefer(resource string, available, required []string, size int, 
 			chosen, requiredGPUs = append(chosen, u.id), append(requiredGPUs, u.GPU)
 			p.taken++
 			inUse[u.GPU]++
-		case listed && u.healthy:
+		case listed && u.healthy && o.withheld[u.UUID()] == "":
 			p.free = append(p.free, u.id)
 		default:
 			inUse[u.GPU]++

@@ -3,15 +3,12 @@ package deviceplugin
 import (
 	"context"
 	"fmt"
-	"net"
-	"os"
-	"path"
 	"path/filepath"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/containerd/log"
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
@@ -19,7 +16,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
-	"nvshim/internal/problem"
+	"nvshim/gpu/internal/host/kubelet"
 )
 
 const (
@@ -39,55 +36,43 @@ type server struct {
 	offer         *atomic.Pointer[offer]
 	kubeletSocket string
 
-	grpc *grpc.Server
-	// socket and kubelet identify the two sockets as they were at registration.
-	socket, kubelet fileID
-	socketPath      string
+	grpc    *grpc.Server
+	sockets sockets
+	// kubelet identifies kubelet's socket as it was at registration.
+	kubelet fileID
 	// nvidiaSockets are the sockets of NVIDIA's plugin that have been seen since the registration.
 	nvidiaSockets map[string]bool
 	// dropped is set when kubelet has stopped listening.
 	dropped atomic.Bool
-}
-
-// fileID tells a file from an earlier one at the same path.
-type fileID struct {
-	inode   uint64
-	changed unix.Timespec
-}
-
-// identify returns the zero value for a missing file.
-func identify(path string) fileID {
-	var stat unix.Stat_t
-	_ = unix.Stat(path, &stat)
-	return fileID{inode: stat.Ino, changed: stat.Mtim}
+	// repeatNow holds at most one request to send the list again.
+	repeatNow chan struct{}
 }
 
 func startServer(ctx context.Context, resource string, o *atomic.Pointer[offer], kubeletSocket string) (*server, error) {
 	s := &server{
-		resource: resource, offer: o, kubeletSocket: kubeletSocket, kubelet: identify(kubeletSocket), nvidiaSockets: map[string]bool{},
-		socketPath: filepath.Join(filepath.Dir(kubeletSocket), "nvshim-"+path.Base(resource)+".sock"),
+		resource: resource, offer: o, kubeletSocket: kubeletSocket, kubelet: identify(kubeletSocket),
+		nvidiaSockets: map[string]bool{}, repeatNow: make(chan struct{}, 1),
 	}
 	if s.kubelet == (fileID{}) {
 		return nil, fmt.Errorf("waiting for kubelet to create %s", kubeletSocket)
 	}
-	// If we replaced the socket of a running plugin, the two would replace each other for ever.
-	if conn, err := net.Dial("unix", s.socketPath); err == nil {
-		_ = conn.Close()
-		return nil, problem.Causef("another nvshim device-plugin serves %s", resource).Remedyf("stop one of the two")
-	}
-	_ = os.Remove(s.socketPath)
-	listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: s.socketPath})
+	var err error
+	s.sockets, err = openSockets(filepath.Dir(kubeletSocket), resource)
 	if err != nil {
-		return nil, problem.Causef("cannot serve %s (%w)", resource, err).Remedyf("run the plugin as root")
+		return nil, err
 	}
-	listener.SetUnlinkOnClose(false)
-	s.socket, s.grpc = identify(s.socketPath), grpc.NewServer(grpc.MaxRecvMsgSize(maxReceiveBytes))
+	s.grpc = grpc.NewServer(grpc.MaxRecvMsgSize(maxReceiveBytes))
 	api.RegisterDevicePluginServer(s.grpc, s)
-	go func() { _ = s.grpc.Serve(listener) }()
+	go func() { _ = s.grpc.Serve(s.sockets.endpoint.listener) }()
+	// The connections of plugins that look for the claim must be accepted, or they would pile up.
+	go func() { _ = s.grpc.Serve(s.sockets.claim.listener) }()
 
 	if err := s.register(ctx); err != nil {
 		s.stop()
-		return nil, fmt.Errorf("cannot register %s with kubelet: %w", resource, err)
+		// kubelet's answer can quote the socket's random name, which would make each attempt look
+		// new to the log and to the status file.
+		cause := strings.ReplaceAll(err.Error(), filepath.Base(s.sockets.endpoint.path), "nvshim.*.sock")
+		return nil, fmt.Errorf("cannot register %s with kubelet: %s", resource, cause)
 	}
 	log.L.Infof("registered %s with kubelet", resource)
 	return s, nil
@@ -108,7 +93,7 @@ func (s *server) register(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, registerTimeout)
 	defer cancel()
 	_, err = api.NewRegistrationClient(conn).Register(ctx, &api.RegisterRequest{
-		Version: api.Version, Endpoint: filepath.Base(s.socketPath), ResourceName: s.resource, Options: pluginOptions(),
+		Version: api.Version, Endpoint: filepath.Base(s.sockets.endpoint.path), ResourceName: s.resource, Options: pluginOptions(),
 	})
 	return err
 }
@@ -117,19 +102,25 @@ func (s *server) register(ctx context.Context) error {
 // replaces its socket and removes ours. And when NVIDIA's plugin leaves, kubelet drops whichever
 // plugin serves the same resource.
 func (s *server) mustRegisterAgain() bool {
-	present, _ := filepath.Glob(filepath.Join(filepath.Dir(s.socketPath), "nvidia*.sock"))
+	present, _ := filepath.Glob(filepath.Join(filepath.Dir(s.kubeletSocket), "nvidia*.sock"))
 	for _, socket := range present {
 		s.nvidiaSockets[socket] = true
 	}
 	nvidiasPluginLeft := len(present) < len(s.nvidiaSockets)
-	restarted := identify(s.kubeletSocket) != s.kubelet || identify(s.socketPath) != s.socket
+	restarted := identify(s.kubeletSocket) != s.kubelet || !s.sockets.inPlace()
 	return s.dropped.Load() || nvidiasPluginLeft || restarted
 }
 
 func (s *server) stop() {
+	s.sockets.close()
 	s.grpc.Stop()
-	if identify(s.socketPath) == s.socket {
-		_ = os.Remove(s.socketPath)
+}
+
+// repeatList sends kubelet the list of devices, even if it has not changed.
+func (s *server) repeatList() {
+	select {
+	case s.repeatNow <- struct{}{}:
+	default:
 	}
 }
 
@@ -157,6 +148,8 @@ func (s *server) ListAndWatch(_ *api.Empty, stream grpc.ServerStreamingServer[ap
 		}
 		select {
 		case <-o.replaced:
+		case <-s.repeatNow:
+			sent = nil
 		case <-repeat.C:
 			sent = nil
 			repeat.Reset(laterRepeats)
@@ -195,7 +188,7 @@ func (s *server) Allocate(_ context.Context, r *api.AllocateRequest) (*api.Alloc
 	o := s.offer.Load()
 	response := &api.AllocateResponse{}
 	for _, c := range r.GetContainerRequests() {
-		answer, err := o.allocator.allocate(o, s.resource, c.GetDevicesIds())
+		answer, err := s.allocate(o, c.GetDevicesIds())
 		if err != nil {
 			log.L.WithError(err).Warn("refused an allocation")
 			return nil, status.Error(codes.InvalidArgument, err.Error())
@@ -203,6 +196,17 @@ func (s *server) Allocate(_ context.Context, r *api.AllocateRequest) (*api.Alloc
 		response.ContainerResponses = append(response.ContainerResponses, answer)
 	}
 	return response, nil
+}
+
+func (s *server) allocate(o *offer, ids []string) (*api.ContainerAllocateResponse, error) {
+	held, err := kubelet.Dir(filepath.Dir(s.kubeletSocket)).HeldUnits()
+	if err != nil {
+		return nil, err
+	}
+	if err := o.checkNotHeld(held, s.resource, ids); err != nil {
+		return nil, err
+	}
+	return o.allocator.allocate(o, s.resource, ids)
 }
 
 func (*server) PreStartContainer(context.Context, *api.PreStartContainerRequest) (*api.PreStartContainerResponse, error) {

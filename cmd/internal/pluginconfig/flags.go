@@ -34,6 +34,9 @@ type Flags struct {
 	// warnings are about the config file.
 	warnings []string
 
+	// HostSettings is the value of --host-settings, once Config has succeeded.
+	HostSettings string
+
 	// These flags need more work before they fit into config.
 	configFile, idStrategy, policy string
 	ignoredXids, criticalXids      []string
@@ -83,6 +86,7 @@ func newFlags() *Flags {
 	own.StringVar(&c.LabelsFile, "labels-file", "/etc/kubernetes/node-feature-discovery/features.d/gfd", `the file of labels for node-feature-discovery, or "" for none`)
 	own.StringVar(&c.MachineTypeFile, "machine-type-file", "/sys/class/dmi/id/product_name", "the source of the gpu.machine label")
 	own.BoolVar(&c.NoTimestamp, "no-timestamp", false, "leave out the gfd.timestamp label")
+	own.StringVar(&f.HostSettings, "host-settings", "", "where a plugin in a pod sees the host's config.toml, to offer no GPU while that is invalid")
 	own.StringVar(&c.StatusFile, "status-file", "", "a file in which to keep the labels, the faults and the readiness, as JSON")
 	own.StringVar(&c.Listen, "listen", DefaultListen, `the address of /metrics and /healthz, or "" for none`)
 	return f

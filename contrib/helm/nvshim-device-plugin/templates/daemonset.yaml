@@ -45,6 +45,10 @@ spec:
             # trusted_namespaces setting.
             - name: NVIDIA_VISIBLE_DEVICES
               value: management.nvidia.com/gpu=all
+            # The plugin offers no GPU while the node's settings are invalid. An older image
+            # would refuse the flag --host-settings, but ignores this variable.
+            - name: HOST_SETTINGS
+              value: /host/etc/containerd-shim-nvidia/config.toml
           {{- if .Values.metrics.expose }}
           ports:
             - name: metrics
@@ -69,6 +73,7 @@ spec:
             {{- end }}
           volumeMounts:
             - {name: config, mountPath: /etc/device-plugin, readOnly: true}
+            - {name: host-settings, mountPath: /host/etc/containerd-shim-nvidia, readOnly: true}
             - {name: inventory, mountPath: /run/containerd-shim-nvidia}
             - {name: health, mountPath: /var/lib/containerd-shim-nvidia/plugin}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
@@ -78,6 +83,8 @@ spec:
         - name: config
           configMap:
             name: {{ .Release.Name }}-device-plugin
+        - name: host-settings
+          hostPath: {path: /etc/containerd-shim-nvidia, type: DirectoryOrCreate}
         - name: inventory
           emptyDir: {}
         - name: health

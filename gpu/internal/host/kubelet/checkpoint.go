@@ -19,6 +19,9 @@ import (
 // DefaultDir is where kubelet meets device plugins, whatever its --root-dir is.
 const DefaultDir = "/var/lib/kubelet/device-plugins"
 
+// CheckpointName is the name of the checkpoint in a Dir.
+const CheckpointName = "kubelet_internal_checkpoint"
+
 // Dir is the folder in which kubelet meets device plugins.
 type Dir string
 
@@ -34,7 +37,7 @@ func (d Dir) Present() bool {
 }
 
 func (d Dir) checkpointPath() string {
-	return filepath.Join(string(d), "kubelet_internal_checkpoint")
+	return filepath.Join(string(d), CheckpointName)
 }
 
 // HealthyDevices counts the healthy devices of each resource. The result is empty if the
@@ -55,44 +58,18 @@ func (d Dir) HealthyDevices() map[string]int {
 // Allocations returns what each device plugin answered for the container. kubelet replaces the
 // checkpoint atomically, and does so before it creates the container.
 func (d Dir) Allocations(podUID, container string) ([]request.Answer, error) {
-	file, err := os.Open(d.checkpointPath())
-	// kubelet first writes the file when a plugin registers.
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
-	var answers []request.Answer
-	if err == nil {
-		defer file.Close()
-		answers, err = parse(file, podUID, container)
-	}
+	entries, err := d.entries()
 	if err != nil {
-		return nil, problem.Causef("cannot tell which GPUs kubelet allocated, because %s is unreadable (%w)", d.checkpointPath(), err).
-			Remedyf("drain the node, remove the file and restart kubelet")
+		return nil, err
+	}
+	answers, err := answersFor(entries, podUID, container)
+	if err != nil {
+		return nil, d.unreadable(err)
 	}
 	return answers, nil
 }
 
-// parse stops reading after the pods' entries. The list of registered devices follows them, and
-// with many replicas it has megabytes.
-func parse(checkpoint io.Reader, podUID, container string) ([]request.Answer, error) {
-	decoder := json.NewDecoder(checkpoint)
-	hasData, err := seek(decoder, "Data")
-	if !hasData {
-		return nil, cmp.Or(err, errors.New("it has no Data"))
-	}
-	if hasEntries, err := seek(decoder, "PodDeviceEntries"); !hasEntries {
-		return nil, err
-	}
-	var entries []struct {
-		PodUID, ContainerName, ResourceName string
-		// DeviceIDs is keyed by NUMA node.
-		DeviceIDs map[string][]string
-		// AllocResp is the plugin's ContainerAllocateResponse, in protobuf.
-		AllocResp []byte
-	}
-	if err := decoder.Decode(&entries); err != nil {
-		return nil, err
-	}
+func answersFor(entries []entry, podUID, container string) ([]request.Answer, error) {
 	var answers []request.Answer
 	for _, entry := range entries {
 		if entry.PodUID != podUID || entry.ContainerName != container {
@@ -102,10 +79,73 @@ func parse(checkpoint io.Reader, podUID, container string) ([]request.Answer, er
 		if err != nil {
 			return nil, err
 		}
-		answer.Resource, answer.DeviceIDs = entry.ResourceName, slices.Concat(slices.Collect(maps.Values(entry.DeviceIDs))...)
+		answer.Resource, answer.DeviceIDs = entry.ResourceName, entry.ids()
 		answers = append(answers, answer)
 	}
 	return answers, nil
+}
+
+// HeldUnits returns the set of allocated units. It can include those of pods that have finished.
+func (d Dir) HeldUnits() (map[Unit]bool, error) {
+	entries, err := d.entries()
+	held := map[Unit]bool{}
+	for _, entry := range entries {
+		for _, id := range entry.ids() {
+			held[Unit{Resource: entry.ResourceName, ID: id}] = true
+		}
+	}
+	return held, err
+}
+
+// entry is one container's allocation of one resource.
+type entry struct {
+	PodUID, ContainerName, ResourceName string
+	// DeviceIDs is keyed by NUMA node.
+	DeviceIDs map[string][]string
+	// AllocResp is the plugin's ContainerAllocateResponse, in protobuf.
+	AllocResp []byte
+}
+
+func (e entry) ids() []string {
+	return slices.Concat(slices.Collect(maps.Values(e.DeviceIDs))...)
+}
+
+func (d Dir) entries() ([]entry, error) {
+	file, err := os.Open(d.checkpointPath())
+	// kubelet first writes the file when a plugin registers.
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, d.unreadable(err)
+	}
+	defer file.Close()
+	entries, err := parse(file)
+	if err != nil {
+		return nil, d.unreadable(err)
+	}
+	return entries, nil
+}
+
+func (d Dir) unreadable(err error) error {
+	return problem.Causef("cannot tell which GPUs kubelet allocated, because %s is unreadable (%w)", d.checkpointPath(), err).
+		Remedyf("drain the node, remove the file and restart kubelet")
+}
+
+// parse stops reading after the pods' entries. The list of registered devices follows them, and
+// with many replicas it has megabytes.
+func parse(checkpoint io.Reader) ([]entry, error) {
+	decoder := json.NewDecoder(checkpoint)
+	hasData, err := seek(decoder, "Data")
+	if !hasData {
+		return nil, cmp.Or(err, errors.New("it has no Data"))
+	}
+	if hasEntries, err := seek(decoder, "PodDeviceEntries"); !hasEntries {
+		return nil, err
+	}
+	var entries []entry
+	err = decoder.Decode(&entries)
+	return entries, err
 }
 
 // seek enters the next value, which must be an object, and stops before the value of key. It

@@ -3,6 +3,7 @@ package kubelet
 import (
 	"encoding/base64"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"strings"
@@ -71,7 +72,9 @@ func FuzzCheckpoint(f *testing.F) {
 	f.Add(`{"Checksum":1,"Data":{"RegisteredDevices":{"a":["b"]},"PodDeviceEntries":[{"PodUID":"other","ContainerName":"main"}]}}`)
 	f.Add(`{"Data":{"PodDeviceEntries":null}}`)
 	f.Fuzz(func(t *testing.T, content string) {
-		answers, err := parse(strings.NewReader(content), "uid", "main")
+		entries, parseErr := parse(strings.NewReader(content))
+		answers, err := answersFor(entries, "uid", "main")
+		err = errors.Join(parseErr, err)
 		// kubelet writes each key once, and in this spelling.
 		var file struct {
 			Data struct {
