@@ -12,7 +12,9 @@ import (
 	"nvshim/gpu/internal/hook"
 	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/host"
+	"nvshim/gpu/internal/ocispec"
 	"nvshim/gpu/internal/pipeline"
+	"nvshim/internal/denial"
 )
 
 // HookVerb is the first argument with which runc calls this executable as a prestart hook. A
@@ -133,6 +135,7 @@ func (e Editor) plan(ctx context.Context, b *bundle) (pipeline.Result, error) {
 	for _, warning := range slices.Concat(result.Denials, settings.warnings(result)) {
 		log.G(ctx).Warn(warning)
 	}
+	reportDenials(ctx, &b.spec, result.Denials)
 	if result.Request == nil {
 		return result, nil
 	}
@@ -142,4 +145,16 @@ func (e Editor) plan(ctx context.Context, b *bundle) (pipeline.Result, error) {
 		}
 	}
 	return result, settings.explain(result).save(b.dir)
+}
+
+// reportDenials leaves a pod's denials for the installer, which makes events of them.
+func reportDenials(ctx context.Context, spec *ocispec.Spec, messages []string) {
+	pod, _ := spec.Pod()
+	if len(messages) == 0 || pod == nil || pod.Name == "" {
+		return
+	}
+	err := denial.Host.Add(denial.Denial{Namespace: pod.Namespace, Pod: pod.Name, PodUID: pod.UID, Container: pod.Container, Messages: messages})
+	if err != nil {
+		log.G(ctx).WithError(err).Warn("the pod gets no event for this denial")
+	}
 }
