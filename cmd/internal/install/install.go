@@ -28,6 +28,8 @@ type Options struct {
 	Shim string
 	// Default selects our runtime for the containers that name none.
 	Default bool
+	// RestoreDefault undoes the Default of an earlier run for containerd.
+	RestoreDefault bool
 	// Replace allows replacing another runtime that is named nvidia.
 	Replace bool
 	// ReplaceAll also replaces containerd's other handlers that lead to NVIDIA's toolkit.

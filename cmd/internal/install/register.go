@@ -77,17 +77,26 @@ func namesToDefine(survey Survey, options Options) ([]string, error) {
 func isDone(survey Survey, names []string, options Options) bool {
 	all := survey.Next.Handlers()
 	isUnsettled := func(name string) bool { return !isSettled(all[name]) }
-	lacksDefault := options.Default && survey.Next.DefaultHandler() != handlerName
-	return !slices.ContainsFunc(names, isUnsettled) && !lacksDefault && survey.SameForKubelet() == nil
+	hasDefault := survey.Next.DefaultHandler() == wantedDefault(survey, options)
+	return !slices.ContainsFunc(names, isUnsettled) && hasDefault && survey.SameForKubelet() == nil
+}
+
+// wantedDefault returns the name of the handler that is to be the default.
+func wantedDefault(survey Survey, options Options) string {
+	switch {
+	case options.Default:
+		return handlerName
+	case options.RestoreDefault:
+		return survey.Base.DefaultHandler()
+	default:
+		return survey.Next.DefaultHandler()
+	}
 }
 
 // additions returns the additions that may work, the best first. Each is meant for the files without
 // our earlier edits, and so repeats what those edits did.
 func additions(t target, survey Survey, names []string, options Options) []addition {
-	d := design{base: survey.Base, version: t.version, shim: options.Shim, containerdProgram: t.daemon.Program, defaultHandler: survey.Next.DefaultHandler()}
-	if options.Default {
-		d.defaultHandler = handlerName
-	}
+	d := design{base: survey.Base, version: t.version, shim: options.Shim, containerdProgram: t.daemon.Program, defaultHandler: wantedDefault(survey, options)}
 	wanted := handlers{}
 	for _, name := range names {
 		wanted[name] = survey.Next.Handlers()[name]
