@@ -1,0 +1,129 @@
+package setup
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"nvshim/cmd/internal/containerd"
+	"nvshim/internal/problem"
+	"nvshim/internal/program"
+)
+
+// DefaultFolder is the usual value of Wanted.Folder.
+const DefaultFolder = "/opt/nvshim"
+
+const (
+	nvshimName = "nvshim"
+	// stagingPrefix begins the name of a folder with programs that are not in use yet.
+	stagingPrefix = ".staged-"
+)
+
+var programNames = []string{nvshimName, containerd.ShimName}
+
+// CheckFolder accepts only a folder that is plainly ours, because removal deletes the programs in it.
+// The path also ends up in units, where other characters have meanings.
+func CheckFolder(folder string) error {
+	if !regexp.MustCompile(`^(/\w[\w.-]*)+/nvshim$`).MatchString(folder) {
+		return problem.Causef("%q cannot hold the programs", folder).Remedyf("name an absolute path of letters, digits and dashes that ends in /nvshim")
+	}
+	return nil
+}
+
+func (w Wanted) binFolder() string {
+	return filepath.Join(w.Folder, "bin")
+}
+
+// stage returns a folder of the host that has the image's programs. That is the folder of the installed
+// programs if those are the same, and otherwise a new one beside it.
+func (w Wanted) stage(image *os.Root, id string) (string, error) {
+	abandoned, _ := filepath.Glob(filepath.Join(w.Folder, stagingPrefix+"*"))
+	for _, folder := range abandoned {
+		if err := os.RemoveAll(folder); err != nil {
+			return "", err
+		}
+	}
+	wanted, err := digestOfPrograms(image.FS())
+	if err != nil {
+		return "", err
+	}
+	if installed, _ := digestOfPrograms(os.DirFS(w.binFolder())); installed == wanted {
+		return w.binFolder(), nil
+	}
+	staged := filepath.Join(w.Folder, stagingPrefix+id)
+	err = os.MkdirAll(staged, 0o755)
+	for _, name := range programNames {
+		if err == nil {
+			err = copyProgram(image, name, filepath.Join(staged, name))
+		}
+	}
+	return staged, err
+}
+
+// removeStaged also removes the whole folder if nothing is installed in it.
+func (w Wanted) removeStaged(id string) {
+	_ = os.RemoveAll(filepath.Join(w.Folder, stagingPrefix+id))
+	_ = unix.Rmdir(w.Folder)
+}
+
+func digestOfPrograms(folder fs.FS) (string, error) {
+	digest := sha256.New()
+	for _, name := range programNames {
+		file, err := folder.Open(name)
+		if err != nil {
+			return "", err
+		}
+		_, err = io.Copy(digest, file)
+		if err := errors.Join(err, file.Close()); err != nil {
+			return "", err
+		}
+	}
+	return string(digest.Sum(nil)), nil
+}
+
+func copyProgram(image *os.Root, name, path string) error {
+	source, err := image.Open(name)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	target, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o755)
+	if err != nil {
+		return err
+	}
+	defer target.Close()
+	_, err = io.Copy(target, source)
+	// The copy's pages would count as this pod's memory for as long as they stay cached.
+	return errors.Join(err, target.Sync(), unix.Fadvise(int(target.Fd()), 0, 0, unix.FADV_DONTNEED))
+}
+
+// installPrograms moves the staged programs into place, if this is one of them. Each is renamed,
+// because running shims execute the shim as their hook and nvshim as their probe. The two work
+// together across releases, so no harm comes from the moment between the renames.
+func (w Wanted) installPrograms(ctx context.Context) (changed bool, err error) {
+	staged := program.OwnFolder()
+	if !strings.HasPrefix(filepath.Base(staged), stagingPrefix) {
+		return false, nil
+	}
+	// On a node whose default runtime cannot start, not even a repaired installer could.
+	output, err := exec.CommandContext(ctx, filepath.Join(staged, containerd.ShimName), "-version").CombinedOutput()
+	if err != nil {
+		return false, problem.Causef("the image's shim does not run on this node (%w), and was not installed: %.200q", err, output).Remedyf("use another image")
+	}
+	err = os.MkdirAll(w.binFolder(), 0o755)
+	for _, name := range programNames {
+		if err == nil {
+			err = os.Rename(filepath.Join(staged, name), filepath.Join(w.binFolder(), name))
+		}
+	}
+	return true, err
+}
