@@ -61,15 +61,19 @@ line, and 3 if the command worked and found a problem.`,
 			}
 		},
 	}
-	root.AddCommand(installCommand(), uninstallCommand(), doctorCommand(), listCommand(), probeCommand(), psCommand(), explainCommand(),
-		cdiCommand(), devicePluginCommand(), healthCommand(), limitCommand(), watchCommand())
+	root.AddCommand(installCommand(), uninstallCommand(), aboutTheHost(doctorCommand()), listCommand(), probeCommand(),
+		aboutTheHost(psCommand()), aboutTheHost(explainCommand()), cdiCommand(), devicePluginCommand(), nodeCommand(),
+		healthCommand(), limitCommand(), watchCommand())
 	cmd, err := root.ExecuteC()
 	stop()
 
 	_, isUsageError := errors.AsType[usageError](err)
+	status, hasStatus := errors.AsType[exitStatus](err)
 	switch {
 	case err == nil:
 		return 0
+	case hasStatus:
+		return int(status)
 	case errors.Is(err, errFinding):
 		return exitFinding
 	case isUsageError || !started:
