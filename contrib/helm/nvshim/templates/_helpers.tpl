@@ -1,0 +1,58 @@
+{{/*
+The objects have fixed names, because the programs and the docs refer to them. That also keeps a
+cluster from getting two releases, whose installers would undo each other's work.
+*/}}
+
+{{- define "nvshim.labels" -}}
+app.kubernetes.io/part-of: nvshim
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* YAML reads a tag of digits as a number. */}}
+{{- define "nvshim.image" -}}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion }}
+{{- if not (kindIs "string" $tag) }}{{ $tag = int64 $tag | toString }}{{ end -}}
+image: {{ ternary (printf "%s@%s" .Values.image.repository .Values.image.digest) (printf "%s:%s" .Values.image.repository $tag) (not (empty .Values.image.digest)) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* The part of a DaemonSet that the two have in common. It takes a list of the root and a name. */}}
+{{- define "nvshim.daemonSet" -}}
+{{- $root := first . }}{{ $name := last . -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ $name }}
+  namespace: {{ $root.Release.Namespace | quote }}
+  labels:
+    {{- include "nvshim.labels" $root | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: {{ $name }}
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: {{ $root.Values.maxUnavailable }}
+  template:
+    metadata:
+      labels:
+        {{- merge (dict "app.kubernetes.io/name" $name) (include "nvshim.labels" $root | fromYaml) $root.Values.podLabels | toYaml | nindent 8 }}
+      {{- with $root.Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      enableServiceLinks: false
+      {{- with pick $root.Values "priorityClassName" "imagePullSecrets" "affinity" "tolerations" }}
+      {{- toYaml . | nindent 6 }}
+      {{- end }}
+{{- end }}
+
+{{/* A DaemonSet ends the name of each pod with five random characters. */}}
+{{- define "nvshim.settings" -}}
+{{- $settings := deepCopy (.Values.settings | default dict) }}
+{{- $_ := set $settings "trusted_pods" (prepend ($settings.trusted_pods | default list) (printf "%s/nvshim-device-plugin-?????" .Release.Namespace)) }}
+{{- $_ = set $settings "trusted_namespaces" ($settings.trusted_namespaces | default list) }}
+{{- toToml $settings }}
+{{- end }}
