@@ -2,5 +2,5 @@
 
 .PHONY: test-fleet
 
-test-fleet: image $(BED_TOOLS) $(KUBERNETES:=/kubelet) ## Run the tests on a cluster of several nodes; RUN=regexp picks some; needs systemd and dbus installed
+test-fleet: image image-next $(BED_TOOLS) $(KUBERNETES:=/kubelet) ## Run the tests on a cluster of several nodes; RUN=regexp picks some; needs systemd and dbus installed
 	$(BED_TEST) -tags integration,kubernetes -run '^TestFleet.*($(RUN))' -parallel=1 -args $(BED) -kubernetes=$(KUBERNETES) -limit=10m

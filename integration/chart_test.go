@@ -1,0 +1,201 @@
+//go:build integration && kubernetes
+
+package integration
+
+import (
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"nvshim/integration/internal/cluster"
+	"nvshim/integration/internal/fleet"
+)
+
+const (
+	chart = "../contrib/helm/nvshim"
+	// chartNamespace is none of those that the settings trust by default.
+	chartNamespace = "gpus"
+	inChart        = "--namespace=" + chartNamespace
+	hostNvshim     = "/opt/nvshim/bin/nvshim"
+)
+
+// onChartFleet runs test on a cluster of the given nodes, which have the product's image and nothing else of it.
+func onChartFleet(t *testing.T, kinds map[string]fleet.Kind, test func(f fleetBed, nodes map[string]*fleet.Node)) {
+	t.Helper()
+	onFleet(t, func(f fleetBed) {
+		f.importImages(programs.Product + "/nvshim.tar")
+		test(f, f.addNodes(kinds))
+	})
+}
+
+func (f fleetBed) mustHelm(args ...string) string {
+	f.Helper()
+	output, err := f.helm(append(args, inChart)...)
+	f.NoError(err)
+	return output
+}
+
+func (f fleetBed) installChart(values ...string) string {
+	f.Helper()
+	return f.mustHelm(append([]string{"install", "nvshim", chart, "--create-namespace"}, values...)...)
+}
+
+func (f fleetBed) upgradeChart(values ...string) {
+	f.Helper()
+	f.mustHelm(append([]string{"upgrade", "nvshim", chart, "--reuse-values"}, values...)...)
+}
+
+// awaitRollout returns when all pods of both DaemonSets are current and ready.
+func (f fleetBed) awaitRollout() {
+	f.Helper()
+	for _, name := range []string{"nvshim-installer", "nvshim-device-plugin"} {
+		f.kubectl("rollout", "status", inChart, "daemonset/"+name, "--timeout=2m")
+	}
+}
+
+// awaitCondition matches "STATUS REASON: MESSAGE".
+func (f fleetBed) awaitCondition(node, condition, pattern string) {
+	f.Helper()
+	f.await(pattern, "get", "node", node, fmt.Sprintf(`--output=jsonpath={range .status.conditions[?(@.type==%q)]}{.status} {.reason}: {.message}{end}`, condition))
+}
+
+func (f fleetBed) awaitOffer(node, resource string, count int) {
+	f.Helper()
+	f.await(fmt.Sprintf(`"nvidia.com/%s":"%d"`, resource, count), "get", "node", node, "--output=jsonpath={.status.allocatable}")
+}
+
+// podOn returns the name of a DaemonSet's pod on a node.
+func (f fleetBed) podOn(node, daemonSet string) string {
+	f.Helper()
+	return f.await(`^\S+$`, "get", "pods", inChart, "--selector=app.kubernetes.io/name="+daemonSet, "--field-selector=spec.nodeName="+node, "--output=jsonpath={.items[*].metadata.name}")
+}
+
+// unmodifiedPod is a pod as a third party writes it, with no RuntimeClass.
+func unmodifiedPod(p pod, node string) string {
+	p.spec += fmt.Sprintf("nodeSelector: {kubernetes.io/hostname: %s},", node)
+	return strings.Replace(p.String(), "runtimeClassName: nvidia,", "", 1)
+}
+
+// configsOf lists the checksum of every file on a node that the installer has any reason to touch.
+func (f fleetBed) configsOf(n *fleet.Node) string {
+	f.Helper()
+	return f.must(n, "sh", "-c", `for path in /etc/containerd* /etc/systemd/system /opt/nvshim /var/lib/containerd-shim-nvidia /run/cdi/nvshim.yaml; do
+		if [ -e $path ]; then find $path \( -type f -exec sha256sum {} + \) -o \( -type l -o -name '*nvshim*' -o -name '*nvidia*' \) -print; fi
+	done | sort`)
+}
+
+func containerdOf(n *fleet.Node) []int {
+	return n.Pids("/usr/local/bin/containerd ")
+}
+
+// awaitTraceless waits until a node's files are as they were, and its Node has nothing of ours.
+func (f fleetBed) awaitTraceless(n *fleet.Node, configs string) {
+	f.Helper()
+	for deadline := time.Now().Add(2 * patience); f.configsOf(n) != configs && time.Now().Before(deadline); {
+		time.Sleep(500 * time.Millisecond)
+	}
+	f.Equal(configs, f.configsOf(n))
+	f.NotRegexp(`nvshim/(ready|labels|removal)|nvidia\.com/(gpu\.(count|product)|cuda)|NvshimReady|GPUsHealthy`,
+		f.kubectl("get", "node", n.Name, "--output=jsonpath={.metadata.labels}{.metadata.annotations}{.status.conditions}"))
+}
+
+func TestFleetInstallsUpgradesRollsBackAndUninstalls(t *testing.T) {
+	onChartFleet(t, map[string]fleet.Kind{"gpu": fleet.WithGPUs, "cpu": fleet.WithoutGPUs}, func(f fleetBed, nodes map[string]*fleet.Node) {
+		gpu, cpu := nodes["gpu"], nodes["cpu"]
+		before := map[*fleet.Node]string{gpu: f.configsOf(gpu), cpu: f.configsOf(cpu)}
+		cpusContainerd := containerdOf(cpu)
+
+		f.Contains(f.installChart("--wait"), "kubectl debug node/NODE")
+		f.apply(unmodifiedPod(pod{name: "trainer", limits: oneGPU}, "gpu"))
+		f.Regexp(`^\d driver$`, f.reportOf("trainer"))
+		f.Equal("gpu", f.kubectl("get", "nodes", "--selector=nvshim/ready=true", "--output=jsonpath={.items[*].metadata.name}"))
+		f.Equal(before[cpu], f.configsOf(cpu))
+		// The chart trusts its own pod, and neither its namespace nor kube-system.
+		f.apply(unmodifiedPod(pod{name: "neighbour", namespace: chartNamespace}, "gpu") + unmodifiedPod(pod{name: "system", namespace: "kube-system"}, "gpu"))
+		f.Empty(f.reportOf(inChart, "neighbour"))
+		f.Empty(f.reportOf("--namespace=kube-system", "system"))
+		f.kubectl("delete", "pod", inChart, "neighbour")
+
+		// A node joins later, and its driver comes later still.
+		late := f.addNode("late", fleet.WithoutDriver)
+		f.awaitCondition("late", "NvshimReady", "^False WaitingForDriver: ")
+		f.NotContains(f.kubectl("get", "node", "late", "--show-labels"), "nvshim/ready")
+		f.NoError(late.LoadDriver())
+		f.awaitOffer("late", "gpu", 4)
+		before[late] = before[gpu]
+
+		daemons, workloads := containerdOf(gpu), gpu.Pids("sleep 1000")
+		f.Len(workloads, 2)
+		released := f.must(gpu, hostNvshim, "--version")
+		f.importImages(programs.Product + "/next/nvshim.tar")
+		f.upgradeChart("--set=image.tag=next,settings.cuda_compat=false")
+		f.awaitRollout()
+		for _, n := range []*fleet.Node{gpu, late} {
+			f.Contains(f.must(n, hostNvshim, "--version"), "999.0.0")
+			f.Contains(f.must(n, "cat", "/etc/containerd-shim-nvidia/config.toml"), "cuda_compat = false")
+		}
+		f.mustHelm("rollback", "nvshim")
+		f.awaitRollout()
+		f.Equal(released, f.must(gpu, hostNvshim, "--version"))
+		f.NotContains(f.must(gpu, "cat", "/etc/containerd-shim-nvidia/config.toml"), "cuda_compat")
+		f.Equal(daemons, containerdOf(gpu))
+		f.Equal(workloads, gpu.Pids("sleep 1000"))
+		f.checkIdle(gpu)
+
+		output, err := f.helm("uninstall", "nvshim", inChart)
+		f.Error(err)
+		f.Contains(output, "gpu: in use by default/trainer\n")
+		f.Contains(output, "drain")
+		f.Equal(daemons, containerdOf(gpu))
+		f.Contains(f.kubectl("exec", "trainer", "--", "nvidia-smi"), "UUID")
+		f.awaitOffer("late", "gpu", 4)
+
+		// The pod in kube-system has no GPU, but runs under our shim, so the programs stay for it.
+		f.kubectl("delete", "pod", "trainer")
+		f.mustHelm("uninstall", "nvshim")
+		f.NotContains(f.must(gpu, "containerd", "config", "dump"), "nvidia")
+		f.awaitTraceless(late, before[late])
+		f.FileExists(gpu.Path(hostNvshim))
+		f.must(gpu, "systemctl", "restart", "containerd")
+		f.await("^alive\n$", "exec", "--namespace=kube-system", "system", "--", "sh", "-c", "echo alive")
+		f.Subset(workloads, gpu.Pids("sleep 1000"))
+		f.kubectl("delete", "pod", "--namespace=kube-system", "system")
+		for n, configs := range before {
+			f.awaitTraceless(n, configs)
+		}
+		f.Equal(cpusContainerd, containerdOf(cpu))
+		f.await("^$", "get", "all,configmaps,runtimeclasses,clusterroles", inChart, "--field-selector=metadata.name=nvshim-removal", "--output=name")
+		f.apply(unmodifiedPod(pod{name: "afterwards"}, "gpu"))
+		f.Empty(f.reportOf("afterwards"))
+	})
+}
+
+// checkIdle checks that the installers make no request while nothing changes, and what the one on n costs.
+func (f fleetBed) checkIdle(n *fleet.Node) {
+	f.Helper()
+	f.awaitCondition(n.Name, "GPUsHealthy", "^True ")
+	f.await("^(True )+$", "get", "nodes", "--selector=nvshim/ready", `--output=jsonpath={range .items[*]}{.status.conditions[?(@.type=="GPUsHealthy")].status} {end}`)
+	address := f.kubectl("get", "pod", inChart, f.podOn(n.Name, "nvshim-installer"), "--output=jsonpath={.status.podIP}")
+	requests := f.requestsOf(chartNamespace, "nvshim-installer")
+	f.NotEmpty(requests)
+	for range 12 {
+		_, metrics := httpGet("http://" + address + ":9436/metrics")
+		f.Contains(metrics, "\nnvshim_node_ready 1\n")
+		time.Sleep(time.Second)
+	}
+	f.Equal(requests, f.requestsOf(chartNamespace, "nvshim-installer"))
+	_, err := cluster.Kubectl("", "exec", inChart, f.podOn(n.Name, "nvshim-device-plugin"), "--", "nvshim", "node", "remove-all", inChart)
+	f.ErrorContains(err, "not a pod with a service account's token")
+
+	// The resident set includes the program's own pages, which kubelet's figure for the pod leaves out.
+	installers := n.Pids("nvshim node run")
+	f.Len(installers, 1)
+	status := f.must(n, "sh", "-c", "cat /proc/$(pgrep -f '^nvshim node run')/status")
+	kib, err := strconv.Atoi(regexp.MustCompile(`VmRSS:\s+(\d+)`).FindStringSubmatch(status)[1])
+	f.NoError(err)
+	f.Logf("the idle installer has %s", strings.Join(strings.Fields(regexp.MustCompile(`(?s)VmRSS:.*RssFile:[^\n]*`).FindString(status)), " "))
+	f.Less(kib, 20<<10)
+}

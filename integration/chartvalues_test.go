@@ -1,0 +1,51 @@
+//go:build integration && kubernetes
+
+package integration
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"nvshim/integration/internal/sandbox"
+	"nvshim/integration/internal/shell"
+)
+
+func TestFleetChartRefusesMistakesInItsValues(t *testing.T) {
+	var config sandbox.Config
+	needKubernetes(t, &config)
+	render := func(values ...string) (string, error) {
+		return shell.Run("helm", append([]string{"template", "nvshim", chart}, values...)...)
+	}
+	for _, c := range []struct{ value, expected string }{
+		{"--set=image.tag=1.2.3", `image: "localhost/nvshim:1.2.3"`},
+		{"--set=image.tag=20261229", `image: "localhost/nvshim:20261229"`},
+		{"--set=image.repository=registry.example:5000/gpu/nvshim,image.digest=sha256:" + strings.Repeat("a", 64), `"registry.example:5000/gpu/nvshim@sha256:aaa`},
+		{"--set=podMonitor.enabled=true", "(?s)--listen=:9435.*kind: PodMonitor"},
+		{"--set=devicePlugin.sysAdmin=true", `add:\s+- SYS_ADMIN\s+drop:\s+- ALL`},
+		{"--set=settings=null", `trusted_namespaces = \[\]`},
+	} {
+		output, err := render(c.value)
+		require.NoError(t, err, c.value)
+		require.Regexp(t, c.expected, output, c.value)
+		require.Equal(t, 1, strings.Count(output, "privileged: true"), c.value)
+	}
+	for _, c := range []struct{ value, named string }{
+		{"--set=runtime.defualt=false", "defualt"},
+		{"--set=image=localhost/nvshim:local", "image"},
+		{"--set=settings.trusted_pod={a/b}", "trusted_pod"},
+		{"--set=settings.trusted_pods={dcgm-exporter}", "trusted_pods"},
+		{"--set=settings.requirements=enforced", "requirements"},
+		{"--set=devicePlugin.config.flags.migStrategy=mixd", "migStrategy"},
+		{"--set=devicePlugin.configs.shared.sharing.timeslicing.renameByDefault=true", "timeslicing"},
+		{"--set=devicePlugin.defaultConfig=missing", "defaultConfig"},
+		{"--set=devicePlugin.existingConfigMap=mine,devicePlugin.config.flags.migStrategy=mixed", "existingConfigMap"},
+		{"--set=installer.hostFolder=/usr/local", "hostFolder"},
+		{"--set=maxUnavailable=0", "maxUnavailable"},
+	} {
+		output, err := render(c.value)
+		require.Error(t, err, c.value)
+		require.Contains(t, output, c.named, c.value)
+	}
+}
