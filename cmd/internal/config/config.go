@@ -37,6 +37,22 @@ func Read() (Result, error) {
 	return read(Path, ToolkitPath, OperatorPath)
 }
 
+// LoadFile returns the settings that would apply if the file at path, which must exist, were at Path.
+func LoadFile(path string) (gpu.Settings, error) {
+	source, text, err := readFirst(path)
+	if err == nil && source == "" {
+		err = problem.Causef("%s does not exist", path).Remedyf("name a settings file")
+	}
+	if err != nil {
+		return gpu.Settings{}, err
+	}
+	f, _, err := readOwn(text, path, ToolkitPath, OperatorPath)
+	if err != nil {
+		return gpu.Settings{}, err
+	}
+	return f.settings(), nil
+}
+
 // CheckFile validates one settings file of ours, without regard to NVIDIA's. A missing file is valid.
 func CheckFile(path string) error {
 	_, text, err := readFirst(path)

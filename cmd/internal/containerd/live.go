@@ -6,11 +6,14 @@ import (
 	"encoding/json"
 	"errors"
 	"maps"
+	"path/filepath"
 	"slices"
 	"strings"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"nvshim/internal/problem"
@@ -26,6 +29,8 @@ type Live struct {
 	// Handlers are sorted by name. OurHandlers are those of them that run our shim or our wrapper.
 	Handlers, OurHandlers []string
 	DefaultHandler        string
+	// DefaultType is the default handler's runtime_type.
+	DefaultType string
 	// CDIEnabled means that the daemon applies the CDI devices that kubelet names.
 	CDIEnabled bool
 }
@@ -39,9 +44,9 @@ func (d Daemon) Serving(ctx context.Context) (Live, error) {
 	}
 	var live Live
 	err = callCRI(socket, func(client cri.RuntimeServiceClient) error {
-		status, err := client.Status(ctx, &cri.StatusRequest{Verbose: true})
+		response, err := client.Status(ctx, &cri.StatusRequest{Verbose: true})
 		if err == nil {
-			live, err = liveFrom(status)
+			live, err = liveFrom(response)
 		}
 		return err
 	})
@@ -61,6 +66,30 @@ func (l Live) NamedHandlers(ctx context.Context) (map[string]string, error) {
 		return err
 	})
 	return handlers, err
+}
+
+// SpecOf returns the OCI spec that the daemon made for a pod's container, before any runtime
+// edited it. It returns nil if the daemon has no such container.
+func (l Live) SpecOf(ctx context.Context, id string) ([]byte, error) {
+	var info struct{ RuntimeSpec json.RawMessage }
+	err := callCRI(l.Socket, func(client cri.RuntimeServiceClient) error {
+		response, err := client.ContainerStatus(ctx, &cri.ContainerStatusRequest{ContainerId: id, Verbose: true})
+		if status.Code(err) == codes.NotFound {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		return json.Unmarshal([]byte(response.GetInfo()["info"]), &info)
+	})
+	return info.RuntimeSpec, err
+}
+
+// FindsShimByName reports whether the daemon finds our shim without a runtime_path. It looks beside
+// its own program, and on the PATH of a systemd service.
+func (d Daemon) FindsShimByName() bool {
+	folders := []string{filepath.Dir(d.Program), "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
+	return slices.ContainsFunc(folders, func(folder string) bool { return exists(filepath.Join(folder, ShimName)) })
 }
 
 func (d Daemon) socket(ctx context.Context) (string, error) {
@@ -96,9 +125,9 @@ func callCRI(socket string, call func(cri.RuntimeServiceClient) error) error {
 }
 
 // liveFrom reads the config in a verbose status, because containerd 1.x reports its handlers nowhere else.
-func liveFrom(status *cri.StatusResponse) (Live, error) {
+func liveFrom(response *cri.StatusResponse) (Live, error) {
 	isReady := func(c *cri.RuntimeCondition) bool { return c.GetType() == cri.RuntimeReady && c.GetStatus() }
-	if !slices.ContainsFunc(status.GetStatus().GetConditions(), isReady) {
+	if !slices.ContainsFunc(response.GetStatus().GetConditions(), isReady) {
 		return Live{}, errors.New("the runtime is not ready")
 	}
 	var config struct {
@@ -112,13 +141,16 @@ func liveFrom(status *cri.StatusResponse) (Live, error) {
 		EnableCDI   *bool
 		CDISpecDirs json.RawMessage
 	}
-	if json.Unmarshal([]byte(status.GetInfo()["config"]), &config) != nil || len(config.Containerd.Runtimes) == 0 {
+	if json.Unmarshal([]byte(response.GetInfo()["config"]), &config) != nil || len(config.Containerd.Runtimes) == 0 {
 		return Live{}, errors.New("its status lists no handlers")
 	}
 	live := Live{Handlers: slices.Sorted(maps.Keys(config.Containerd.Runtimes)), DefaultHandler: config.Containerd.DefaultRuntimeName}
 	for _, name := range live.Handlers {
 		r := config.Containerd.Runtimes[name]
 		handler := Handler{"runtime_type": string(r.RuntimeType), "runtime_path": string(r.RuntimePath), BinaryName: string(r.Options.BinaryName)}
+		if name == live.DefaultHandler {
+			live.DefaultType = handler.Text("runtime_type")
+		}
 		if handler.IsOurs() {
 			live.OurHandlers = append(live.OurHandlers, name)
 		}

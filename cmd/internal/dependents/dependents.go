@@ -77,10 +77,14 @@ func Merge(lists ...[]Container) []Container {
 //
 // containerd looks a pod's handler up by name for each exec and each new container, so a pod that
 // names one of ours needs it. A pod that got GPUs or the driver from the default handler counts too.
-// Any other pod under the default handler needs only the programs.
+//
+// Any other pod under the default handler needs only the programs, with one exception. A pod keeps
+// the runtime type that it started with, but not the runtime_path. So if the handler has our own
+// type and the shim is not on containerd's PATH, the pod could start no further container. A
+// handler of containerd's own type avoids that, and so does a link to the shim in /usr/local/bin.
 func OfHandlers(ctx context.Context, daemon containerd.Daemon) ([]Container, error) {
 	tasks, err := runningTasks()
-	tasks = slices.DeleteFunc(tasks, func(t task) bool { return t.Namespace == "" || t.Sandbox == "" })
+	tasks = slices.DeleteFunc(tasks, func(t task) bool { return !t.isInContainerdPod() })
 	if err != nil || len(tasks) == 0 {
 		return nil, err
 	}
@@ -99,9 +103,11 @@ func OfHandlers(ctx context.Context, daemon containerd.Daemon) ([]Container, err
 		return nil, fmt.Errorf("cannot tell which pods use the handler, as %w", err)
 	}
 	namesOurs := func(sandbox string) bool { return slices.Contains(live.OurHandlers, named[sandbox]) }
+	needsPath := live.DefaultType == containerd.RuntimeType && !daemon.FindsShimByName()
 	pods := containersWith(tasks, func(t task) bool {
-		_, isThisDaemons := named[t.Sandbox]
-		return isThisDaemons && (t.Edited || namesOurs(t.Sandbox))
+		handler, isThisDaemons := named[t.Sandbox]
+		losesShim := needsPath && handler == "" && t.ID == t.Sandbox && slices.ContainsFunc(t.runners, isOurs)
+		return isThisDaemons && (t.Edited || namesOurs(t.Sandbox) || losesShim)
 	})
 	for i := range pods {
 		pods[i].NamesHandler = namesOurs(pods[i].ID)
@@ -131,13 +137,15 @@ func OfPrograms(dir string) ([]Container, error) {
 // OfLinks returns the containers whose OCI runtime or hook is one of the given paths.
 func OfLinks(links []string) ([]Container, error) {
 	tasks, err := runningTasks()
-	return containersWith(tasks, func(t task) bool {
-		return slices.ContainsFunc(t.programs(), func(path string) bool {
-			return slices.ContainsFunc(links, func(link string) bool {
-				return filepath.Base(link) == filepath.Base(path) && resolved(filepath.Dir(link)) == resolved(filepath.Dir(path))
-			})
-		})
-	}), err
+	return containersWith(tasks, func(t task) bool { return t.runsOneOf(links) }), err
+}
+
+// OfDockerRuntimes returns Docker's containers whose OCI runtime is one of the given programs.
+// Docker looks a container's runtime up by name at each start, whether the container has GPUs or not.
+func OfDockerRuntimes(programs []string) ([]Container, error) {
+	tasks, err := runningTasks()
+	// With userns-remap, the name of Docker's namespace has a suffix.
+	return containersWith(tasks, func(t task) bool { return strings.HasPrefix(t.Namespace, "moby") && t.runsOneOf(programs) }), err
 }
 
 func isOurs(program string) bool {

@@ -29,6 +29,21 @@ func (t task) programs() []string {
 	return slices.Concat(t.runners, t.Hooks)
 }
 
+// runsOneOf does not follow a program that is a link, because all of ours lead to the shim.
+func (t task) runsOneOf(programs []string) bool {
+	place := func(name string) string {
+		path := cmp.Or(program.Find(name), name)
+		return filepath.Join(resolved(filepath.Dir(path)), filepath.Base(path))
+	}
+	return slices.ContainsFunc(t.programs(), func(own string) bool {
+		return slices.ContainsFunc(programs, func(other string) bool { return place(own) == place(other) })
+	})
+}
+
+func (t task) isInContainerdPod() bool {
+	return t.Namespace != "" && t.Sandbox != ""
+}
+
 // runningTasks returns nil with an error.
 func runningTasks() ([]task, error) {
 	if os.Geteuid() != 0 {
@@ -66,11 +81,26 @@ func readTask(bundle bundles.Bundle) (task, error) {
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return task{}, err
 		}
-		if name := strings.TrimSpace(string(content)); name != "" {
+		for _, name := range behindDockersScript(strings.TrimSpace(string(content))) {
 			t.runners = append(t.runners, cmp.Or(program.Find(name), name))
 		}
 	}
 	return t, nil
+}
+
+// behindDockersScript returns the words of the script that Docker writes for a runtime with
+// runtimeArgs, one of which is the program. For any other program, it returns only that.
+func behindDockersScript(name string) []string {
+	if filepath.Base(filepath.Dir(name)) == "runtimes" {
+		script, _ := os.ReadFile(name)
+		if words, isScript := strings.CutPrefix(string(script), "#!/bin/sh\n"); isScript {
+			return strings.Fields(words)
+		}
+	}
+	if name == "" {
+		return nil
+	}
+	return []string{name}
 }
 
 // runnersByBundle returns what the host's processes tell beyond the bundles. A shim may run from
