@@ -4,12 +4,15 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
+	"nvshim/cmd/internal/config"
 	"nvshim/cmd/internal/containerd"
+	"nvshim/cmd/internal/dependents"
 	"nvshim/cmd/internal/docker"
 	"nvshim/cmd/internal/install"
 	"nvshim/cmd/internal/systemd"
@@ -57,6 +60,7 @@ func (f *changeFlags) refuseWithDocker(cmd *cobra.Command, names ...string) erro
 
 func installCommand() *cobra.Command {
 	var flags changeFlags
+	var settingsFile string
 	options := install.Options{GenerateCDI: cdiToInstall}
 	cmd := &cobra.Command{
 		Use:   "install",
@@ -66,11 +70,17 @@ and k0s. With --docker, set up Docker instead. With only --cdi, write the CDI fi
 for Podman and nerdctl, and edit no engine's config.
 
 Comments and all other settings in a config are kept. The engine itself checks the
-new config before anything is written. Running the command again changes nothing.`,
+new config before anything is written. Running the command again changes nothing.
+
+--dry-run also lists the running pods that would lose GPUs under the pod policy.`,
 		Example: "  sudo nvshim install --dry-run\n  sudo nvshim install --default --restart\n  sudo nvshim install --docker --restart\n  sudo nvshim install --cdi",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if err := flags.refuseWithDocker(cmd, "containerd", "replace-all", "edit-generated", "old-names"); err != nil {
+			if err := flags.refuseWithDocker(cmd, "containerd", "replace-all", "edit-generated", "old-names", "settings"); err != nil {
+				return err
+			}
+			loadSettings, err := settingsForDryRun(settingsFile, flags.dryRun)
+			if err != nil {
 				return err
 			}
 			options.Shim, err = gpu.FindShim()
@@ -91,7 +101,11 @@ new config before anything is written. Running the command again changes nothing
 				return err
 			}
 			changes.Notes = append(changes.Notes, notes...)
-			return flags.apply(cmd, changes, func() {
+			result := outcome{ChangeSet: changes}
+			if flags.dryRun && options.Containerd != nil {
+				result.findLosses(cmd.Context(), *options.Containerd, loadSettings)
+			}
+			return flags.apply(cmd, result, func() {
 				if changes.WritesCDI() && systemd.Control(cmd.Context(), "enable", "--now", install.CDIUnit) != nil {
 					changes.Notes = append(changes.Notes, "The CDI file lasts until the next boot. To keep it current, run: systemctl enable --now "+install.CDIUnit)
 				}
@@ -106,17 +120,30 @@ new config before anything is written. Running the command again changes nothing
 	cmd.Flags().BoolVar(&options.EditGenerated, "edit-generated", false, "edit containerd's config even if the host will overwrite it, as EKS does at boot")
 	cmd.Flags().BoolVar(&options.CDI, "cdi", false, "write "+install.CDIFile+", and enable the unit that keeps it current")
 	cmd.Flags().BoolVar(&options.OldNames, "old-names", false, "link the names of NVIDIA's programs, which older releases of ctr and nerdctl look for, to the shim")
+	cmd.Flags().StringVar(&settingsFile, "settings", "", "with --dry-run, judge the running pods by this settings file (default: this host's settings)")
 	return cmd
+}
+
+// settingsForDryRun reads the file that --settings names at once, so that a mistake in it is an error.
+func settingsForDryRun(path string, dryRun bool) (load func() (gpu.Settings, error), err error) {
+	if path == "" {
+		return config.Load, nil
+	}
+	if !dryRun {
+		return nil, usageError("--settings needs --dry-run, because install writes no settings")
+	}
+	settings, err := config.LoadFile(path)
+	return func() (gpu.Settings, error) { return settings, nil }, err
 }
 
 // chooseEngine puts the engine that the flags select into options. It may return notes for the user.
 func (f *changeFlags) chooseEngine(cmd *cobra.Command, options *install.Options) (notes []string, err error) {
 	if f.docker {
-		config, err := containerd.AbsoluteConfig(f.config)
+		path, err := containerd.AbsoluteConfig(f.config)
 		if err != nil {
 			return nil, err
 		}
-		daemon, err := docker.Find(config)
+		daemon, err := docker.Find(path)
 		options.Docker = &daemon
 		return nil, err
 	}
@@ -152,59 +179,32 @@ func cdiToInstall(ctx context.Context) (string, error) {
 	return string(content), err
 }
 
-func uninstallCommand() *cobra.Command {
-	var flags changeFlags
-	cmd := &cobra.Command{
-		Use:   "uninstall",
-		Short: "Undo what install did",
-		Long: `Undo what install did. Each file is restored exactly. If somebody has edited a file
-since, only the changes that install made to it are undone. The programs stay
-installed, and containers keep running. With --docker or --config, only that
-engine's set-up is undone.`,
-		Example: "  sudo nvshim uninstall --restart",
-		Args:    cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			changes, err := flags.planUninstall(cmd)
-			if err != nil {
-				return err
-			}
-			// Stop the unit first, or it would write the CDI file again. Ignore a failure,
-			// because the unit may not be installed.
-			if changes.StopsCDIUnit() && !flags.dryRun {
-				_ = systemd.Control(cmd.Context(), "disable", "--now", install.CDIUnit)
-			}
-			return flags.apply(cmd, changes, func() {})
-		},
-	}
-	flags.define(cmd)
-	cmd.Flags().BoolVar(&flags.docker, "docker", false, "undo only what install --docker did")
-	return cmd
-}
-
-func (f *changeFlags) planUninstall(cmd *cobra.Command) (*install.ChangeSet, error) {
-	if err := f.refuseWithDocker(cmd, "containerd", "config"); err != nil {
-		return nil, err
-	}
-	if f.docker {
-		return install.UninstallDocker()
-	}
-	onlyConfig, err := containerd.AbsoluteConfig(f.config)
-	if err != nil {
-		return nil, err
-	}
-	return install.Uninstall(cmd.Context(), onlyConfig, func(config string) (containerd.Daemon, error) { return containerd.Find(f.program, config) })
-}
-
 // outcome is the changes of install or uninstall, and whether they have taken effect.
 type outcome struct {
 	*install.ChangeSet
 	Applied   bool `json:"applied"`
 	Restarted bool `json:"restarted"`
+	// Dependents are the running containers that need what uninstall removes. Refused is set if
+	// they stop it, or if it cannot find them.
+	Dependents []dependents.Container `json:"dependents,omitempty"`
+	Refused    bool                   `json:"refused,omitempty"`
+	// LosingGPUs is set by a dry run of install for containerd, unless it cannot tell.
+	LosingGPUs *dependents.Losses `json:"losingGPUs,omitempty"`
+}
+
+func (o *outcome) findLosses(ctx context.Context, daemon containerd.Daemon, loadSettings func() (gpu.Settings, error)) {
+	losses, err := dependents.LosingGPUs(ctx, daemon, loadSettings)
+	if err != nil {
+		o.Notes = append(o.Notes, "Cannot tell which running pods will lose GPUs under the pod policy: "+err.Error()+".")
+		return
+	}
+	o.LosingGPUs = &losses
 }
 
 // apply makes the changes and restarts the engine, as far as the flags ask, and prints the outcome.
-func (f *changeFlags) apply(cmd *cobra.Command, changes *install.ChangeSet, afterApply func()) error {
-	result := outcome{ChangeSet: changes, Applied: !f.dryRun}
+func (f *changeFlags) apply(cmd *cobra.Command, result outcome, afterApply func()) error {
+	changes := result.ChangeSet
+	result.Applied = !f.dryRun
 	var restartErr error
 	if !f.dryRun {
 		if err := changes.Apply(); err != nil {
@@ -239,9 +239,44 @@ func tabulateOutcome(t *table, o outcome) {
 	for _, note := range o.Notes {
 		t.row(note)
 	}
+	tabulateDependents(t, o)
+	if o.LosingGPUs != nil {
+		tabulateLosses(t, *o.LosingGPUs)
+	}
 	if o.Restarted {
 		t.row("Ran: " + strings.Join(o.Restart, " "))
 	} else if o.Applied && o.Restart != nil {
 		t.row("To make it take effect, run: " + strings.Join(o.Restart, " "))
+	}
+}
+
+func tabulateLosses(t *table, losses dependents.Losses) {
+	if len(losses.Pods) == 0 {
+		t.row("No running pod will lose GPUs under the pod policy.")
+		return
+	}
+	t.row("These pods have GPUs that kubelet did not allocate to them, and will lose those when they are recreated:")
+	listBounded(t, losses.Pods, func(pod dependents.Loss) []string {
+		if pod.KeptByTrust {
+			return []string{"  " + pod.String()}
+		}
+		return []string{"  " + pod.String(), "even if it is trusted; to learn why, run nvshim explain on it after the switch"}
+	})
+	if len(losses.TrustedPods) > 0 {
+		t.row("This setting in " + config.Path + " lets them keep their GPUs, and take any other:")
+		t.row("  trusted_pods = " + losses.TrustedPodsText())
+		t.row("With the Helm chart, put it in the values instead:")
+		t.row("  settings: {trusted_pods: " + losses.TrustedPodsText() + "}")
+	}
+}
+
+// listBounded adds a row for each of the first items, and counts the rest.
+func listBounded[T dependents.Container | dependents.Loss](t *table, items []T, cells func(T) []string) {
+	const limit = 20
+	for _, item := range items[:min(limit, len(items))] {
+		t.row(cells(item)...)
+	}
+	if len(items) > limit {
+		t.row(fmt.Sprintf("  and %d more, which --json lists", len(items)-limit))
 	}
 }

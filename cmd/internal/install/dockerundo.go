@@ -139,6 +139,23 @@ func uneditedDaemonFile(stored editedFile, current *string) (*string, error) {
 	return new(file.String()), nil
 }
 
+// removedRuntimes returns the programs of our runtimes that a change takes out of daemon.json. It
+// returns nil for the change of a file that is not JSON.
+func removedRuntimes(change Change) []string {
+	before, beforeErr := docker.Parse(change.Path, orEmpty(change.before))
+	after, afterErr := docker.Parse(change.Path, orEmpty(change.after))
+	if beforeErr != nil || afterErr != nil {
+		return nil
+	}
+	var programs []string
+	for name, runtime := range before.Settings().Runtimes {
+		if runtime.IsOurs() && !after.Settings().Runtimes[name].IsOurs() {
+			programs = append(programs, cmp.Or(runtime.Path, containerd.ShimName))
+		}
+	}
+	return programs
+}
+
 // restoreDocker adds the change that undoes the edits of daemon.json. If it fails, it has added nothing.
 func (s *ChangeSet) restoreDocker(stored editedFile) error {
 	current, file, err := readDaemonFile(stored.Path)

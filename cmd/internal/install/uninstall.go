@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"nvshim/cmd/internal/containerd"
 	"nvshim/cmd/internal/toolkit"
@@ -59,6 +60,30 @@ func Uninstall(ctx context.Context, onlyConfig string, find Finder) (*ChangeSet,
 	added.Links, added.CDI = slices.Concat(added.Links, s.state.Links), added.CDI || s.state.CDI
 	s.state.Links, s.state.CDI = nil, false
 	return s, s.removeShared(added)
+}
+
+// Removed is what the changes take away besides containerd's handlers.
+type Removed struct {
+	CDIFile bool
+	Links   []string
+	// DockerRuntimes are the programs of our runtimes that leave Docker's config.
+	DockerRuntimes []string
+}
+
+// Removed is for the changes of Uninstall and UninstallDocker.
+func (s *ChangeSet) Removed() Removed {
+	var removed Removed
+	for _, change := range s.Changes {
+		switch {
+		case change.Path == CDIFile:
+			removed.CDIFile = true
+		case change.Action == "remove" && change.before == nil:
+			removed.Links = append(removed.Links, change.Path)
+		default:
+			removed.DockerRuntimes = append(removed.DockerRuntimes, removedRuntimes(change)...)
+		}
+	}
+	return removed
 }
 
 func newUninstall() (*ChangeSet, error) {
@@ -162,7 +187,19 @@ func (s *ChangeSet) removeHandlers(ctx context.Context, daemon containerd.Daemon
 			s.restart(daemon.Unit())
 		}
 	}
+	if !slices.Contains(s.Restart, daemon.Unit()) && servesRemovedHandler(ctx, daemon, now) {
+		s.restart(daemon.Unit())
+	}
 	return nil
+}
+
+// servesRemovedHandler reports whether an earlier uninstall still waits for the daemon's restart.
+// Until then, the daemon starts new pods under our shim.
+func servesRemovedHandler(ctx context.Context, daemon containerd.Daemon, config containerd.Effective) bool {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	live, _ := daemon.Serving(ctx)
+	return config != nil && slices.ContainsFunc(live.OurHandlers, func(name string) bool { return !config.Handlers()[name].IsOurs() })
 }
 
 func namesShim(content *string) bool {
