@@ -29,6 +29,7 @@ var nodeCases = []nodeCase{
 	{"the CDI unit keeps its file current", cdiUnitKeepsFileCurrent},
 	{"the plugin unit can replace the DaemonSet", pluginUnitOffersGPUs},
 	{"a package upgrade disturbs no pod", upgradeDisturbsNoPod},
+	{"the package stays while pods need it", packageStaysUnderPods},
 	{"everything is back after a reboot", everythingSurvivesReboot},
 }
 
@@ -180,8 +181,9 @@ func replacingOnlyHandlerKeepsSystemd(n emulatedNode) {
 		config  = "/etc/containerd/config.toml"
 		toolkit = "/usr/bin/nvidia-container-runtime"
 	)
-	n.sh("nvshim uninstall; cp " + config + " /root/config.toml; ln -s runc " + toolkit)
-	defer n.sh("nvshim uninstall; cp /root/config.toml " + config + "; rm " + toolkit + "; nvshim install --restart")
+	// The plugin's pod names the handler, and each config here has one of that name.
+	n.sh("nvshim uninstall --force; cp " + config + " /root/config.toml; ln -s runc " + toolkit)
+	defer n.sh("nvshim uninstall --force; cp /root/config.toml " + config + "; rm " + toolkit + "; nvshim install --restart")
 	n.sh(`sed -i 's/runtimes.runc/runtimes.nvidia/' ` + config + `; cat >>` + config + ` <<END
 BinaryName = "` + toolkit + `"
 
@@ -260,6 +262,17 @@ func upgradeDisturbsNoPod(n emulatedNode) {
 	n.Equal(granted, n.exec("before", report))
 	n.Equal(id, n.containerID("before"))
 	n.NotEqual(granted, n.startGPUPod(pod{name: "after"}))
+}
+
+func packageStaysUnderPods(n emulatedNode) {
+	granted := n.startGPUPod(pod{name: "holder"})
+	id := n.containerID("holder")
+
+	refusal := n.sh("dpkg --remove containerd-shim-nvidia 2>&1 || echo refused")
+	n.Regexp(`(?s)pod default/holder .*pod kube-system/nvshim-device-plugin-.*Drain the node.*\nrefused$`, refusal)
+	n.sh("systemctl restart containerd")
+	n.Equal(granted, n.exec("holder", report))
+	n.Equal(id, n.containerID("holder"))
 }
 
 func everythingSurvivesReboot(n emulatedNode) {

@@ -14,6 +14,7 @@ import (
 
 	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/sandbox"
+	"nvshim/integration/internal/shell"
 	"nvshim/integration/internal/simgpu"
 )
 
@@ -50,11 +51,60 @@ func TestThePackageInstallsUpgradesUnderAContainerAndLeaves(t *testing.T) {
 		log, err := kubelet.runPod("nvidia", "1", "nvidia-smi")
 		h.NoError(err)
 		h.Contains(log, simgpu.GPUs()[1].UUID)
+
+		h.NoError(os.MkdirAll("/run/systemd/system", 0o755))
+		h.write("/usr/local/bin/systemctl", "#!/bin/sh\necho \"$*\" >>/tmp/systemctl\n")
+		installed := h.read(mainConfig)
+		refusal, err := shell.Run("dpkg", "--remove", "containerd-shim-nvidia")
+		h.Error(err)
+		h.Regexp("container default/c +has GPUs(?s:.*)NVSHIM_FORCE_REMOVAL=1", refusal)
+		h.Equal(installed, h.read(mainConfig))
+		calls, _ := os.ReadFile("/tmp/systemctl")
+		h.NotContains(string(calls), "disable")
+		kubelet.restartUnder()
+		h.Contains(h.exec(running, "nvidia-smi"), simgpu.GPUs()[0].UUID)
+
+		h.must("env", "NVSHIM_FORCE_REMOVAL=1", "dpkg", "--remove", "containerd-shim-nvidia")
+		h.Equal(criBase, h.read(mainConfig))
+		h.Contains(h.read("/tmp/systemctl"), "disable --now nvshim-cdi.service nvshim-device-plugin.service")
+		h.must("sh", "-c", "dpkg --install /tmp/packages-next/*.deb && nvshim install --old-names")
 		h.removeContainers()
 		h.nothingLeft()
 
 		h.must("dpkg", "--remove", "containerd-shim-nvidia")
 		h.Equal(criBase, h.read(mainConfig))
 		h.Empty(h.must("find", "/usr/bin", "-name", "nvshim*", "-o", "-name", "nvidia-container*"))
+	})
+}
+
+func TestTheRPMPackageStaysWhileAPodRunsUnderItsShim(t *testing.T) {
+	onPlainHost(t, func(h *host) {
+		// This host's database of RPMs is empty, so it does not list glibc.
+		const rpm = "rpm --dbpath /tmp/rpmdb --nodeps "
+		h.NoError(errors.Join(os.Remove(node.Shim), os.Remove(node.Nvshim), os.Remove(node.Wrapper)))
+		h.must("sh", "-c", rpm+"--install "+programs.Product+"/packages/*.rpm")
+		h.write(mainConfig, criBase)
+		h.must("/usr/bin/nvshim", "install", "--default")
+		installed := h.read(mainConfig)
+		kubelet := h.restartWithCRI(installed)
+		leftByDrain := kubelet.startPod("agent", "", "")
+
+		refusal, err := shell.Run("sh", "-c", rpm+"--erase containerd-shim-nvidia")
+		h.Error(err)
+		h.Regexp("pod test/agent\n(?s:.*)Drain the node(?s:.*)nvshim uninstall --force --restart", refusal)
+		h.Equal(installed, h.read(mainConfig))
+
+		// These are the steps that the refusal gives.
+		h.must("/usr/bin/nvshim", "uninstall", "--force")
+		kubelet.restartUnder()
+		h.NoError(leftByDrain.exec())
+		leftByDrain.remove()
+		recreated := kubelet.startPod("agent", "", "")
+		h.must("sh", "-c", rpm+"--erase containerd-shim-nvidia")
+		h.NoFileExists("/usr/bin/nvshim")
+		h.Equal(criBase, h.read(mainConfig))
+		kubelet.restartUnder()
+		h.NoError(recreated.exec())
+		recreated.remove()
 	})
 }
