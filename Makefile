@@ -95,7 +95,7 @@ install: $(if $(shell command -v $(GO)),build,$(filter-out $(wildcard $(PROGRAMS
 	for name in $(WRAPPERS); do ln -sfn containerd-shim-nvidia-v2 '$(DESTDIR)$(PREFIX)/bin/'$$name || exit; done
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/systemd/system' contrib/systemd/*.service
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/doc/containerd-shim-nvidia/docs' docs/*
-	for file in README.md $$(find contrib/containerd contrib/crio contrib/docker contrib/helm contrib/kubernetes -type f); do \
+	for file in README.md $$(find contrib/containerd contrib/crio contrib/docker contrib/helm contrib/kubernetes contrib/monitoring -type f); do \
 		install -D -m 644 $$file '$(DESTDIR)$(PREFIX)/share/doc/containerd-shim-nvidia/'$$file || exit; \
 	done
 	for script in bash:bash-completion/completions/nvshim zsh:zsh/site-functions/_nvshim fish:fish/vendor_completions.d/nvshim.fish; do \
