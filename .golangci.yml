@@ -2,7 +2,7 @@ version: "2"
 
 run:
   tests: true
-  build-tags: [integration, conformance, soak, checkpoint, systemd, kubernetes, driver, engines, node, package]
+  build-tags: [integration, conformance, soak, checkpoint, systemd, kubernetes, driver, engines, node, package, release]
 
 linters:
   default: standard

@@ -5,6 +5,8 @@ SUDO ?= $(if $(filter 0,$(shell id -u)),,sudo)
 
 VERSION ?= $(shell contrib/packaging/version.sh)
 REVISION ?= $(shell git rev-parse --verify --quiet HEAD 2>/dev/null || echo unknown)
+# Packages and images carry the time of the commit, so that building it again gives the same bytes.
+SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 
 # What the demo and the tests run on. Each is built once, into .tools.
 CONTAINERD_VERSION ?= 2.4.2
@@ -23,8 +25,11 @@ DEBIAN_SUITE_550 := trixie
 # The first runs on both branches, and the second only on 535.
 CUDA_COMPAT_VERSIONS := 575.57.08 595.45.04
 NFPM_VERSION := 2.48.0
-# That of RHEL 8.
+# That of RHEL 8. The builds of conda-forge's sysroots named here repack this release of AlmaLinux's package.
 GLIBC_VERSION := 2.28
+GLIBC_RELEASE := 236.el8_9.13
+SYSROOT_PACKAGE_x86_64 := sysroot_linux-64=$(GLIBC_VERSION)=h4ee821c_9
+SYSROOT_PACKAGE_aarch64 := sysroot_linux-aarch64=$(GLIBC_VERSION)=h585391f_9
 GOLANGCI_LINT_VERSION := 2.15.0
 
 TOOLS := $(CURDIR)/.tools
@@ -46,6 +51,8 @@ PACKAGES := bin/packages
 PROGRAMS := $(BIN)/containerd-shim-nvidia-v2 $(BIN)/nvshim
 # Under these names, the shim acts as an OCI runtime.
 WRAPPERS := nvshim-runc nvshim-runc-docker
+SHIM_TAGS := no_grpc
+NVSHIM_TAGS := netgo,osusergo,grpcnotrace
 LDFLAGS := -s -w -X nvshim/cmd/internal/version.Version=$(VERSION) -X nvshim/cmd/internal/version.Revision=$(REVISION)
 PRODUCT := $(CURDIR)/bin
 BED = -product=$(PRODUCT) -containerd=$(CONTAINERD) -runc=$(RUNC)
@@ -69,7 +76,7 @@ conda-create = micromamba create --yes --quiet --prefix $(1) --override-channels
 # go-nvml binds the functions that NVIDIA has deprecated too.
 export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
-.PHONY: api-snapshot bench package test-package image image-next manifests test-kubernetes test-driver build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
+.PHONY: api-snapshot bench portable package test-package image image-next manifests test-kubernetes test-driver build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
 
 build: $(PROGRAMS) ## Build the shim, nvshim and nvshim-runc into bin/
 	for name in $(WRAPPERS); do ln -sfn containerd-shim-nvidia-v2 $(BIN)/$$name || exit; done
@@ -78,12 +85,14 @@ build-arm64: ## Cross-compile both into bin/arm64/; needs aarch64-linux-gnu-gcc
 	GOARCH=arm64 CC=aarch64-linux-gnu-gcc $(MAKE) build BIN=bin/arm64
 
 $(BIN)/containerd-shim-nvidia-v2: FORCE
-	CGO_ENABLED=0 $(GO) build -trimpath -tags no_grpc -ldflags '$(LDFLAGS)' -o $@ ./cmd/containerd-shim-nvidia-v2
+	CGO_ENABLED=0 $(GO) build -trimpath -tags $(SHIM_TAGS) -ldflags '$(LDFLAGS)' -o $@ ./cmd/containerd-shim-nvidia-v2
 
 # NVML's symbols are bound when they are first called, whatever the toolchain's default.
 $(BIN)/nvshim: FORCE
-	CGO_ENABLED=1 $(GO) build -trimpath -tags netgo,osusergo,grpcnotrace -ldflags '$(LDFLAGS) -extldflags=-Wl,-z,lazy' -o $@ ./cmd/nvshim
+	CGO_ENABLED=1 $(GO) build -trimpath -tags $(NVSHIM_TAGS) -ldflags '$(LDFLAGS) -extldflags=-Wl,-z,lazy' -o $@ ./cmd/nvshim
 
+# The nvshim that prints the completions, which a cross-compiled one cannot do.
+RUNNABLE_NVSHIM = $(BIN)/nvshim
 # sudo's PATH seldom has Go, and then what is in bin/ is installed as it is. Each
 # program is renamed into place, because running shims execute it as their hook.
 install: $(if $(shell command -v $(GO)),build,$(filter-out $(wildcard $(PROGRAMS)),$(PROGRAMS))) ## Install the programs, units, manual and completions under DESTDIR and PREFIX (/usr/local)
@@ -99,16 +108,35 @@ install: $(if $(shell command -v $(GO)),build,$(filter-out $(wildcard $(PROGRAMS
 		install -D -m 644 $$file '$(DESTDIR)$(PREFIX)/share/doc/containerd-shim-nvidia/'$$file || exit; \
 	done
 	for script in bash:bash-completion/completions/nvshim zsh:zsh/site-functions/_nvshim fish:fish/vendor_completions.d/nvshim.fish; do \
-		$(BIN)/nvshim completion $${script%%:*} | install -D -m 644 /dev/stdin '$(DESTDIR)$(PREFIX)/share/'$${script#*:} || exit; \
+		text=$$($(RUNNABLE_NVSHIM) completion $${script%%:*}) && printf '%s\n' "$$text" | install -D -m 644 /dev/stdin '$(DESTDIR)$(PREFIX)/share/'$${script#*:} || exit; \
 	done
 
-# Linked against this glibc's stubs, nvshim also runs where glibc is older than this machine's.
-SYSROOT := $(if $(shell command -v micromamba)$(wildcard $(TOOLS)/sysroot-$(GLIBC_VERSION)),$(TOOLS)/sysroot-$(GLIBC_VERSION)/$(shell uname -m)-conda-linux-gnu/sysroot)
-package: $(NFPM) $(SYSROOT) ## Build a .deb, an .rpm, a tarball and their checksums into bin/packages/
-	rm -rf bin/staging
-	$(if $(SYSROOT),CC='gcc --sysroot=$(SYSROOT) -B$(SYSROOT)/usr/lib64 -L$(SYSROOT)/usr/lib64 -L$(SYSROOT)/lib64') \
-		$(MAKE) install BIN=bin/portable DESTDIR=bin/staging PREFIX=/usr
-	NFPM=$(NFPM) contrib/packaging/pack.sh bin/staging $(PACKAGES) $(VERSION) $(GLIBC_VERSION)
+# The kernel's and gcc's names for Go's architectures.
+MACHINE_amd64 := x86_64
+MACHINE_arm64 := aarch64
+NATIVE_ARCH := $(if $(filter aarch64,$(shell uname -m)),arm64,amd64)
+# Linked against the glibc of this sysroot, nvshim also runs where glibc is older than this machine's.
+sysroot-for = $(TOOLS)/glibc-$(GLIBC_VERSION)-$(GLIBC_RELEASE)/$(MACHINE_$(1))/$(MACHINE_$(1))-conda-linux-gnu/sysroot
+gcc-for = $(if $(filter $(NATIVE_ARCH),$(1)),gcc,$(MACHINE_$(1))-linux-gnu-gcc)
+
+PACKAGE_ARCH := $(NATIVE_ARCH)
+STAGING := bin/staging/$(PACKAGE_ARCH)
+# Empty if there is no micromamba to install it with.
+SYSROOT := $(if $(shell command -v micromamba)$(wildcard $(call sysroot-for,$(PACKAGE_ARCH))),$(call sysroot-for,$(PACKAGE_ARCH)))
+# The settings with which make builds the programs of the packages, into bin/portable/. They get no
+# build id, because Go's depends on the path of the sysroot, and so on that of the checkout.
+PORTABLE = BIN=bin/portable/$(PACKAGE_ARCH) GOARCH=$(PACKAGE_ARCH) LDFLAGS='$(LDFLAGS) -buildid=' \
+	CC='$(call gcc-for,$(PACKAGE_ARCH))$(if $(SYSROOT), --sysroot=$(SYSROOT) -B$(SYSROOT)/usr/lib64 -L$(SYSROOT)/usr/lib64 -L$(SYSROOT)/lib64)'
+
+portable: $(SYSROOT)
+	$(MAKE) build $(PORTABLE)
+
+package: $(NFPM) $(SYSROOT) ## Build a .deb, an .rpm, a tarball and their checksums into bin/packages/; PACKAGE_ARCH=arm64 cross-compiles
+	$(if $(filter-out $(NATIVE_ARCH),$(PACKAGE_ARCH)),$(MAKE) portable PACKAGE_ARCH=$(NATIVE_ARCH))
+	rm -rf $(STAGING)
+	$(MAKE) install $(PORTABLE) RUNNABLE_NVSHIM=bin/portable/$(NATIVE_ARCH)/nvshim DESTDIR=$(STAGING) PREFIX=/usr
+	$(GO) run ./integration/release notices $(STAGING)/usr/bin >$(STAGING)/usr/share/doc/containerd-shim-nvidia/THIRD-PARTY-NOTICES.txt
+	NFPM=$(NFPM) SOURCE_DATE_EPOCH=$(SOURCE_DATE_EPOCH) contrib/packaging/pack.sh $(STAGING) $(PACKAGES) $(VERSION) $(PACKAGE_ARCH) $(GLIBC_VERSION)
 
 IMAGE ?= localhost/nvshim-device-plugin:local
 # Packs the programs in the folder $(1) as the image localhost/nvshim:$(2).
@@ -218,7 +246,7 @@ bench: build $(BED_TOOLS) $(TOOLKIT)/nvidia-ctk ## Measure beside the stock shim
 
 lint: $(GOLANGCI_LINT) ## Run gofmt, go vet and golangci-lint
 	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l cmd gpu integration internal shim) && test -z "$$unformatted" || { echo "not gofmt-ed: $$unformatted"; exit 1; }
-	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd,kubernetes,driver,engines,node,package ./...
+	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd,kubernetes,driver,engines,node,package,release ./...
 	$(GOLANGCI_LINT) run
 
 clean: ## Remove bin/ and .tools/
@@ -284,8 +312,9 @@ $(TOOLS)/static-runc-%/runc:
 $(TOOLS)/runc-%/runc:
 	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install -tags "$$(pkg-config --exists libseccomp 2>/dev/null && echo seccomp)" github.com/opencontainers/runc@v$*
 
-$(TOOLS)/sysroot-%/$(shell uname -m)-conda-linux-gnu/sysroot:
-	$(call conda-create,$(TOOLS)/sysroot-$*,sysroot_linux-$(subst x86_,,$(shell uname -m))=$*)
+$(call sysroot-for,amd64) $(call sysroot-for,arm64): PREFIX_FOLDER = $(abspath $@/../..)
+$(call sysroot-for,amd64) $(call sysroot-for,arm64):
+	$(call conda-create,$(PREFIX_FOLDER),$(SYSROOT_PACKAGE_$(notdir $(PREFIX_FOLDER))))
 
 $(TOOLKIT)/nvidia-ctk:
 	CGO_ENABLED=1 GOBIN=$(@D) $(GO) install -ldflags '-s -w -extldflags=-Wl,-z,lazy' \

@@ -21,6 +21,8 @@ contents:
 scripts:
   postinstall: contrib/packaging/postinstall.sh
   preremove: contrib/packaging/preremove.sh
+rpm:
+  buildhost: localhost # The default is the name of the machine, which would make builds differ.
 overrides:
   deb:
     depends: ["libc6 (>= ${GLIBC})"]
