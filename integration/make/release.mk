@@ -19,7 +19,7 @@ SEMANTIC_VERSION = $(subst ~,-,$(VERSION))
 # A tag cannot contain "+". Helm makes the same replacement when it pushes a chart.
 IMAGE_TAG = $(subst +,_,$(SEMANTIC_VERSION))
 
-.PHONY: release publish test-release
+.PHONY: release publish test-release test-arm64
 
 # The files are gathered in a new folder, so that a failure leaves no half of a release. Their names
 # get "-" in place of "~". GitHub would rename such a file, and SHA256SUMS would no longer match.
@@ -51,6 +51,11 @@ test-release: build $(BED_TOOLS) $(CRANE) $(QEMU_USER) ## Build a release into b
 		IMAGE_REPOSITORY=127.0.0.1:5000/acme/nvshim SOURCE_URL=https://example.com/acme/nvshim
 	$(BED_TEST) -tags integration,release -run '^TestRelease.*($(RUN))' -args $(BED) -helm=$(HELM) -crane=$(CRANE) \
 		-qemu=$(QEMU_USER) -old-glibc=$(call sysroot-for,amd64)
+
+test-arm64: build $(BED_TOOLS) $(QEMU_USER) ## Run the arm64 programs and the hook's unit tests under qemu-user; needs x86-64, micromamba and aarch64-linux-gnu-gcc
+	$(MAKE) portable PACKAGE_ARCH=arm64
+	CGO_ENABLED=0 GOARCH=arm64 $(GO) test -c -o bin/portable/arm64/tests/ ./gpu/internal/linker/... ./gpu/internal/hook/...
+	$(BED_TEST) -tags integration,release -run '^TestArm64.*($(RUN))' -args $(BED) -qemu=$(QEMU_USER) -old-glibc=$(call sysroot-for,arm64)
 
 $(QEMU_USER):
 	$(call conda-create,$(TOOLS)/qemu-aarch64-$(QEMU_VERSION),qemu-execve-aarch64=$(QEMU_VERSION) $(SYSROOT_PACKAGE_aarch64))
