@@ -31,6 +31,7 @@ GLIBC_RELEASE := 236.el8_9.13
 SYSROOT_PACKAGE_x86_64 := sysroot_linux-64=$(GLIBC_VERSION)=h4ee821c_9
 SYSROOT_PACKAGE_aarch64 := sysroot_linux-aarch64=$(GLIBC_VERSION)=h585391f_9
 GOLANGCI_LINT_VERSION := 2.15.0
+GOVULNCHECK_VERSION := 1.11.0
 
 TOOLS := $(CURDIR)/.tools
 CONTAINERD := $(TOOLS)/containerd-$(CONTAINERD_VERSION)
@@ -40,6 +41,7 @@ KUBERNETES_PROGRAMS := etcd kube-apiserver kube-controller-manager kube-schedule
 # Empty if they are all on PATH, or if there is no micromamba to install them with.
 KUBERNETES := $(if $(shell for program in $(KUBERNETES_PROGRAMS); do command -v $$program >/dev/null || echo missing; done),$(if $(shell command -v micromamba)$(wildcard $(TOOLS)/kubernetes-$(KUBERNETES_VERSION)),$(TOOLS)/kubernetes-$(KUBERNETES_VERSION)/bin))
 GOLANGCI_LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+GOVULNCHECK := $(TOOLS)/govulncheck-$(GOVULNCHECK_VERSION)/govulncheck
 
 TOOLKIT := $(TOOLS)/toolkit-$(TOOLKIT_VERSION)
 NFPM := $(TOOLS)/nfpm-$(NFPM_VERSION)/nfpm
@@ -76,7 +78,7 @@ conda-create = micromamba create --yes --quiet --prefix $(1) --override-channels
 # go-nvml binds the functions that NVIDIA has deprecated too.
 export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
-.PHONY: api-snapshot bench portable package test-package image image-next manifests test-kubernetes test-driver build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint clean help FORCE
+.PHONY: api-snapshot bench portable package test-package image image-next manifests test-kubernetes test-driver build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint vuln clean help FORCE
 
 build: $(PROGRAMS) ## Build the shim, nvshim and nvshim-runc into bin/
 	for name in $(WRAPPERS); do ln -sfn containerd-shim-nvidia-v2 $(BIN)/$$name || exit; done
@@ -249,6 +251,11 @@ lint: $(GOLANGCI_LINT) ## Run gofmt, go vet and golangci-lint
 	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd,kubernetes,driver,engines,node,package,release ./...
 	$(GOLANGCI_LINT) run
 
+VULNDB ?= https://vuln.go.dev
+vuln: $(GOVULNCHECK) ## Look for known vulnerabilities in the code that the programs can reach; needs the database at VULNDB
+	CGO_ENABLED=0 contrib/packaging/vuln.sh $(GOVULNCHECK) '$(VULNDB)' -tags $(SHIM_TAGS) ./cmd/containerd-shim-nvidia-v2
+	CGO_ENABLED=1 contrib/packaging/vuln.sh $(GOVULNCHECK) '$(VULNDB)' -tags $(NVSHIM_TAGS) ./cmd/nvshim
+
 clean: ## Remove bin/ and .tools/
 	rm -rf bin $(TOOLS)
 
@@ -325,5 +332,8 @@ $(NFPM):
 
 $(GOLANGCI_LINT):
 	GOBIN=$(@D) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)
+
+$(GOVULNCHECK):
+	GOBIN=$(@D) $(GO) install golang.org/x/vuln/cmd/govulncheck@v$(GOVULNCHECK_VERSION)
 
 include integration/make/*.mk
