@@ -31,6 +31,7 @@ GLIBC_RELEASE := 236.el8_9.13
 SYSROOT_PACKAGE_x86_64 := sysroot_linux-64=$(GLIBC_VERSION)=h4ee821c_9
 SYSROOT_PACKAGE_aarch64 := sysroot_linux-aarch64=$(GLIBC_VERSION)=h585391f_9
 GOLANGCI_LINT_VERSION := 2.15.0
+ACTIONLINT_VERSION := 1.7.12
 GOVULNCHECK_VERSION := 1.11.0
 
 TOOLS := $(CURDIR)/.tools
@@ -41,6 +42,7 @@ KUBERNETES_PROGRAMS := etcd kube-apiserver kube-controller-manager kube-schedule
 # Empty if they are all on PATH, or if there is no micromamba to install them with.
 KUBERNETES := $(if $(shell for program in $(KUBERNETES_PROGRAMS); do command -v $$program >/dev/null || echo missing; done),$(if $(shell command -v micromamba)$(wildcard $(TOOLS)/kubernetes-$(KUBERNETES_VERSION)),$(TOOLS)/kubernetes-$(KUBERNETES_VERSION)/bin))
 GOLANGCI_LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+ACTIONLINT := $(TOOLS)/actionlint-$(ACTIONLINT_VERSION)/actionlint
 GOVULNCHECK := $(TOOLS)/govulncheck-$(GOVULNCHECK_VERSION)/govulncheck
 
 TOOLKIT := $(TOOLS)/toolkit-$(TOOLKIT_VERSION)
@@ -246,10 +248,12 @@ bench: build $(BED_TOOLS) $(TOOLKIT)/nvidia-ctk ## Measure beside the stock shim
 	$(GO) build -o $(TOOLS)/bench ./integration/bench
 	$(SUDO) $(TOOLS)/bench $(BED) -toolkit=$(TOOLKIT) $(or $(BENCH),-chart=docs/start.svg)
 
-lint: $(GOLANGCI_LINT) ## Run gofmt, go vet and golangci-lint
+# actionlint would also run whichever shellcheck and pyflakes it finds, and those are not pinned.
+lint: $(GOLANGCI_LINT) $(ACTIONLINT) ## Run gofmt, go vet, golangci-lint and actionlint
 	@unformatted=$$("$$($(GO) env GOROOT)/bin/gofmt" -l cmd gpu integration internal shim) && test -z "$$unformatted" || { echo "not gofmt-ed: $$unformatted"; exit 1; }
 	$(GO) vet -tags integration,conformance,soak,checkpoint,systemd,kubernetes,driver,engines,node,package,release ./...
 	$(GOLANGCI_LINT) run
+	$(ACTIONLINT) -shellcheck= -pyflakes= .github/workflows/*.yml
 
 VULNDB ?= https://vuln.go.dev
 vuln: $(GOVULNCHECK) ## Look for known vulnerabilities in the code that the programs can reach; needs the database at VULNDB
@@ -332,6 +336,9 @@ $(NFPM):
 
 $(GOLANGCI_LINT):
 	GOBIN=$(@D) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)
+
+$(ACTIONLINT):
+	GOBIN=$(@D) $(GO) install github.com/rhysd/actionlint/cmd/actionlint@v$(ACTIONLINT_VERSION)
 
 $(GOVULNCHECK):
 	GOBIN=$(@D) $(GO) install golang.org/x/vuln/cmd/govulncheck@v$(GOVULNCHECK_VERSION)
