@@ -101,6 +101,8 @@ func TestEngineDockerGetsGPUsAfterOneCommand(t *testing.T) {
 				h.must("sh", "-c", "tar -cC "+debianRoot+" . | docker import --change 'ENV NVIDIA_VISIBLE_DEVICES=all' - cuda")
 				h.runDockerCases()
 
+				h.uninstallSparesDockersContainers()
+
 				h.must("docker", "create", "--name=kept", "--runtime=nvidia", "cuda", "true")
 				h.Contains(h.must("nvshim", "uninstall", "--docker"), "only once they are recreated: kept.")
 				h.Equal(original, listing())
@@ -111,6 +113,22 @@ func TestEngineDockerGetsGPUsAfterOneCommand(t *testing.T) {
 			})
 		})
 	}
+}
+
+func (h *host) uninstallSparesDockersContainers() {
+	start := func(flag string) string {
+		return h.must("docker", "run", "--detach", "--network=none", "--security-opt=seccomp=unconfined", flag, "cuda", "check", "pause")[:12]
+	}
+	withGPU, named, stock := start("--gpus=1"), start("--runtime=nvidia"), start("--runtime=runc")
+	installed := h.read(daemonJSON)
+	for _, flag := range []string{"--docker", "--check"} {
+		refusal := h.nvshimFails(exitInUse, "uninstall", flag)
+		h.Contains(refusal, "container moby/"+withGPU)
+		h.Contains(refusal, "container moby/"+named)
+		h.NotContains(refusal, stock)
+	}
+	h.Equal(installed, h.read(daemonJSON))
+	h.must("docker", "rm", "--force", withGPU, named, stock)
 }
 
 func (h *host) runDockerCases() {
@@ -154,6 +172,12 @@ func TestEngineDockerWithoutCDIRespectsTheSettings(t *testing.T) {
 		h.Equal("nvidia3\n", output)
 		output, _ = dockerRun("true", "--runtime=runc", "--gpus=all")
 		h.Contains(output, "only a placeholder")
+
+		// Docker runs a runtime that has arguments through a script.
+		stop()
+		h.write(daemonJSON, strings.Replace(h.read(daemonJSON), `nvshim-runc"`, `nvshim-runc", "runtimeArgs": ["--debug"]`, 1))
+		stop = h.startDockerd()
+		h.uninstallSparesDockersContainers()
 
 		// The wrapper must remove Docker's hook even when it gives the container no GPU.
 		h.configure("accept_env_when_unprivileged = false")
