@@ -114,7 +114,8 @@ func runnersByBundle() map[string][]string {
 			runners[p.Dir()] = append(runners[p.Dir()], executable)
 		case "conmon":
 			dir := resolved(p.PathFlag("b", "bundle"))
-			runners[dir] = append(runners[dir], p.Flag("r", "runtime"))
+			// Podman repeats --runtime among the arguments of its exit command, so the last value is not conmon's.
+			runners[dir] = append(runners[dir], p.Flags("r", "runtime")...)
 		}
 	}
 	return runners
