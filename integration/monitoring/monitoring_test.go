@@ -77,8 +77,6 @@ func definedMetrics(t *testing.T) []string {
 			}
 		}
 	}
-	// The installer's source will define these.
-	names = append(names, "nvshim_node_ready", "nvshim_denials_total", "nvshim_plugin_config_valid")
 	return slices.Compact(slices.Sorted(slices.Values(names)))
 }
 

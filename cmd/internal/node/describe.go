@@ -68,11 +68,11 @@ func describe(p progress, plugin pluginLink, servesPods bool) description {
 		ready(kube.False, "Removing", strings.TrimSuffix("the runtime is removed when the last pods have ended: "+p.detail, ": "))
 	case installed:
 		d.isSettled = plugin.hasConfig
-		switch {
-		case plugin.configErr != nil && plugin.hasConfig:
-			ready(kube.True, reasonBadConfig, "the device plugin keeps its last good config: "+plugin.configErr.Error())
-		case plugin.configErr != nil:
-			ready(kube.False, reasonBadConfig, plugin.configErr.Error())
+		switch problem := plugin.configProblem(); {
+		case problem != "" && plugin.hasConfig:
+			ready(kube.True, reasonBadConfig, "the device plugin keeps its last good config: "+problem)
+		case problem != "":
+			ready(kube.False, reasonBadConfig, problem)
 		case plugin.hasConfig:
 			ready(kube.True, "Installed", "containerd runs the handler nvidia")
 		}

@@ -174,5 +174,5 @@ func (i *installer) publish(ctx context.Context) {
 		log.L.Warnf("cannot report to the API server, and will try again: %s", text.Printable(err.Error()))
 		i.nextPublish = time.Now().Add(publishDelay)
 	}
-	i.metrics.show(wanted, i.node, i.plugin.configErr == nil)
+	i.metrics.show(wanted, i.node, i.plugin.configProblem() == "")
 }

@@ -46,6 +46,17 @@ type pluginLink struct {
 	// labels, unhealthy and notReady are from the last status that was current. labels is nil until then.
 	labels, unhealthy map[string]string
 	notReady          string
+	// refusal is the plugin's own reason for not using the config. During an upgrade, the plugin can be
+	// of another release than the installer that has checked it.
+	refusal string
+}
+
+// configProblem returns "" if the node's config is the one in use, as far as is known.
+func (p *pluginLink) configProblem() string {
+	if p.configErr != nil {
+		return p.configErr.Error()
+	}
+	return p.refusal
 }
 
 func (p *pluginLink) takeConfigs(found map[string]kube.ConfigMap, name string) {
@@ -112,12 +123,13 @@ func (p *pluginLink) takeStatus(status pluginstatus.Status, exists bool, publish
 	if !p.hasLooked {
 		// An earlier installer has reported these already.
 		p.unhealthy = map[string]string{}
-		for _, match := range regexp.MustCompile(`(\S+) is out of service`).FindAllStringSubmatch(published.Message, -1) {
+		for _, match := range regexp.MustCompile(`(\S+) is out of service \(`).FindAllStringSubmatch(published.Message, -1) {
 			p.unhealthy[match[1]] = ""
 		}
 	}
 	p.hasLooked, p.isRunning = true, exists && !status.Starting && !status.Stopped
 	if !p.isRunning {
+		p.refusal = ""
 		return nil
 	}
 	var notices []notice
@@ -134,7 +146,7 @@ func (p *pluginLink) takeStatus(status pluginstatus.Status, exists bool, publish
 	if status.NotReady != "" && status.NotReady != p.notReady {
 		notices = append(notices, notice{isWarning: true, reason: "GPUsNotOffered", message: status.NotReady})
 	}
-	p.unhealthy, p.notReady = status.Unhealthy, status.NotReady
+	p.unhealthy, p.notReady, p.refusal = status.Unhealthy, status.NotReady, status.ConfigError
 	if status.Labels != nil {
 		p.labels = acceptedLabels(status.Labels)
 	}

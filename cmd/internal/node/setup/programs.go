@@ -5,7 +5,6 @@ import (
 	"crypto/sha256"
 	"errors"
 	"io"
-	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -52,11 +51,12 @@ func (w Wanted) stage(image *os.Root, id string) (string, error) {
 			return "", err
 		}
 	}
-	wanted, err := digestOfPrograms(image.FS())
+	wanted, err := digestOfPrograms(image.Open)
 	if err != nil {
 		return "", err
 	}
-	if installed, _ := digestOfPrograms(os.DirFS(w.binFolder())); installed == wanted {
+	installed, _ := digestOfPrograms(func(name string) (*os.File, error) { return os.Open(filepath.Join(w.binFolder(), name)) })
+	if installed == wanted {
 		return w.binFolder(), nil
 	}
 	staged := filepath.Join(w.Folder, stagingPrefix+id)
@@ -75,15 +75,15 @@ func (w Wanted) removeStaged(id string) {
 	_ = unix.Rmdir(w.Folder)
 }
 
-func digestOfPrograms(folder fs.FS) (string, error) {
+func digestOfPrograms(open func(name string) (*os.File, error)) (string, error) {
 	digest := sha256.New()
 	for _, name := range programNames {
-		file, err := folder.Open(name)
+		file, err := open(name)
 		if err != nil {
 			return "", err
 		}
 		_, err = io.Copy(digest, file)
-		if err := errors.Join(err, file.Close()); err != nil {
+		if err := errors.Join(err, uncache(file), file.Close()); err != nil {
 			return "", err
 		}
 	}
@@ -102,8 +102,13 @@ func copyProgram(image *os.Root, name, path string) error {
 	}
 	defer target.Close()
 	_, err = io.Copy(target, source)
-	// The copy's pages would count as this pod's memory for as long as they stay cached.
-	return errors.Join(err, target.Sync(), unix.Fadvise(int(target.Fd()), 0, 0, unix.FADV_DONTNEED))
+	return errors.Join(err, target.Sync(), uncache(source), uncache(target))
+}
+
+// uncache drops those pages of a file that no process has mapped. They would count as this pod's
+// memory for as long as they stayed in the page cache.
+func uncache(file *os.File) error {
+	return unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED)
 }
 
 // installPrograms moves the staged programs into place, if this is one of them. Each is renamed,
