@@ -3,9 +3,8 @@
 package integration
 
 import (
+	"encoding/json"
 	"fmt"
-	"regexp"
-	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -135,12 +134,12 @@ func TestFleetInstallsUpgradesRollsBackAndUninstalls(t *testing.T) {
 		f.awaitRollout()
 		for _, n := range []*fleet.Node{gpu, late} {
 			f.Contains(f.must(n, hostNvshim, "--version"), "999.0.0")
-			f.Contains(f.must(n, "cat", "/etc/containerd-shim-nvidia/config.toml"), "cuda_compat = false")
+			f.Contains(f.must(n, "cat", hostSettings), "cuda_compat = false")
 		}
 		f.mustHelm("rollback", "nvshim")
 		f.awaitRollout()
 		f.Equal(released, f.must(gpu, hostNvshim, "--version"))
-		f.NotContains(f.must(gpu, "cat", "/etc/containerd-shim-nvidia/config.toml"), "cuda_compat")
+		f.NotContains(f.must(gpu, "cat", hostSettings), "cuda_compat")
 		f.Equal(daemons, containerdOf(gpu))
 		f.Equal(workloads, gpu.Pids("sleep 1000"))
 		f.checkIdle(gpu)
@@ -178,7 +177,8 @@ func (f fleetBed) checkIdle(n *fleet.Node) {
 	f.Helper()
 	f.awaitCondition(n.Name, "GPUsHealthy", "^True ")
 	f.await("^(True )+$", "get", "nodes", "--selector=nvshim/ready", `--output=jsonpath={range .items[*]}{.status.conditions[?(@.type=="GPUsHealthy")].status} {end}`)
-	address := f.kubectl("get", "pod", inChart, f.podOn(n.Name, "nvshim-installer"), "--output=jsonpath={.status.podIP}")
+	installer := f.podOn(n.Name, "nvshim-installer")
+	address := f.kubectl("get", "pod", inChart, installer, "--output=jsonpath={.status.podIP}")
 	requests := f.requestsOf(chartNamespace, "nvshim-installer")
 	f.NotEmpty(requests)
 	for range 12 {
@@ -190,12 +190,22 @@ func (f fleetBed) checkIdle(n *fleet.Node) {
 	_, err := cluster.Kubectl("", "exec", inChart, f.podOn(n.Name, "nvshim-device-plugin"), "--", "nvshim", "node", "remove-all", inChart)
 	f.ErrorContains(err, "not a pod with a service account's token")
 
-	// The resident set includes the program's own pages, which kubelet's figure for the pod leaves out.
-	installers := n.Pids("nvshim node run")
-	f.Len(installers, 1)
-	status := f.must(n, "sh", "-c", "cat /proc/$(pgrep -f '^nvshim node run')/status")
-	kib, err := strconv.Atoi(regexp.MustCompile(`VmRSS:\s+(\d+)`).FindStringSubmatch(status)[1])
-	f.NoError(err)
-	f.Logf("the idle installer has %s", strings.Join(strings.Fields(regexp.MustCompile(`(?s)VmRSS:.*RssFile:[^\n]*`).FindString(status)), " "))
-	f.Less(kib, 20<<10)
+	// This is the figure that `kubectl top` shows, and by which kubelet evicts.
+	var summary struct {
+		Pods []struct {
+			PodRef struct{ Name string }
+			Memory struct{ WorkingSetBytes int }
+		}
+	}
+	f.NoError(json.Unmarshal([]byte(f.kubectl("get", "--raw=/api/v1/nodes/"+n.Name+"/proxy/stats/summary")), &summary))
+	used := 0
+	for _, p := range summary.Pods {
+		if p.PodRef.Name == installer {
+			used = p.Memory.WorkingSetBytes
+		}
+	}
+	f.Logf("the idle installer's pod uses %d KiB, and its process has %s", used>>10,
+		strings.Fields(f.must(n, "sh", "-c", "grep -e VmRSS -e RssAnon /proc/$(pgrep -f '^nvshim node run')/status")))
+	f.Positive(used)
+	f.Less(used, 20<<20)
 }

@@ -76,8 +76,7 @@ func TestFleetShowsAndChangesItsStateThroughKubectl(t *testing.T) {
 		f.await("Normal +GPUReturned .*"+lost, "describe", "node", "gpu")
 
 		// A typo in the settings takes the GPUs off offer. A new installer can still start, and repairs the file.
-		const settings = "/etc/containerd-shim-nvidia/config.toml"
-		f.must(gpu, "sh", "-c", "echo 'trusted_pod = []' >>"+settings)
+		f.must(gpu, "sh", "-c", "echo 'trusted_pod = []' >>"+hostSettings)
 		f.awaitOffer("gpu", "gpu", 0)
 		f.awaitCondition("gpu", "GPUsHealthy", `^False GPUsNotOffered: .*unknown key "trusted_pod"`)
 		f.kubectl("delete", "pod", inChart, installer)

@@ -70,9 +70,9 @@ func TestFleetInstallerResumesWhenKilledAtEachStep(t *testing.T) {
 		for _, c := range []struct{ install, remove step }{
 			{step{"copying", exists("/opt/nvshim/.staged-*/*")}, step{"plugin stopped", func() bool { return len(gpu.Pids("nvshim device-plugin --config-file")) == 0 }}},
 			{step{"programs in place", exists(hostNvshim)}, step{"journal written", exists(switchJournal)}},
-			{step{"settings written", exists("/etc/containerd-shim-nvidia/config.toml")}, step{"config restored", not(hasHandler)}},
+			{step{"settings written", exists(hostSettings)}, step{"config restored", not(hasHandler)}},
 			{step{"journal written", exists(switchJournal)}, step{"containerd down", exists("/run/starting")}},
-			{step{"config edited", hasHandler}, step{"settings deleted", not(exists("/etc/containerd-shim-nvidia/config.toml"))}},
+			{step{"config edited", hasHandler}, step{"settings deleted", not(exists(hostSettings))}},
 			{step{"containerd down", exists("/run/starting")}, step{"programs deleted", not(exists(hostNvshim))}},
 			{step{"plugin's config written", exists("/var/lib/containerd-shim-nvidia/plugin-config/*")}, step{"request sent", exists("/run/nvshim-installer/*.json")}},
 		} {
