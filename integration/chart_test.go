@@ -144,9 +144,10 @@ func TestFleetInstallsUpgradesRollsBackAndUninstalls(t *testing.T) {
 		f.Equal(workloads, gpu.Pids("sleep 1000"))
 		f.checkIdle(gpu)
 
+		// Helm quotes the job's output.
 		output, err := f.helm("uninstall", "nvshim", inChart)
 		f.Error(err)
-		f.Contains(output, "gpu: in use by default/trainer\n")
+		f.Contains(output, `gpu: in use by default/trainer\n`)
 		f.Contains(output, "drain")
 		f.Equal(daemons, containerdOf(gpu))
 		f.Contains(f.kubectl("exec", "trainer", "--", "nvidia-smi"), "UUID")
@@ -161,6 +162,8 @@ func TestFleetInstallsUpgradesRollsBackAndUninstalls(t *testing.T) {
 		f.must(gpu, "systemctl", "restart", "containerd")
 		f.await("^alive\n$", "exec", "--namespace=kube-system", "system", "--", "sh", "-c", "echo alive")
 		f.Subset(workloads, gpu.Pids("sleep 1000"))
+		f.must(gpu, "pkill", "-KILL", "-f", "^sleep 1000")
+		f.await("^1true$", "get", "pod", "--namespace=kube-system", "system", "--output=jsonpath={.status.containerStatuses[0].restartCount}{.status.containerStatuses[0].ready}")
 		f.kubectl("delete", "pod", "--namespace=kube-system", "system")
 		for n, configs := range before {
 			f.awaitTraceless(n, configs)

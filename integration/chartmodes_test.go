@@ -42,7 +42,7 @@ func TestFleetServesPodsThroughCDIAndOutlastsAReboot(t *testing.T) {
 		f.Empty(f.reportOf("without-limit"))
 		output, err := f.helm("uninstall", "nvshim", inChart)
 		f.Error(err)
-		f.Contains(output, "gpu: in use by default/through-cdi, default/with-class\n")
+		f.Contains(output, `gpu: in use by default/through-cdi, default/with-class\n`)
 		f.deletePods()
 		// After a refusal, Helm takes the release for one that is being removed, until a rollback.
 		f.mustHelm("rollback", "nvshim", "1")

@@ -3,6 +3,7 @@
 package integration
 
 import (
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -147,12 +148,43 @@ func TestTheInstalledHandlerStaysWhileAPodNeedsIt(t *testing.T) {
 	})
 }
 
-func TestAnyPodUnderTheDefaultNeedsAHandlerInstalledOffThePath(t *testing.T) {
+// offThePath is where the chart's installer puts the programs.
+const offThePath = "/opt/nvshim/bin/"
+
+func (h *host) moveProgramsOffThePath() {
+	h.Helper()
+	h.NoError(errors.Join(shell.Copy(offThePath+filepath.Base(node.Shim), node.Shim), shell.Copy(offThePath+"nvshim", node.Nvshim), os.Remove(node.Shim)))
+}
+
+func TestPodsOutliveBothChangesOfADefaultInstalledOffThePath(t *testing.T) {
 	onPlainHost(t, func(h *host) {
-		const dir = "/opt/nvshim/bin/"
-		h.NoError(errors.Join(shell.Copy(dir+filepath.Base(node.Shim), node.Shim), shell.Copy(dir+"nvshim", node.Nvshim), os.Remove(node.Shim)))
+		h.moveProgramsOffThePath()
+		h.write(mainConfig, criBase)
+		kubelet := h.restartWithCRI(criBase)
+		earlier := kubelet.startPod("earlier", "", "")
+		h.must(offThePath+"nvshim", "install", "--default")
+		kubelet.restartUnder()
+		h.NoError(errors.Join(earlier.restartContainer(), earlier.exec()))
+		later := kubelet.startPod("later", "", "")
+		h.must("nvshim", "uninstall")
+		kubelet.restartUnder()
+		for _, p := range []*lastingPod{earlier, later} {
+			h.NoError(errors.Join(p.exec(), p.restartContainer(), p.exec()))
+			p.remove()
+		}
+		// The later pod's new container ran under a stock shim of its own, which can leave its socket behind.
+		h.must("rm", "-f", fmt.Sprintf("/run/containerd/s/%x", sha256.Sum256([]byte(filepath.Join("/run/containerd/containerd.sock", criNamespace, later.sandbox)))))
+	})
+}
+
+func TestAnyPodUnderTheDefaultNeedsAHandlerOfOurTypeInstalledOffThePath(t *testing.T) {
+	onPlainHost(t, func(h *host) {
+		const dir = offThePath
+		h.moveProgramsOffThePath()
 		h.write(mainConfig, criBase)
 		h.must(dir+"nvshim", "install", "--default")
+		// Earlier releases wrote the handler in this form.
+		h.must("sed", "-i", `/# .*nvshim/,$ s/io.containerd.runc.v2/io.containerd.nvidia.v2/`, mainConfig)
 		kubelet := h.restartWithCRI(h.read(mainConfig))
 		plain := kubelet.startPod("plain", "", "")
 		h.Contains(h.nvshimFails(exitInUse, "uninstall"), "pod test/plain")

@@ -52,14 +52,17 @@ func (d design) newHandler(name string) containerd.Handler {
 	}
 	d.inherit(handler, replaced, inherited...)
 
-	// containerd finds the shim by itself only in the folders on the PATH of a systemd service. And
-	// if NVIDIA's tools write their handler again, containerd merges it into ours, and only the path
+	// If NVIDIA's tools write their handler again, containerd merges it into ours, and only the path
 	// still selects our shim.
-	onPath := slices.Contains([]string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}, filepath.Dir(d.shim))
-	if !onPath || replaced.NamesToolkit() {
+	if !d.isShimOnPath() || replaced.NamesToolkit() {
 		handler["runtime_path"] = strconv.Quote(d.shim)
 	}
 	return handler
+}
+
+// isShimOnPath reports whether containerd finds the shim by itself, on the PATH of a systemd service.
+func (d design) isShimOnPath() bool {
+	return slices.Contains([]string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}, filepath.Dir(d.shim))
 }
 
 func (d design) inherit(handler, source containerd.Handler, settings ...string) {
@@ -120,7 +123,10 @@ func (d design) forms(wanted handlers) []handlers {
 		best[name] = wanted[name]
 		// containerd 1.6 passes no options to a runtime of another type.
 		losesOptions := !d.version.AtLeast(1, 7) && wanted[name].HasOptions()
-		if losesOptions || containerd.SameForKubelet(d.version, d.base, d.base.With(best, d.defaultHandler)) != nil {
+		// A pod keeps the type that it started with, but takes the path from the present default handler.
+		// Under our type, no pod could start another container once the default had changed again.
+		strandsPods := name == d.defaultHandler && !d.isShimOnPath()
+		if losesOptions || strandsPods || containerd.SameForKubelet(d.version, d.base, d.base.With(best, d.defaultHandler)) != nil {
 			best[name] = runcTyped[name]
 		}
 	}

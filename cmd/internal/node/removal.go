@@ -111,11 +111,11 @@ func (r *remover) checkUnused(ctx context.Context) error {
 	}
 	switch {
 	case refusals > 0:
-		return problem.Causef("nothing was removed, because pods on the nodes above may need the runtime").
-			Remedyf("drain those nodes or delete the pods, and run helm uninstall again")
+		return problem.Causef("nothing was removed, because pods on those nodes may need the runtime").
+			Remedyf("drain the nodes or delete the pods, and run helm uninstall again")
 	case err != nil:
 		return problem.Causef("nothing was removed, because not all installers have answered").
-			Remedyf("get an installer running on each node above, or pass --no-hooks to leave the runtime on all nodes")
+			Remedyf("get an installer running on each of those nodes, or pass --no-hooks to leave the runtime on all nodes")
 	default:
 		return nil
 	}
