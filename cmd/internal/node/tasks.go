@@ -2,6 +2,8 @@ package node
 
 import (
 	"context"
+	"fmt"
+	"os"
 	"runtime/debug"
 	"time"
 
@@ -82,7 +84,12 @@ func runTask(request setup.Request, isAnnounced bool) outcome {
 
 func (i *installer) finish(o outcome) {
 	for _, note := range o.Notes {
-		log.L.Info(text.Printable(note))
+		if o.action == setup.Preview {
+			// The logger would quote the diff, and the setting that is meant to be pasted.
+			_, _ = fmt.Fprintln(os.Stdout, text.Printable(note))
+		} else {
+			log.L.Info(text.Printable(note))
+		}
 	}
 	i.busy = false
 	i.progress.take(o, i.config.Namespace+"/"+pluginName+"-")

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -199,16 +198,4 @@ func (r Request) checkDriver(ctx context.Context, writeCDI bool, result *Result)
 		_, err = spec.Write(install.CDIFile)
 	}
 	return err
-}
-
-// preview has the command `nvshim install` say what it would do, so that the two cannot differ.
-func (r Request) preview(ctx context.Context, result *Result) error {
-	args := []string{"install", "--dry-run", "--edit-generated", "--replace-all", fmt.Sprint("--default=", r.Default), "--config=" + r.ContainerdConfig}
-	output, err := exec.CommandContext(ctx, filepath.Join(program.OwnFolder(), nvshimName), args...).CombinedOutput()
-	text := strings.ReplaceAll(strings.TrimSpace(string(output)), program.OwnFolder(), r.binFolder())
-	if err != nil {
-		return errors.New(cmp.Or(text, err.Error()))
-	}
-	result.Notes = strings.Split(text, "\n")
-	return nil
 }
