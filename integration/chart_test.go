@@ -61,9 +61,9 @@ func (f fleetBed) awaitCondition(node, condition, pattern string) {
 	f.await(pattern, "get", "node", node, fmt.Sprintf(`--output=jsonpath={range .status.conditions[?(@.type==%q)]}{.status} {.reason}: {.message}{end}`, condition))
 }
 
-func (f fleetBed) awaitOffer(node, resource string, count int) {
+func (f fleetBed) awaitOffer(node string, count int) {
 	f.Helper()
-	f.await(fmt.Sprintf(`"nvidia.com/%s":"%d"`, resource, count), "get", "node", node, "--output=jsonpath={.status.allocatable}")
+	f.await(fmt.Sprintf(`"nvidia.com/gpu":"%d"`, count), "get", "node", node, "--output=jsonpath={.status.allocatable}")
 }
 
 // podOn returns the name of a DaemonSet's pod on a node.
@@ -72,9 +72,9 @@ func (f fleetBed) podOn(node, daemonSet string) string {
 	return f.await(`^\S+$`, "get", "pods", inChart, "--selector=app.kubernetes.io/name="+daemonSet, "--field-selector=spec.nodeName="+node, "--output=jsonpath={.items[*].metadata.name}")
 }
 
-// unmodifiedPod is a pod as a third party writes it, with no RuntimeClass.
-func unmodifiedPod(p pod, node string) string {
-	p.spec += fmt.Sprintf("nodeSelector: {kubernetes.io/hostname: %s},", node)
+// unmodifiedPod is a pod as a third party writes it, with no RuntimeClass. It runs on the node named gpu.
+func unmodifiedPod(p pod) string {
+	p.spec += "nodeSelector: {kubernetes.io/hostname: gpu},"
 	return strings.Replace(p.String(), "runtimeClassName: nvidia,", "", 1)
 }
 
@@ -108,12 +108,12 @@ func TestFleetInstallsUpgradesRollsBackAndUninstalls(t *testing.T) {
 		cpusContainerd := containerdOf(cpu)
 
 		f.Contains(f.installChart("--wait"), "kubectl debug node/NODE")
-		f.apply(unmodifiedPod(pod{name: "trainer", limits: oneGPU}, "gpu"))
+		f.apply(unmodifiedPod(pod{name: "trainer", limits: oneGPU}))
 		f.Regexp(`^\d driver$`, f.reportOf("trainer"))
 		f.Equal("gpu", f.kubectl("get", "nodes", "--selector=nvshim/ready=true", "--output=jsonpath={.items[*].metadata.name}"))
 		f.Equal(before[cpu], f.configsOf(cpu))
 		// The chart trusts its own pod, and neither its namespace nor kube-system.
-		f.apply(unmodifiedPod(pod{name: "neighbour", namespace: chartNamespace}, "gpu") + unmodifiedPod(pod{name: "system", namespace: "kube-system"}, "gpu"))
+		f.apply(unmodifiedPod(pod{name: "neighbour", namespace: chartNamespace}) + unmodifiedPod(pod{name: "system", namespace: "kube-system"}))
 		f.Empty(f.reportOf(inChart, "neighbour"))
 		f.Empty(f.reportOf("--namespace=kube-system", "system"))
 		f.kubectl("delete", "pod", inChart, "neighbour")
@@ -123,7 +123,7 @@ func TestFleetInstallsUpgradesRollsBackAndUninstalls(t *testing.T) {
 		f.awaitCondition("late", "NvshimReady", "^False WaitingForDriver: ")
 		f.NotContains(f.kubectl("get", "node", "late", "--show-labels"), "nvshim/ready")
 		f.NoError(late.LoadDriver())
-		f.awaitOffer("late", "gpu", 4)
+		f.awaitOffer("late", 4)
 		before[late] = before[gpu]
 
 		daemons, workloads := containerdOf(gpu), gpu.Pids("sleep 1000")
@@ -151,10 +151,10 @@ func TestFleetInstallsUpgradesRollsBackAndUninstalls(t *testing.T) {
 		f.Contains(output, "drain")
 		f.Equal(daemons, containerdOf(gpu))
 		f.Contains(f.kubectl("exec", "trainer", "--", "nvidia-smi"), "UUID")
-		f.awaitOffer("late", "gpu", 4)
+		f.awaitOffer("late", 4)
 
 		// The pod in kube-system has no GPU, but runs under our shim, so the programs stay for it.
-		f.kubectl("delete", "pod", "trainer")
+		f.deletePods()
 		f.mustHelm("uninstall", "nvshim")
 		f.NotContains(f.must(gpu, "containerd", "config", "dump"), "nvidia")
 		f.awaitTraceless(late, before[late])
@@ -170,7 +170,7 @@ func TestFleetInstallsUpgradesRollsBackAndUninstalls(t *testing.T) {
 		}
 		f.Equal(cpusContainerd, containerdOf(cpu))
 		f.await("^$", "get", "all,configmaps,runtimeclasses,clusterroles", inChart, "--field-selector=metadata.name=nvshim-removal", "--output=name")
-		f.apply(unmodifiedPod(pod{name: "afterwards"}, "gpu"))
+		f.apply(unmodifiedPod(pod{name: "afterwards"}))
 		f.Empty(f.reportOf("afterwards"))
 	})
 }
@@ -184,6 +184,7 @@ func (f fleetBed) checkIdle(n *fleet.Node) {
 	address := f.kubectl("get", "pod", inChart, installer, "--output=jsonpath={.status.podIP}")
 	requests := f.requestsOf(chartNamespace, "nvshim-installer")
 	f.NotEmpty(requests)
+	idleSince := time.Now()
 	for range 12 {
 		_, metrics := httpGet("http://" + address + ":9436/metrics")
 		f.Contains(metrics, "\nnvshim_node_ready 1\n")
@@ -193,22 +194,31 @@ func (f fleetBed) checkIdle(n *fleet.Node) {
 	_, err := cluster.Kubectl("", "exec", inChart, f.podOn(n.Name, "nvshim-device-plugin"), "--", "nvshim", "node", "remove-all", inChart)
 	f.ErrorContains(err, "not a pod with a service account's token")
 
-	// This is the figure that `kubectl top` shows, and by which kubelet evicts.
+	var used int
+	f.eventually("kubelet has measured the idle pod", func() bool { used = f.workingSetOf(n, installer, idleSince); return used > 0 })
+	f.Logf("the idle installer's pod uses %d KiB, and its process has %s", used>>10,
+		strings.Fields(f.must(n, "sh", "-c", "grep -e VmRSS -e RssAnon /proc/$(pgrep -f '^nvshim node run')/status")))
+	f.Less(used, 20<<20)
+}
+
+// workingSetOf returns the bytes that `kubectl top` would show for a pod, and by which kubelet evicts.
+// It returns 0 while kubelet has no sample from after the given time.
+func (f fleetBed) workingSetOf(n *fleet.Node, pod string, after time.Time) int {
+	f.Helper()
 	var summary struct {
 		Pods []struct {
 			PodRef struct{ Name string }
-			Memory struct{ WorkingSetBytes int }
+			Memory struct {
+				Time            time.Time
+				WorkingSetBytes int
+			}
 		}
 	}
 	f.NoError(json.Unmarshal([]byte(f.kubectl("get", "--raw=/api/v1/nodes/"+n.Name+"/proxy/stats/summary")), &summary))
-	used := 0
 	for _, p := range summary.Pods {
-		if p.PodRef.Name == installer {
-			used = p.Memory.WorkingSetBytes
+		if p.PodRef.Name == pod && p.Memory.Time.After(after) {
+			return p.Memory.WorkingSetBytes
 		}
 	}
-	f.Logf("the idle installer's pod uses %d KiB, and its process has %s", used>>10,
-		strings.Fields(f.must(n, "sh", "-c", "grep -e VmRSS -e RssAnon /proc/$(pgrep -f '^nvshim node run')/status")))
-	f.Positive(used)
-	f.Less(used, 20<<20)
+	return 0
 }

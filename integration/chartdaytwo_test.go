@@ -25,15 +25,15 @@ func TestFleetShowsAndChangesItsStateThroughKubectl(t *testing.T) {
 		gpu := nodes["gpu"]
 		f.installChart("--set=devicePlugin.args={--probe-interval=1s}", "--set-json=devicePlugin.configs.shared="+sharedConfig)
 		f.await(`nvidia.com/gpu.count=4,.*nvidia.com/gpu.product=Simulated-GPU,`, "get", "node", "gpu", "--show-labels")
-		f.awaitOffer("gpu", "gpu", 4)
+		f.awaitOffer("gpu", 4)
 		plugin := gpu.Pids("nvshim device-plugin --config-file")
 		f.Len(plugin, 1)
 
 		// A label picks a config for one node.
 		f.kubectl("label", "node", "gpu", "nvidia.com/device-plugin.config=shared")
-		f.awaitOffer("gpu", "gpu", 12)
+		f.awaitOffer("gpu", 12)
 		f.await("nvidia.com/gpu.replicas=3,", "get", "node", "gpu", "--show-labels")
-		f.awaitOffer("other", "gpu", 4)
+		f.awaitOffer("other", 4)
 		// Neither an unknown name nor a bad config stops the last good one, even if both pods start again.
 		f.kubectl("label", "node", "gpu", "--overwrite", "nvidia.com/device-plugin.config=sharde")
 		f.awaitCondition("gpu", "NvshimReady", `^True BadPluginConfig: .*no config named sharde.*\[default, shared\]`)
@@ -42,12 +42,12 @@ func TestFleetShowsAndChangesItsStateThroughKubectl(t *testing.T) {
 		f.Equal(plugin, gpu.Pids("nvshim device-plugin --config-file"))
 		f.kubectl("delete", "pods", inChart, "--field-selector=spec.nodeName=gpu")
 		f.awaitRollout()
-		f.awaitOffer("gpu", "gpu", 12)
+		f.awaitOffer("gpu", 12)
 		f.kubectl("label", "node", "gpu", "nvidia.com/device-plugin.config-")
-		f.awaitOffer("gpu", "gpu", 4)
+		f.awaitOffer("gpu", 4)
 		f.awaitCondition("gpu", "NvshimReady", "^True Installed: ")
 
-		f.apply(unmodifiedPod(pod{name: "denied"}, "gpu") + unmodifiedPod(pod{name: "trainer", limits: oneGPU}, "gpu"))
+		f.apply(unmodifiedPod(pod{name: "denied"}) + unmodifiedPod(pod{name: "trainer", limits: oneGPU}))
 		f.await(`Warning +GPUDenied .*container main: giving no GPU to a pod's container that has no allocation`, "describe", "pod", "denied")
 		f.Regexp(`^\d driver$`, f.reportOf("trainer"))
 		f.NotContains(f.kubectl("describe", "pod", "trainer"), "GPUDenied")
@@ -77,10 +77,10 @@ func TestFleetShowsAndChangesItsStateThroughKubectl(t *testing.T) {
 
 		// A typo in the settings takes the GPUs off offer. A new installer can still start, and repairs the file.
 		f.must(gpu, "sh", "-c", "echo 'trusted_pod = []' >>"+hostSettings)
-		f.awaitOffer("gpu", "gpu", 0)
+		f.awaitOffer("gpu", 0)
 		f.awaitCondition("gpu", "GPUsHealthy", `^False GPUsNotOffered: .*unknown key "trusted_pod"`)
 		f.kubectl("delete", "pod", inChart, installer)
-		f.awaitOffer("gpu", "gpu", 4)
+		f.awaitOffer("gpu", 4)
 
 		f.checkInstallersRights(gpu)
 	})

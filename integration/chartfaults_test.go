@@ -82,7 +82,7 @@ func TestFleetInstallerResumesWhenKilledAtEachStep(t *testing.T) {
 			setEnabled("true")
 			f.killInstallerWhen(gpu, "install: "+c.install.name, c.install.reached)
 			f.awaitCondition("gpu", "NvshimReady", "^True Installed: ")
-			f.apply(unmodifiedPod(pod{name: "trainer", limits: oneGPU}, "gpu"))
+			f.apply(unmodifiedPod(pod{name: "trainer", limits: oneGPU}))
 			f.Regexp(`^\d driver$`, f.reportOf("trainer"), c.install.name)
 			f.NoFileExists(gpu.Path(switchJournal))
 			f.kubectl("delete", "pod", "trainer")
@@ -101,7 +101,7 @@ func TestFleetPutsBackAConfigThatContainerdRejects(t *testing.T) {
 		gpu := nodes["gpu"]
 		before, config := f.configsOf(gpu), f.must(gpu, "cat", mainConfig)
 		retry := func() { f.kubectl("delete", "pods", inChart, "--selector=app.kubernetes.io/name=nvshim-installer") }
-		f.apply(unmodifiedPod(pod{name: "bystander"}, "gpu"))
+		f.apply(unmodifiedPod(pod{name: "bystander"}))
 		f.reportOf("bystander")
 		daemon, bystander := containerdOf(gpu), gpu.Pids("sleep 1000")
 
@@ -139,7 +139,7 @@ func TestFleetPutsBackAConfigThatContainerdRejects(t *testing.T) {
 
 		f.addToContainerdsStart(gpu, "true")
 		retry()
-		f.awaitOffer("gpu", "gpu", 4)
+		f.awaitOffer("gpu", 4)
 		f.mustHelm("uninstall", "nvshim")
 		f.awaitTraceless(gpu, before)
 		f.Equal(bystander, gpu.Pids("sleep 1000"))

@@ -24,7 +24,7 @@ func TestFleetServesPodsThroughCDIAndOutlastsAReboot(t *testing.T) {
 			f.awaitRollout()
 		}
 		runTrainer := func(name string) {
-			f.apply(unmodifiedPod(pod{name: name, limits: oneGPU}, "gpu"))
+			f.apply(unmodifiedPod(pod{name: name, limits: oneGPU}))
 			f.Regexp(`^\d driver$`, f.reportOf(name))
 		}
 
@@ -37,7 +37,7 @@ func TestFleetServesPodsThroughCDIAndOutlastsAReboot(t *testing.T) {
 
 		runTrainer("through-cdi")
 		awaitDefault("runc")
-		f.apply(pod{name: "with-class", limits: oneGPU}.String() + unmodifiedPod(pod{name: "without-limit"}, "gpu"))
+		f.apply(pod{name: "with-class", limits: oneGPU}.String() + unmodifiedPod(pod{name: "without-limit"}))
 		f.Regexp(`^\d driver$`, f.reportOf("with-class"))
 		f.Empty(f.reportOf("without-limit"))
 		output, err := f.helm("uninstall", "nvshim", inChart)
@@ -84,19 +84,25 @@ func TestFleetTakesOverFromGPUOperatorsToolkitAndStepsAside(t *testing.T) {
 		f.NoError(shell.WriteFile(gpu.Path(toolkit+".config/nvidia-container-runtime/config.toml"), "supported-driver-capabilities = 'compute,utility'\n", 0o644))
 		f.NoError(os.WriteFile(gpu.Path(mainConfig), []byte(f.must(gpu, "cat", mainConfig)+operatorsHandler), 0o644))
 		f.must(gpu, "systemctl", "restart", "containerd")
+		// The operator's driver container loads the modules, and its controller sets the label.
+		f.must(gpu, "nvidia-modprobe", "--unified-memory")
 		f.kubectl("label", "node", "gpu", clientLabel+"true")
-		f.apply("{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: nvidia}, handler: nvidia}\n" + pod{name: "exporter"}.String())
-		f.reportOf("exporter")
+		f.apply("{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: nvidia}, handler: nvidia}\n" + pod{name: "exporter", namespace: "kube-system"}.String())
+		f.reportOf("--namespace=kube-system", "exporter")
+		// This leaves the container as NVIDIA's hook would.
+		f.must(gpu, "sh", "-ec", `pid=$(pgrep -f '^sleep 1000'); mknod /proc/$pid/root/dev/nvidia0 c 195 0
+			bundle=$(dirname $(grep -lx $pid /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/init.pid))
+			sed -i '1s|^{|{"hooks":{"prestart":[{"path":"/usr/bin/nvidia-container-runtime-hook"}]},|' $bundle/config.json`)
 		before, daemon := f.configsOf(gpu), containerdOf(gpu)
 
 		f.installChart()
 		f.awaitCondition("gpu", "NvshimReady", "^False Failed: containerd has a handler named nvidia already: .*runtime.replaceToolkit=true")
 		f.upgradeChart("--values="+chart+"/values-gpu-operator.yaml", "--set=installer.dryRun=true")
 		f.awaitCondition("gpu", "NvshimReady", "^False DryRun: ")
-		f.await(`(?s)\+ +runtime_type = .io.containerd.nvidia.v2.*default/exporter.*trusted_pods`, "logs", inChart, "daemonset/nvshim-installer")
+		f.await(`(?s)\n\+ +runtime_path = "/opt/nvshim/bin/.*pod kube-system/exporter.*trusted_pods.*"kube-system/exporter"`, "logs", inChart, "daemonset/nvshim-installer")
 		f.Equal(before, f.configsOf(gpu))
 		f.Equal(daemon, containerdOf(gpu))
-		f.deletePods()
+		f.kubectl("delete", "pod", "--namespace=kube-system", "exporter", "--grace-period=1")
 
 		f.upgradeChart("--set=installer.dryRun=false")
 		f.apply(pod{name: "trainer", limits: oneGPU}.String())

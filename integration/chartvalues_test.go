@@ -32,7 +32,7 @@ func TestFleetChartRefusesMistakesInItsValues(t *testing.T) {
 		require.Equal(t, 1, strings.Count(output, "privileged: true"), c.value)
 	}
 	for _, c := range []struct{ value, named string }{
-		{"--set=runtime.defualt=false", "defualt"},
+		{"--set=runtime.isDefault=false", "isDefault"},
 		{"--set=image=localhost/nvshim:local", "image"},
 		{"--set=settings.trusted_pod={a/b}", "trusted_pod"},
 		{"--set=settings.trusted_pods={dcgm-exporter}", "trusted_pods"},
