@@ -24,6 +24,7 @@ func TestFleetChartRefusesMistakesInItsValues(t *testing.T) {
 		{"--set=image.repository=registry.example:5000/gpu/nvshim,image.digest=sha256:" + strings.Repeat("a", 64), `"registry.example:5000/gpu/nvshim@sha256:aaa`},
 		{"--set=podMonitor.enabled=true", "(?s)--listen=:9435.*kind: PodMonitor"},
 		{"--set=devicePlugin.sysAdmin=true", `add:\s+- SYS_ADMIN\s+drop:\s+- ALL`},
+		{"--set-string=maxUnavailable=2", `maxUnavailable: 2\n`},
 		{"--set=settings=null", `trusted_namespaces = \[\]`},
 	} {
 		output, err := render(c.value)
