@@ -1,28 +1,15 @@
 #!/bin/sh
 # Usage: fetch-driver.sh SUITE BRANCH FOLDER
 #
-# Unpacks the user-space packages of the NVIDIA driver in a Debian suite into FOLDER. apt gets
-# sources and lists of its own, so the machine's stay as they are. The files are under NVIDIA's
-# licence: they are for tests, and go into no commit, package or image.
+# Unpacks the user-space packages of the NVIDIA driver in a Debian suite into FOLDER. The files
+# are under NVIDIA's licence: they are for tests, and go into no commit, package or image.
 set -eu
 suite=$1 branch=$2 folder=$3
 
-mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m 1 '/debian/$' || true)}
-if [ -z "$mirror" ]; then
-	echo "apt's sources name no Debian mirror: set DEBIAN_MIRROR to the URL of one" >&2
-	exit 1
-fi
-
+. "$(dirname "$0")/private-apt.sh"
 work=$folder.new
-rm -rf "$work"
-mkdir -p "$work/lists/partial" "$work/packages"
-trap 'rm -rf "$work"' EXIT
-echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite non-free" >"$work/sources.list"
-apt() {
-	apt-get --quiet=2 -o Dir::Etc::SourceList="$work/sources.list" -o Dir::Etc::SourceParts=/dev/null -o Dir::State::Lists="$work/lists" \
-		-o Dir::State::status=/dev/null -o Dir::Cache="$work" -o APT::Sandbox::User="$(id -un)" -o Acquire::Retries=3 "$@"
-}
-apt update --error-on=any
+private_apt "$work" "$suite" non-free
+mkdir "$work/packages"
 
 # The largest libraries (OptiX, ray tracing, NVVM) and the firmware are left out, since each
 # test copies the driver. So is nvidia-modprobe, which would load modules into this kernel.

@@ -42,19 +42,6 @@ func (c Container) String() string {
 	return text.Printable("container " + strings.TrimPrefix(c.Namespace+"/"+id, "/"))
 }
 
-// Summary names the first few containers on one line, and counts the rest.
-func Summary(containers []Container) string {
-	const limit = 10
-	var names []string
-	for _, c := range containers[:min(limit, len(containers))] {
-		names = append(names, c.String())
-	}
-	if len(containers) > limit {
-		return fmt.Sprintf("%s and %d more", strings.Join(names, ", "), len(containers)-limit)
-	}
-	return strings.Join(names, ", ")
-}
-
 // Merge returns the containers of all the lists in order, and each of them once.
 func Merge(lists ...[]Container) []Container {
 	all := slices.Concat(lists...)

@@ -1,7 +1,6 @@
 package dependents
 
 import (
-	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -37,10 +36,7 @@ func TestAPatternCoversThePodsThatAControllerCreatesNext(t *testing.T) {
 	})
 }
 
-func TestASummaryIsBoundedAndPrintable(t *testing.T) {
-	containers := []Container{{PodNamespace: "ns", PodName: "a\nb"}, {Namespace: "moby", ID: strings.Repeat("0f", 32)}}
-	for i := range 100 {
-		containers = append(containers, Container{ID: fmt.Sprint(i)})
-	}
-	require.Regexp(t, `^pod ns/a\\nb, container moby/0f0f0f0f0f0f, container 0, .*, container 7 and 92 more$`, Summary(containers))
+func TestANameIsShortAndPrintable(t *testing.T) {
+	require.Equal(t, `pod ns/a\nb`, Container{PodNamespace: "ns", PodName: "a\nb"}.String())
+	require.Equal(t, "container moby/0f0f0f0f0f0f", Container{Namespace: "moby", ID: strings.Repeat("0f", 32)}.String())
 }

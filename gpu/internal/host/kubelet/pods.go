@@ -1,7 +1,6 @@
 package kubelet
 
 import (
-	"encoding/json"
 	"fmt"
 	"os"
 	"regexp"
@@ -34,23 +33,11 @@ type Unit struct {
 // PodsByUnit returns the UID of the pod that holds each allocated unit. The result is empty if the
 // checkpoint is unreadable.
 func (d Dir) PodsByUnit() map[Unit]string {
-	var file struct {
-		Data struct {
-			PodDeviceEntries []struct {
-				PodUID, ResourceName string
-				// DeviceIDs is keyed by NUMA node.
-				DeviceIDs map[string][]string
-			}
-		}
-	}
-	content, _ := os.ReadFile(d.checkpointPath())
-	_ = json.Unmarshal(content, &file)
+	entries, _ := d.entries()
 	pods := map[Unit]string{}
-	for _, entry := range file.Data.PodDeviceEntries {
-		for _, ids := range entry.DeviceIDs {
-			for _, id := range ids {
-				pods[Unit{entry.ResourceName, id}] = entry.PodUID
-			}
+	for _, entry := range entries {
+		for _, id := range entry.ids() {
+			pods[Unit{entry.ResourceName, id}] = entry.PodUID
 		}
 	}
 	return pods
