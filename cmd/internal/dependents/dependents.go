@@ -63,7 +63,8 @@ func Merge(lists ...[]Container) []Container {
 // OfHandlers returns the pods that would be harmed if our handlers left the daemon's config.
 //
 // containerd looks a pod's handler up by name for each exec and each new container, so a pod that
-// names one of ours needs it. A pod that got GPUs or the driver from the default handler counts too.
+// names one of ours needs it. A pod that got GPUs or the driver from the default handler counts too,
+// and so does one that is yet to get its allocation from it.
 //
 // Any other pod under the default handler needs only the programs, with one exception. A pod keeps
 // the runtime type that it started with, but not the runtime_path. So if the handler has our own
@@ -93,8 +94,9 @@ func OfHandlers(ctx context.Context, daemon containerd.Daemon) ([]Container, err
 	needsPath := live.DefaultType == containerd.RuntimeType && !daemon.FindsShimByName()
 	pods := containersWith(tasks, func(t task) bool {
 		handler, isThisDaemons := named[t.Sandbox]
-		losesShim := needsPath && handler == "" && t.ID == t.Sandbox && slices.ContainsFunc(t.runners, isOurs)
-		return isThisDaemons && (t.Edited || namesOurs(t.Sandbox) || losesShim)
+		isOurSandbox := t.ID == t.Sandbox && slices.ContainsFunc(t.runners, isOurs)
+		needsDefault := handler == "" && isOurSandbox && slices.Contains(live.OurHandlers, live.DefaultHandler) && (needsPath || t.allocated.ByRuntime)
+		return isThisDaemons && (t.Edited || namesOurs(t.Sandbox) || needsDefault)
 	})
 	for i := range pods {
 		pods[i].NamesHandler = namesOurs(pods[i].ID)
@@ -103,9 +105,10 @@ func OfHandlers(ctx context.Context, daemon containerd.Daemon) ([]Container, err
 }
 
 // OfCDIFile returns the containers that got devices through our CDI file, and need it to start again.
+// It includes the pods whose allocation is in CDI names, because that does not tell whose file has them.
 func OfCDIFile() ([]Container, error) {
 	tasks, err := runningTasks()
-	return containersWith(tasks, func(t task) bool { return t.CDI }), err
+	return containersWith(tasks, func(t task) bool { return t.CDI || t.allocated.ByCDI }), err
 }
 
 // OfPrograms returns the containers whose shim, OCI runtime or hook is one of our programs in dir.

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"nvshim/cmd/internal/bundles"
+	"nvshim/cmd/internal/config"
 	"nvshim/cmd/internal/containerd"
 	"nvshim/cmd/internal/process"
 	"nvshim/gpu"
@@ -23,6 +24,9 @@ type task struct {
 	gpu.Use
 	// runners are the paths of the container's shim and OCI runtime.
 	runners []string
+	// allocated is set for the sandbox of a pod. The containers that get its GPUs may be waiting for an
+	// init container, or for their next restart.
+	allocated gpu.Allocated
 }
 
 func (t task) programs() []string {
@@ -65,6 +69,26 @@ func runningTasks() ([]task, error) {
 		}
 		t.runners = append(t.runners, runners[resolved(bundle.Dir)]...)
 		tasks = append(tasks, t)
+	}
+	return withAllocations(tasks)
+}
+
+func withAllocations(tasks []task) ([]task, error) {
+	isSandbox := func(t task) bool { return t.Pod != nil && t.ID == t.Sandbox }
+	if !slices.ContainsFunc(tasks, isSandbox) {
+		return tasks, nil
+	}
+	// A mistake in the settings must not stop a removal. kubelet's default folder is used then.
+	settings, _ := config.Load()
+	pods, err := gpu.AllocatedPods(settings)
+	if err != nil {
+		return nil, err
+	}
+	for i, t := range tasks {
+		if isSandbox(t) {
+			tasks[i].allocated = pods[t.Pod.UID]
+			tasks[i].HasGPUs = t.HasGPUs || tasks[i].allocated != gpu.Allocated{}
+		}
 	}
 	return tasks, nil
 }

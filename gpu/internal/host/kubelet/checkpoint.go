@@ -85,6 +85,21 @@ func answersFor(entries []entry, podUID, container string) ([]request.Answer, er
 	return answers, nil
 }
 
+// AnswersByPod returns the answers for all containers, by the UID of their pod. It can include pods
+// that have finished.
+func (d Dir) AnswersByPod() (map[string][]request.Answer, error) {
+	entries, err := d.entries()
+	answers := map[string][]request.Answer{}
+	for _, e := range entries {
+		own, err := answersFor([]entry{e}, e.PodUID, e.ContainerName)
+		if err != nil {
+			return nil, d.unreadable(err)
+		}
+		answers[e.PodUID] = append(answers[e.PodUID], own...)
+	}
+	return answers, err
+}
+
 // HeldUnits returns the set of allocated units. It can include those of pods that have finished.
 func (d Dir) HeldUnits() (map[Unit]bool, error) {
 	entries, err := d.entries()
