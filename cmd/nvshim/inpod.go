@@ -39,6 +39,21 @@ func aboutTheHost(cmd *cobra.Command) *cobra.Command {
 	return cmd
 }
 
+// aboutTheGPUs is aboutTheHost for a command that also works in the device plugin's pod, and for its subcommands.
+func aboutTheGPUs(cmd *cobra.Command) *cobra.Command {
+	run := cmd.RunE
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if os.Getenv("KUBERNETES_SERVICE_HOST") != "" && hostns.IsOutside() && hostns.CanEnter() {
+			return hostns.Do(runHostsProgram)
+		}
+		return run(cmd, args)
+	}
+	for _, subcommand := range cmd.Commands() {
+		aboutTheGPUs(subcommand)
+	}
+	return cmd
+}
+
 func runHostsProgram() error {
 	path := program.Find("nvshim", filepath.Join(hostFolder(), "bin"))
 	if path == "" {

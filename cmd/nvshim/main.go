@@ -61,9 +61,9 @@ line, and 3 if the command worked and found a problem.`,
 			}
 		},
 	}
-	root.AddCommand(installCommand(), uninstallCommand(), aboutTheHost(doctorCommand()), listCommand(), probeCommand(),
+	root.AddCommand(installCommand(), uninstallCommand(), aboutTheHost(doctorCommand()), aboutTheGPUs(listCommand()), probeCommand(),
 		aboutTheHost(psCommand()), aboutTheHost(explainCommand()), cdiCommand(), devicePluginCommand(), nodeCommand(),
-		healthCommand(), limitCommand(), watchCommand())
+		aboutTheGPUs(healthCommand()), limitCommand(), watchCommand())
 	cmd, err := root.ExecuteC()
 	stop()
 

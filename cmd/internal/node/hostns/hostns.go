@@ -26,6 +26,11 @@ func IsOutside() bool {
 	return own != hosts
 }
 
+// CanEnter reports whether this process has the privileges that Do needs.
+func CanEnter() bool {
+	return Do(func() error { return nil }) == nil
+}
+
 // Do calls work on a thread that is in the host's mount namespace. The programs that work starts
 // are in that namespace too, but the goroutines that it starts are not.
 func Do(work func() error) error {
