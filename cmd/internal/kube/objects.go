@@ -69,7 +69,10 @@ type MetadataPatch struct {
 	Annotations map[string]*string `json:"annotations,omitempty"`
 }
 
-const nodesPath = "/api/v1/nodes"
+const (
+	nodesPath  = "/api/v1/nodes"
+	mergePatch = "application/merge-patch+json"
+)
 
 // PatchNode returns the node as it is afterwards.
 func (c *Client) PatchNode(ctx context.Context, name string, patch MetadataPatch) (Node, error) {
@@ -77,7 +80,7 @@ func (c *Client) PatchNode(ctx context.Context, name string, patch MetadataPatch
 	if err != nil {
 		return Node{}, err
 	}
-	return call[Node](ctx, c, request{http.MethodPatch, nodesPath + "/" + name, "application/merge-patch+json", body})
+	return call[Node](ctx, c, request{http.MethodPatch, nodesPath + "/" + name, mergePatch, body})
 }
 
 // SetCondition replaces the node's condition of the same type, and leaves its others alone. An empty
@@ -108,17 +111,11 @@ func configMapsPath(namespace string) string {
 	return "/api/v1/namespaces/" + namespace + "/configmaps"
 }
 
-// ApplyConfigMap creates the ConfigMap or replaces its data. It uses server-side apply, because RBAC
-// can limit that call, unlike a plain create, to one name.
-func (c *Client) ApplyConfigMap(ctx context.Context, configMap ConfigMap) error {
-	body, err := json.Marshal(struct {
-		APIVersion string `json:"apiVersion"`
-		Kind       string `json:"kind"`
-		ConfigMap
-	}{"v1", "ConfigMap", configMap})
+// PatchConfigMap sets the given data and owners in a ConfigMap that exists.
+func (c *Client) PatchConfigMap(ctx context.Context, configMap ConfigMap) error {
+	body, err := json.Marshal(configMap)
 	if err == nil {
-		path := configMapsPath(configMap.Namespace) + "/" + configMap.Name + "?fieldManager=nvshim&force=true"
-		_, err = call[struct{}](ctx, c, request{http.MethodPatch, path, "application/apply-patch+yaml", body})
+		_, err = call[struct{}](ctx, c, request{http.MethodPatch, configMapsPath(configMap.Namespace) + "/" + configMap.Name, mergePatch, body})
 	}
 	return err
 }

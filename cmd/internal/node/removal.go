@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"net/http"
 	"slices"
 	"time"
 
@@ -19,7 +20,7 @@ import (
 )
 
 // removalRequest is what the removal job asks of all installers, through the ConfigMap removalName.
-// Its action is empty while there is no such ConfigMap.
+// Its action is empty while the job has written nothing there.
 type removalRequest struct {
 	action setup.Action
 	id     string
@@ -66,7 +67,10 @@ func RemoveFromCluster(ctx context.Context, namespace string, timeout time.Durat
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	if err := r.checkUnused(ctx); err != nil {
-		return errors.Join(err, api.DeleteConfigMap(context.WithoutCancel(ctx), namespace, removalName))
+		if deleteErr := api.DeleteConfigMap(context.WithoutCancel(ctx), namespace, removalName); kube.Code(deleteErr) != http.StatusNotFound {
+			return errors.Join(err, deleteErr)
+		}
+		return err
 	}
 	if err := r.ask(ctx, removalRequest{action: setup.Remove}); err != nil {
 		return err
@@ -77,7 +81,7 @@ func RemoveFromCluster(ctx context.Context, namespace string, timeout time.Durat
 	}
 	if err != nil {
 		return problem.Causef("%d nodes still have the runtime, and the others have not", len(unfinished)).
-			Remedyf("run helm uninstall again, or install again with kubectl --namespace %s delete configmap %s", namespace, removalName)
+			Remedyf("run helm uninstall again, or bring the runtime back with helm rollback")
 	}
 	for _, node := range r.sortedNodes() {
 		if node.Condition(readyCondition).Status != "" {
@@ -122,10 +126,14 @@ func (r *remover) checkUnused(ctx context.Context) error {
 }
 
 func (r *remover) ask(ctx context.Context, request removalRequest) error {
-	return r.api.ApplyConfigMap(ctx, kube.ConfigMap{
+	err := r.api.PatchConfigMap(ctx, kube.ConfigMap{
 		Metadata: kube.Metadata{Namespace: r.namespace, Name: removalName, OwnerReferences: []kube.Reference{r.owner}},
 		Data:     map[string]string{"action": string(request.action), "id": request.id},
 	})
+	if kube.Code(err) == http.StatusNotFound {
+		return problem.Causef("an upgrade or a rollback has called off this removal").Remedyf("to remove the release, run helm uninstall again")
+	}
+	return err
 }
 
 // await waits until each node that has the runtime is done or down. If ctx ends first, it returns the others.

@@ -18,7 +18,7 @@ name: nvshim-removal
 cluster:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 namespace:
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [nvshim-removal], verbs: [create, patch, delete]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [nvshim-removal], verbs: [patch, delete]}
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [nvshim-installer], verbs: [get]}
 {{- end -}}
 
