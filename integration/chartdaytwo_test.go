@@ -62,6 +62,7 @@ func TestFleetShowsAndChangesItsStateThroughKubectl(t *testing.T) {
 		} {
 			f.Equal(f.must(gpu, hostNvshim, "doctor"), f.kubectl(append(way, "doctor")...))
 			f.Contains(f.kubectl(append(way, "ps")...), "default/trainer/main")
+			f.Equal(f.must(gpu, hostNvshim, "list"), f.kubectl(append(way, "list")...))
 		}
 		f.NotRegexp(`(?m)^(warn|fail)`, f.must(gpu, hostNvshim, "doctor"))
 		_, err := cluster.Kubectl("", "exec", inChart, f.podOn("gpu", "nvshim-device-plugin"), "--", "nvshim", "doctor")
@@ -71,6 +72,10 @@ func TestFleetShowsAndChangesItsStateThroughKubectl(t *testing.T) {
 		f.NoError(gpu.Do(func() error { lost = simgpu.GPUs()[3].UUID; return simgpu.LostGPU.Set(3) }))
 		f.awaitCondition("gpu", "GPUsHealthy", "^False GPUUnhealthy: "+lost+" is out of service")
 		f.await("Warning +GPUUnhealthy .*"+lost, "describe", "node", "gpu")
+		for _, pod := range []string{installer, f.podOn("gpu", "nvshim-device-plugin")} {
+			_, err = cluster.Kubectl("", "exec", inChart, pod, "--", "nvshim", "health")
+			f.ErrorContains(err, "exit code 3")
+		}
 		f.NoError(gpu.Do(simgpu.LostGPU.Clear))
 		f.awaitCondition("gpu", "GPUsHealthy", "^True ")
 		f.await("Normal +GPUReturned .*"+lost, "describe", "node", "gpu")

@@ -23,10 +23,6 @@ func TestFleetServesPodsThroughCDIAndOutlastsAReboot(t *testing.T) {
 			})
 			f.awaitRollout()
 		}
-		runTrainer := func(name string) {
-			f.apply(unmodifiedPod(pod{name: name, limits: oneGPU}))
-			f.Regexp(`^\d driver$`, f.reportOf(name))
-		}
 
 		// Settings that somebody else has written are never replaced.
 		f.NoError(shell.WriteFile(gpu.Path(hostSettings), "requirements = 'enforce'\n", 0o644))
@@ -35,7 +31,7 @@ func TestFleetServesPodsThroughCDIAndOutlastsAReboot(t *testing.T) {
 		f.NoDirExists(gpu.Path("/opt/nvshim/bin"))
 		f.NoError(os.Remove(gpu.Path(hostSettings)))
 
-		runTrainer("through-cdi")
+		f.runTrainer("through-cdi")
 		awaitDefault("runc")
 		f.apply(pod{name: "with-class", limits: oneGPU}.String() + unmodifiedPod(pod{name: "without-limit"}))
 		f.Regexp(`^\d driver$`, f.reportOf("with-class"))
@@ -50,17 +46,27 @@ func TestFleetServesPodsThroughCDIAndOutlastsAReboot(t *testing.T) {
 		f.NoError(gpu.Reboot())
 		f.await("^true$", "get", "pod", inChart, f.podOn("gpu", "nvshim-installer"), "--output=jsonpath={.status.containerStatuses[?(@.restartCount>0)].ready}")
 		f.await("^true$", "get", "pod", inChart, f.podOn("gpu", "nvshim-device-plugin"), "--output=jsonpath={.status.containerStatuses[?(@.restartCount>0)].ready}")
-		runTrainer("after-reboot")
+		f.runTrainer("after-reboot")
 
 		f.upgradeChart("--set=runtime.default=true")
 		awaitDefault("nvidia")
-		runTrainer("by-default")
+		f.runTrainer("by-default")
 		// That pod's container would start again without its GPU.
 		f.upgradeChart("--set=runtime.default=false")
 		f.awaitCondition("gpu", "NvshimReady", "^False Failed: these pods have their GPUs from the default runtime: default/by-default: drain")
-		f.deletePods()
+		// Meanwhile new pods get their GPUs through CDI, and so do not hold the change up.
+		f.kubectl("rollout", "status", inChart, "daemonset/nvshim-device-plugin", "--timeout=2m")
+		f.runTrainer("meanwhile")
+		f.kubectl("delete", "pod", "by-default", "--grace-period=1")
 		awaitDefault("runc")
-		runTrainer("through-cdi-again")
+		f.runTrainer("through-cdi-again")
+
+		// The plugin stays with CDI for as long as the installer has not changed the default.
+		f.upgradeChart("--set=runtime.default=true,settings.trusted_pods={a/[}")
+		f.awaitCondition("gpu", "NvshimReady", "^False Failed: cannot use the chart's value settings")
+		f.kubectl("delete", "pods", inChart, "--selector=app.kubernetes.io/name=nvshim-device-plugin")
+		f.kubectl("rollout", "status", inChart, "daemonset/nvshim-device-plugin", "--timeout=2m")
+		f.runTrainer("stalled")
 
 		f.deletePods()
 		f.mustHelm("uninstall", "nvshim")

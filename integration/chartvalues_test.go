@@ -25,6 +25,9 @@ func TestFleetChartRefusesMistakesInItsValues(t *testing.T) {
 		{"--set=podMonitor.enabled=true", "(?s)--listen=:9435.*kind: PodMonitor"},
 		{"--set=devicePlugin.sysAdmin=true", `add:\s+- SYS_ADMIN\s+drop:\s+- ALL`},
 		{"--set-string=maxUnavailable=2", `maxUnavailable: 2\n`},
+		{"--set=settings.accept_env_when_unprivileged=false", `- SYS_ADMIN`},
+		{"--set=nodeSelector=null,podLabels=null,devicePlugin.nodeSelector=null,podMonitor.labels=null,podMonitor.enabled=true", `nvshim/ready: "true"`},
+		{"--set=installer.restartTimeout=1m0s,settings.probe_timeout=0.5s", `--restart-timeout=1m0s`},
 		{"--set=settings=null", `trusted_namespaces = \[\]`},
 	} {
 		output, err := render(c.value)
@@ -43,6 +46,8 @@ func TestFleetChartRefusesMistakesInItsValues(t *testing.T) {
 		{"--set=devicePlugin.defaultConfig=missing", "defaultConfig"},
 		{"--set=devicePlugin.existingConfigMap=mine,devicePlugin.config.flags.migStrategy=mixed", "existingConfigMap"},
 		{"--set=installer.hostFolder=/usr/local", "hostFolder"},
+		{"--set=installer.hostFolder=/run/nvshim", "hostFolder"},
+		{"--set=removal.timeout=0s", "timeout"},
 		{"--set=maxUnavailable=0", "maxUnavailable"},
 	} {
 		output, err := render(c.value)

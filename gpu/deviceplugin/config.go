@@ -67,6 +67,9 @@ type Config struct {
 	NoTimestamp        bool
 	// StatusFile is where the plugin keeps its labels, faults and readiness. It may be empty.
 	StatusFile string
+	// DriverTimeout ends a plugin whose container was given no driver, after that time. Only a new
+	// container can get the driver. With zero, the plugin keeps running.
+	DriverTimeout time.Duration
 }
 
 // Update is a new Config for a running plugin, or the reason why there is none.

@@ -89,8 +89,16 @@ func RunWithUpdates(ctx context.Context, config Config, updates <-chan Update) e
 		return err
 	}
 	defer stopHTTP()
+	if config.DriverTimeout > 0 && !inGPUContainer() {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, config.DriverTimeout)
+		defer cancel()
+	}
 	go gpus.Run(ctx)
 	p.loop(ctx, gpus.States(), updates)
+	if config.DriverTimeout > 0 && errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return explainInPod(ctx.Err())
+	}
 	return nil
 }
 
@@ -110,7 +118,15 @@ func newPlugin(config Config) *plugin {
 
 // check fails for a Config that cannot work where the plugin runs.
 func (p *plugin) check(c Config) error {
-	if p.allocator.cdiKind != ownCDIKind && c.usesCDI() && (c.GDS || c.MOFED || c.GDRCopy || len(c.IMEXChannels) > 0) {
+	if p.allocator.cdiKind == ownCDIKind {
+		return nil
+	}
+	return c.CheckForPod()
+}
+
+// CheckForPod fails for a Config that cannot work in a pod, where the plugin uses the host's CDI file.
+func (c Config) CheckForPod() error {
+	if c.usesCDI() && (c.GDS || c.MOFED || c.GDRCopy || len(c.IMEXChannels) > 0) {
 		return problem.Causef("the host's CDI file has no GDS, MOFED, GDRCopy or IMEX devices").
 			Remedyf("use the envvar strategy alone, or run the plugin on the host")
 	}

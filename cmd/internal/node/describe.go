@@ -53,7 +53,7 @@ func describe(p progress, plugin pluginLink, servesPods bool) description {
 	case absent:
 		ready("", "", "")
 	case installing:
-		ready(kube.False, "Installing", "the installer is setting up the runtime")
+		ready(kube.False, "Installing", strings.TrimSuffix("the installer is setting up the runtime: "+plugin.configProblem(), ": "))
 		d.isSettled = false
 	case waitingForDriver:
 		ready(kube.False, "WaitingForDriver", p.detail)

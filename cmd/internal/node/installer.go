@@ -84,7 +84,7 @@ func Run(ctx context.Context, config Config) error {
 		return err
 	}
 	defer stopHTTP()
-	i.host = readHost("")
+	i.host = readHost("", "")
 	i.loop(ctx)
 	return nil
 }
@@ -115,12 +115,12 @@ func (i *installer) loop(ctx context.Context) {
 		if i.node.Name == "" || !knowsRemoval {
 			continue
 		}
-		if i.servesPods() {
+		if i.progress.isReadyForPlugin {
 			if configs == nil {
 				configs = i.api.WatchConfigMap(ctx, i.config.Namespace, i.config.PluginConfigMap)
 			}
-			i.plugin.provideConfig(i.node.Labels[configLabel], i.config.DefaultPluginConfig)
-		} else {
+			i.plugin.provideConfig(i.node.Labels[configLabel], i.config.DefaultPluginConfig, !i.config.Default)
+		} else if !i.servesPods() {
 			// A removal deletes the plugin's files.
 			i.plugin = pluginLink{configs: i.plugin.configs, missing: i.plugin.missing}
 		}
@@ -136,13 +136,14 @@ func (i *installer) servesPods() bool {
 
 func (i *installer) lookAtHost() {
 	before := i.host
-	i.host = readHost(i.progress.socket)
-	// Somebody who restarts containerd may have replaced its config.
+	i.host = readHost(i.progress.socket, i.progress.config)
+	// Somebody may have taken the handler out of containerd's config, or out of a file that it imports.
 	restarted := before.socket != (fileID{}) && i.host.socket != (fileID{}) && i.host.socket != before.socket
 	if i.host.socket == (fileID{}) {
 		i.host.socket = before.socket
 	}
-	if restarted || (i.host.hasDriver && !before.hasDriver) {
+	edited := before.config != [2]fileID{} && i.host.config != before.config
+	if restarted || edited || (i.host.hasDriver && !before.hasDriver) {
 		i.progress.repeatInstall()
 	}
 	if !i.servesPods() {

@@ -37,6 +37,8 @@ type pluginLink struct {
 	missing error
 	// provided is the last config that was checked and written, or nil.
 	provided *string
+	// usesCDI is set if provided was given a CDI strategy.
+	usesCDI bool
 	// hasConfig is set if the host has a config, which may be from an earlier installer.
 	hasConfig bool
 	configErr error
@@ -83,7 +85,7 @@ func chooseConfig(configs kube.ConfigMap, label, defaultKey string) (string, err
 }
 
 // provideConfig writes the node's config for the plugin, if it is new and valid.
-func (p *pluginLink) provideConfig(label, defaultKey string) {
+func (p *pluginLink) provideConfig(label, defaultKey string, useCDI bool) {
 	if p.configs == nil {
 		return
 	}
@@ -93,17 +95,18 @@ func (p *pluginLink) provideConfig(label, defaultKey string) {
 	if p.configErr == nil && p.provided != nil && *p.provided == content {
 		return
 	}
+	var file []byte
 	if p.configErr == nil {
-		p.configErr = pluginconfig.Check(p.configs.Name+"/"+key, []byte(content))
+		file, p.configErr = pluginconfig.ForPod(p.configs.Name+"/"+key, []byte(content), useCDI)
 	}
 	if p.configErr == nil {
 		p.configErr = hostns.Do(func() error {
-			return errors.Join(os.MkdirAll(filepath.Dir(pluginConfigPath), 0o755), atomicwriter.WriteFile(pluginConfigPath, []byte(content), 0o644))
+			return errors.Join(os.MkdirAll(filepath.Dir(pluginConfigPath), 0o755), atomicwriter.WriteFile(pluginConfigPath, file, 0o644))
 		})
 	}
 	if p.configErr == nil {
 		log.L.Infof("the device plugin has the config %s", key)
-		p.provided, p.hasConfig = &content, true
+		p.provided, p.hasConfig, p.usesCDI = &content, true, useCDI
 	} else if !p.hasConfig {
 		p.hasConfig = hostns.Do(func() error { _, err := os.Stat(pluginConfigPath); return err }) == nil
 	}

@@ -58,8 +58,9 @@ type outcome struct {
 const (
 	firstRetry = 2 * time.Second
 	// lastRetry is long, because a change of the driver or of containerd brings the next try forward.
-	lastRetry        = 5 * time.Minute
-	lastRemovalRetry = 10 * time.Second
+	lastRetry = 5 * time.Minute
+	// lastPodRetry applies while the node waits for pods.
+	lastPodRetry = 10 * time.Second
 )
 
 // progress decides which task comes next, and when. It does no I/O.
@@ -70,8 +71,11 @@ type progress struct {
 	label  labelChoice
 	// answer is the value of the annotation that answers a request for dependents, or "".
 	answer string
-	// socket is the path of containerd's socket, once that is known.
-	socket string
+	// socket and config are the paths of containerd's socket and config file, once those are known.
+	socket, config string
+	// hasInstalled is set once an installation has succeeded. isReadyForPlugin may be set earlier.
+	// A removal clears both.
+	hasInstalled, isReadyForPlugin bool
 
 	// due is when the next task starts, or zero if the goal has been reached. delay is the last wait.
 	due   time.Time
@@ -111,7 +115,8 @@ func (p *progress) nextAction() setup.Action {
 // take records the outcome of a task for the present goal. ownPods is the start of the names of the
 // device plugin's pods, which leave with the label.
 func (p *progress) take(o outcome, ownPods string) {
-	p.socket = cmp.Or(o.Socket, p.socket)
+	p.socket, p.config = cmp.Or(o.Socket, p.socket), cmp.Or(o.Config, p.config)
+	p.isReadyForPlugin = p.isReadyForPlugin || o.IsReadyForPlugin
 	others := slices.DeleteFunc(slices.Clone(o.Dependents), func(pod string) bool { return strings.HasPrefix(pod, ownPods) })
 	switch p.goal.action {
 	case setup.ListDependents:
@@ -140,11 +145,14 @@ func (p *progress) takeInstall(o outcome) {
 			p.label = clearLabel
 		}
 		p.retry(lastRetry)
+	case o.AwaitsPlugin:
+		p.phase, p.detail = installing, ""
+		p.retry(lastPodRetry)
 	case o.NoDriver != "":
-		p.phase, p.detail = waitingForDriver, o.NoDriver
+		p.phase, p.detail, p.hasInstalled = waitingForDriver, o.NoDriver, true
 		p.retry(lastRetry)
 	default:
-		p.phase, p.detail, p.label = installed, "", setLabel
+		p.phase, p.detail, p.label, p.hasInstalled = installed, "", setLabel, true
 	}
 }
 
@@ -169,13 +177,14 @@ func (p *progress) takeRemoval(o outcome, others []string) {
 		p.retry(lastRetry)
 	case o.action == setup.ListDependents && len(others) > 0:
 		p.phase, p.detail = inUse, setup.Abridge(others)
-		p.retry(lastRemovalRetry)
+		p.retry(lastPodRetry)
 	case o.action == setup.ListDependents:
 		p.phase, p.detail, p.label = removing, "", clearLabel
+		p.hasInstalled, p.isReadyForPlugin = false, false
 		p.due, p.delay = time.Now(), 0
 	case len(o.Dependents) > 0:
 		p.detail = setup.Abridge(o.Dependents)
-		p.retry(lastRemovalRetry)
+		p.retry(lastPodRetry)
 	default:
 		p.phase = absent
 	}

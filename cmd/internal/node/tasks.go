@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"path/filepath"
 	"runtime/debug"
 	"time"
 
@@ -47,7 +48,10 @@ func (i *installer) startTask(ctx context.Context) {
 	if action == "" || (action == setup.Remove && isLabelled) || (i.progress.phase == installing && !isAnnounced) {
 		return
 	}
-	request := setup.Request{Wanted: i.config.Wanted, Action: action, Attempt: i.config.PodUID, MayLoadDriver: !isLabelled}
+	request := setup.Request{
+		Wanted: i.config.Wanted, Action: action, Attempt: i.config.PodUID, MayLoadDriver: !isLabelled,
+		IsRepeat: i.progress.hasInstalled, PluginUsesCDI: i.plugin.usesCDI && i.plugin.refusal == "",
+	}
 	i.busy, i.progress.due = true, time.Time{}
 	go func() { i.outcomes <- runTask(request, isAnnounced) }()
 }
@@ -106,15 +110,24 @@ type fileID struct {
 type hostFacts struct {
 	hasDriver bool
 	socket    fileID
+	// config stands for containerd's config file and its usual folder of drop-in files.
+	config [2]fileID
 }
 
-// readHost ignores errors. A missing socket is a fact too, and each task reports a host that cannot be entered.
-func readHost(socket string) (facts hostFacts) {
+// readHost ignores errors, because each task reports a host that cannot be entered. The paths may be empty.
+func readHost(socket, config string) (facts hostFacts) {
 	_ = hostns.Do(func() error {
-		var stat unix.Stat_t
-		err := unix.Stat(socket, &stat)
-		facts = hostFacts{hasDriver: gpu.IsDriverLoaded(), socket: fileID{stat.Ino, stat.Mtim}}
-		return err
+		facts = hostFacts{hasDriver: gpu.IsDriverLoaded(), socket: identify(socket)}
+		if config != "" {
+			facts.config = [2]fileID{identify(config), identify(filepath.Join(filepath.Dir(config), "conf.d"))}
+		}
+		return nil
 	})
 	return facts
+}
+
+func identify(path string) fileID {
+	var stat unix.Stat_t
+	_ = unix.Stat(path, &stat)
+	return fileID{stat.Ino, stat.Mtim}
 }

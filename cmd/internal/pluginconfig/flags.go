@@ -88,6 +88,7 @@ func newFlags() *Flags {
 	own.BoolVar(&c.NoTimestamp, "no-timestamp", false, "leave out the gfd.timestamp label")
 	own.StringVar(&f.HostSettings, "host-settings", "", "where a plugin in a pod sees the host's config.toml, to offer no GPU while that is invalid")
 	own.StringVar(&c.StatusFile, "status-file", "", "a file in which to keep the labels, the faults and the readiness, as JSON")
+	own.DurationVar(&c.DriverTimeout, "driver-timeout", 0, "in a pod that was given no driver, exit after this time, so that kubelet tries again")
 	own.StringVar(&c.Listen, "listen", DefaultListen, `the address of /metrics and /healthz, or "" for none`)
 	return f
 }

@@ -18,15 +18,6 @@ import (
 // every way of replacing a file, including a ConfigMap's swap of a link higher up in the path.
 const pollInterval = 500 * time.Millisecond
 
-// Check returns an error if a running plugin would refuse content as its new config file. The
-// messages call the file name. Check logs nothing, and ignores flags and variables.
-func Check(name string, content []byte) error {
-	f := newFlags()
-	f.configFile = name
-	_, _, err := f.reload(content)
-	return err
-}
-
 // reload is withFile for a running plugin, to which an empty file is more likely the remains of
 // a failed write than a request to drop every restriction.
 func (f *Flags) reload(content []byte) (deviceplugin.Config, []string, error) {

@@ -1,14 +1,12 @@
 package pluginconfig
 
 import (
-	"bytes"
 	"os"
 	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
 
-	"github.com/containerd/log"
 	"github.com/spf13/pflag"
 	"github.com/stretchr/testify/require"
 
@@ -166,14 +164,4 @@ func TestAReloadKeepsFlagsAndVariablesButNothingOfTheOldFile(t *testing.T) {
 		w.Equal([]string{"cdi-cri", "envvar"}, config.ListStrategies)
 		w.Equal([]string{"7", "3"}, config.Exclude)
 	})
-}
-
-func TestCheckJudgesContentInSilence(t *testing.T) {
-	var logged bytes.Buffer
-	log.L.Logger.SetOutput(&logged)
-	defer log.L.Logger.SetOutput(os.Stderr)
-	require.NoError(t, Check("shared", []byte(nvidiasFile)))
-	require.ErrorContains(t, Check("shared", []byte("flags: {migStrategy: both}")), "shared, line 1, flags.migStrategy: ")
-	require.ErrorContains(t, Check("shared", []byte("\n")), "shared is empty")
-	require.Empty(t, logged.String())
 }

@@ -30,7 +30,7 @@ runtimeClass:
 installer:
   # Logs what would change on each node, and which pods would lose their GPUs. Installs nothing.
   dryRun: false
-  # The programs go into the subfolder bin. The path must end in /nvshim, and allow running programs.
+  # The programs go into the subfolder bin. The path must end in /nvshim, be on disk, and allow running programs.
   hostFolder: /opt/nvshim
   # The config file of kubelet's containerd, for nodes on which several daemons run.
   containerdConfig: ""
@@ -56,7 +56,8 @@ devicePlugin:
   args: []
   # Further labels that a node needs for the plugin, but not for the installer.
   nodeSelector: {}
-  # Gives the plugin CAP_SYS_ADMIN, which it needs where accept_env_when_unprivileged is false.
+  # Gives the plugin CAP_SYS_ADMIN, which it needs where NVIDIA's settings on the node forbid requests
+  # from unprivileged containers. settings.accept_env_when_unprivileged=false implies it.
   sysAdmin: false
   # Lets the plugin see the node's processes, to tell how much memory each pod has of a shared GPU.
   hostPID: false

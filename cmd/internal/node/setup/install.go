@@ -25,7 +25,7 @@ func (r Request) install(ctx context.Context, result *Result) error {
 	if err != nil {
 		return err
 	}
-	result.Socket, result.Lacks = live.Socket, !slices.Contains(live.Handlers, containerd.HandlerName)
+	result.Socket, result.Config, result.Lacks = live.Socket, daemon.Config, !slices.Contains(live.Handlers, containerd.HandlerName)
 	settings, err := r.settingsText()
 	if err != nil {
 		return err
@@ -38,12 +38,9 @@ func (r Request) install(ctx context.Context, result *Result) error {
 	if err := cleanupUnit.remove(ctx); err != nil {
 		return err
 	}
-	newPrograms, err := r.installPrograms(ctx)
+	newPrograms, err := r.installPrograms(ctx, live, result)
 	if err != nil {
 		return err
-	}
-	if newPrograms {
-		result.note("installed the programs in %s", r.binFolder())
 	}
 	newSettings, err := writeFile(config.Path, settings, 0o644)
 	if err != nil {
@@ -52,14 +49,47 @@ func (r Request) install(ctx context.Context, result *Result) error {
 	if newSettings {
 		result.note("wrote %s", config.Path)
 	}
-	if len(changes.Changes) > 0 || r.checkLive(live) != nil {
-		result.Notes = append(result.Notes, changes.Notes...)
-		if err := r.switchConfig(ctx, daemon, changes, r.checkLive, result); err != nil {
+
+	// An allocation in CDI names works under any default handler, and any other only under ours. So the
+	// plugin turns to CDI before our handler stops being the default, and leaves it only afterwards.
+	if !r.Default && slices.Contains(live.OurHandlers, live.DefaultHandler) && len(changes.Changes) > 0 {
+		if err := r.serveGPUs(ctx, newPrograms, result); err != nil || !r.PluginUsesCDI {
+			result.AwaitsPlugin = true
+			return err
+		}
+		if err := checkNoneNeedsDefault(ctx, daemon); err != nil {
 			return err
 		}
 	}
-	result.Serves, result.Lacks = true, false
+	if err := r.configure(ctx, daemon, live, changes, result); err != nil {
+		return err
+	}
+	result.Lacks = false
+	return r.serveGPUs(ctx, newPrograms, result)
+}
 
+// configure makes the changes to containerd's config, and restarts containerd if it has to.
+func (r Request) configure(ctx context.Context, daemon containerd.Daemon, live containerd.Live, changes *install.ChangeSet, result *Result) error {
+	isServing := r.checkLive(live) == nil
+	switch {
+	case isServing && len(changes.Changes) == 0:
+		return nil
+	case isServing && r.IsRepeat:
+		result.note("somebody has replaced %s, so it gets the handler again", daemon.Config)
+		return changes.Apply()
+	}
+	result.Notes = append(result.Notes, changes.Notes...)
+	try := r.prepareTrial(ctx, live, result)
+	return r.switchConfig(ctx, daemon, changes, func(live containerd.Live) error {
+		if err := r.checkLive(live); err != nil {
+			return err
+		}
+		return try(live)
+	}, result)
+}
+
+// serveGPUs provides the CDI file if the node needs one, and checks the driver.
+func (r Request) serveGPUs(ctx context.Context, newPrograms bool, result *Result) error {
 	// Once the unit exists it stays until removal, because running pods may have their GPUs through it.
 	usesCDI := !r.Default || isOurs(cdiUnit.path())
 	if usesCDI {
@@ -67,6 +97,7 @@ func (r Request) install(ctx context.Context, result *Result) error {
 			return err
 		}
 	}
+	result.IsReadyForPlugin = true
 	return r.checkDriver(ctx, usesCDI, result)
 }
 
@@ -119,11 +150,6 @@ func (r Request) plan(ctx context.Context, daemon containerd.Daemon, live contai
 	}
 	if !r.Default {
 		if err := checkCDI(live); err != nil {
-			return nil, err
-		}
-	}
-	if !r.Default && handler.IsOurs() && survey.Next.DefaultHandler() != survey.Base.DefaultHandler() {
-		if err := checkNoneNeedsDefault(ctx, daemon); err != nil {
 			return nil, err
 		}
 	}

@@ -35,6 +35,9 @@ func CheckFolder(folder string) error {
 	if !regexp.MustCompile(`^(/\w[\w.-]*)+/nvshim$`).MatchString(folder) {
 		return problem.Causef("%q cannot hold the programs", folder).Remedyf("name an absolute path of letters, digits and dashes that ends in /nvshim")
 	}
+	if regexp.MustCompile(`^(/var)?/(run|tmp|dev)/`).MatchString(folder) {
+		return problem.Causef("%s would not outlast a reboot, and no pod could start without it", folder).Remedyf("name a folder on the node's disk")
+	}
 	return nil
 }
 
@@ -111,24 +114,43 @@ func uncache(file *os.File) error {
 	return unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED)
 }
 
-// installPrograms moves the staged programs into place, if this is one of them. Each is renamed,
-// because running shims execute the shim as their hook and nvshim as their probe. The two work
-// together across releases, so no harm comes from the moment between the renames.
-func (w Wanted) installPrograms(ctx context.Context) (changed bool, err error) {
+// installPrograms moves the staged programs into place, if this is one of them.
+func (r Request) installPrograms(ctx context.Context, live containerd.Live, result *Result) (changed bool, err error) {
 	staged := program.OwnFolder()
 	if !strings.HasPrefix(filepath.Base(staged), stagingPrefix) {
 		return false, nil
 	}
-	// On a node whose default runtime cannot start, not even a repaired installer could.
 	output, err := exec.CommandContext(ctx, filepath.Join(staged, containerd.ShimName), "-version").CombinedOutput()
 	if err != nil {
 		return false, problem.Causef("the image's shim does not run on this node (%w), and was not installed: %.200q", err, output).Remedyf("use another image")
 	}
-	err = os.MkdirAll(w.binFolder(), 0o755)
+	if err := r.upgradePrograms(ctx, staged, live, result); err != nil {
+		return false, err
+	}
+	result.note("installed the programs in %s", r.binFolder())
+	return true, nil
+}
+
+// movePrograms renames each program into place, because running shims execute the shim as their hook
+// and nvshim as their probe. The two work together across releases, so no harm comes from the moment
+// between the renames.
+func (w Wanted) movePrograms(from string) error {
+	err := os.MkdirAll(w.binFolder(), 0o755)
 	for _, name := range programNames {
 		if err == nil {
-			err = os.Rename(filepath.Join(staged, name), filepath.Join(w.binFolder(), name))
+			err = os.Rename(filepath.Join(from, name), filepath.Join(w.binFolder(), name))
 		}
 	}
-	return true, err
+	return err
+}
+
+// linkPrograms keeps the installed programs in a new folder. A missing one is about to be replaced anyway.
+func (w Wanted) linkPrograms(folder string) error {
+	errs := []error{os.Mkdir(folder, 0o755)}
+	for _, name := range programNames {
+		if err := os.Link(filepath.Join(w.binFolder(), name), filepath.Join(folder, name)); !errors.Is(err, os.ErrNotExist) {
+			errs = append(errs, err)
+		}
+	}
+	return errors.Join(errs...)
 }

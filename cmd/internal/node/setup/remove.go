@@ -18,6 +18,7 @@ import (
 	"nvshim/cmd/internal/containerd"
 	"nvshim/cmd/internal/dependents"
 	"nvshim/cmd/internal/install"
+	"nvshim/internal/problem"
 	"nvshim/internal/program"
 )
 
@@ -27,10 +28,23 @@ const (
 	cleanupInterval = 5 * time.Second
 )
 
-// IsInstalled reports whether the host has the programs, which come first and go last.
+// IsInstalled reports whether the host has the programs, which come first and go last, or the chart's settings.
 func (w Wanted) IsInstalled() bool {
+	return w.hasPrograms() || isOurs(config.Path)
+}
+
+func (w Wanted) hasPrograms() bool {
 	_, err := os.Stat(w.binFolder())
 	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// checkSameFolder keeps a removal from overlooking programs that the chart has put elsewhere. An
+// installation finds those in containerd's config.
+func (r Request) checkSameFolder() error {
+	if r.Action != Install && r.IsInstalled() && !r.hasPrograms() {
+		return problem.Causef("the chart has installed the runtime on this node, but not in %s", r.Folder).Remedyf("give installer.hostFolder its earlier value")
+	}
+	return nil
 }
 
 func (r Request) listDependents(ctx context.Context, result *Result) error {

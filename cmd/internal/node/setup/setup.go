@@ -53,11 +53,15 @@ type Wanted struct {
 type Request struct {
 	Wanted
 	Action Action
-	// Attempt identifies the pod. A config that containerd has rejected is tried once for each.
+	// Attempt is the pod's UID. A config that containerd has rejected is tried once for each.
 	Attempt string
 	// MayLoadDriver allows a probe while the kernel module is not loaded. Without it, a probe could
 	// load the module in the middle of a driver upgrade.
 	MayLoadDriver bool
+	// IsRepeat is set if this pod has installed the runtime already.
+	IsRepeat bool
+	// PluginUsesCDI is set once the device plugin has a config with a CDI strategy.
+	PluginUsesCDI bool
 }
 
 // Result is the answer to a Request.
@@ -66,12 +70,15 @@ type Result struct {
 	Failure string
 	// Notes are for the log.
 	Notes []string
-	// Serves is set if containerd is known to run with our handler, and Lacks if it is known not to.
-	Serves, Lacks bool
+	// Lacks is set if containerd is known to run without our handler.
+	Lacks bool
+	// IsReadyForPlugin is set if the device plugin may use the strategy that Wanted.Default calls for.
+	// AwaitsPlugin is set if the installation cannot go on until it does.
+	IsReadyForPlugin, AwaitsPlugin bool
 	// NoDriver says why there was no probe that succeeded, if the driver is not loaded.
 	NoDriver string
-	// Socket is the path of containerd's socket.
-	Socket string
+	// Socket and Config are the paths of containerd's socket and config file.
+	Socket, Config string
 	// Dependents are the pods that need the handler, as namespace/name.
 	Dependents []string
 }
@@ -110,6 +117,9 @@ func Serve(ctx context.Context, path string) error {
 func (r Request) run(ctx context.Context, result *Result) error {
 	if r.Action == Preview {
 		return r.preview(ctx, result)
+	}
+	if err := r.checkSameFolder(); err != nil {
+		return err
 	}
 	if err := r.undoInterruptedSwitch(ctx, result); err != nil {
 		return err

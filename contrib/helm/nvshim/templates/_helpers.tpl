@@ -37,7 +37,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (dict "app.kubernetes.io/name" $name) (include "nvshim.labels" $root | fromYaml) $root.Values.podLabels | toYaml | nindent 8 }}
+        {{- merge (dict "app.kubernetes.io/name" $name) (include "nvshim.labels" $root | fromYaml) (default dict $root.Values.podLabels) | toYaml | nindent 8 }}
       {{- with $root.Values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}

@@ -1,13 +1,13 @@
 {{- $plugin := .Values.devicePlugin }}
 {{- $exposed := or .Values.metrics.expose .Values.podMonitor.enabled }}
 {{- $security := deepCopy ($plugin.securityContext | default dict) }}
-{{- if $plugin.sysAdmin }}{{ $security = merge $security (dict "capabilities" (dict "add" (list "SYS_ADMIN"))) }}{{ end -}}
+{{- if or $plugin.sysAdmin (not (dig "accept_env_when_unprivileged" true (.Values.settings | default dict))) }}{{ $security = merge $security (dict "capabilities" (dict "add" (list "SYS_ADMIN"))) }}{{ end -}}
 {{ include "nvshim.daemonSet" (list . "nvshim-device-plugin") }}
       runtimeClassName: {{ .Values.runtimeClass.name }}
       automountServiceAccountToken: false
       hostPID: {{ $plugin.hostPID }}
       nodeSelector:
-        {{- merge (dict "nvshim/ready" "true") $plugin.nodeSelector .Values.nodeSelector | toYaml | nindent 8 }}
+        {{- merge (dict "nvshim/ready" "true") (default dict $plugin.nodeSelector) (default dict .Values.nodeSelector) | toYaml | nindent 8 }}
       containers:
         - name: plugin
           {{- include "nvshim.image" . | nindent 10 }}
@@ -18,9 +18,8 @@
             - --status-file=/run/device-plugin/status.json
             - --labels-file=
             - --host-settings=/etc/host-settings/config.toml
-            {{- if not .Values.runtime.default }}
-            - --device-list-strategy=cdi-cri
-            {{- end }}
+            # The pod gets no driver if it starts before the installer has written the settings that allow it.
+            - --driver-timeout=30s
             {{- if $exposed }}
             - --listen=:9435
             {{- end }}

@@ -5,7 +5,7 @@ metadata:
   name: nvshim
   namespace: {{ .Release.Namespace | quote }}
   labels:
-    {{- merge (include "nvshim.labels" . | fromYaml) .Values.podMonitor.labels | toYaml | nindent 4 }}
+    {{- merge (include "nvshim.labels" . | fromYaml) (default dict .Values.podMonitor.labels) | toYaml | nindent 4 }}
 spec:
   selector:
     matchLabels:
