@@ -172,7 +172,9 @@ func TestPodsOutliveBothChangesOfADefaultInstalledOffThePath(t *testing.T) {
 			h.NoError(errors.Join(p.exec(), p.restartContainer(), p.exec()))
 			p.remove()
 		}
-		// The later pod's new container ran under a stock shim of its own, which can leave its socket behind.
+		// The later pod's new container ran under a stock shim of its own. containerd 2.x takes that for
+		// the sandbox's shim, and so 2.2 leaves it running, and 2.4 leaves its socket.
+		_, _ = shell.Run("pkill", "-KILL", "-f", "containerd-shim-runc-v2 .*-id "+later.containerID)
 		h.must("rm", "-f", fmt.Sprintf("/run/containerd/s/%x", sha256.Sum256([]byte(filepath.Join("/run/containerd/containerd.sock", criNamespace, later.sandbox)))))
 	})
 }
