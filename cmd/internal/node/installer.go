@@ -142,7 +142,8 @@ func (i *installer) lookAtHost() {
 	if i.host.socket == (fileID{}) {
 		i.host.socket = before.socket
 	}
-	edited := before.config != [2]fileID{} && i.host.config != before.config
+	// The first look counts as a change too, because the task that found the file has read it earlier.
+	edited := i.host.config != before.config
 	if restarted || edited || (i.host.hasDriver && !before.hasDriver) {
 		i.progress.repeatInstall()
 	}
