@@ -197,12 +197,13 @@ func buildNestedRoot(s nestedSetup) error {
 	var b rootBuilder
 	b.do(raiseLoopback)
 	b.do(func() error { return Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") })
-	// A volatile overlay never waits for the machine's disk, but needs a new work folder each time.
+	// The overlay must not be volatile. fsync would do nothing then, and the pages that a pod has written
+	// would count as its memory.
 	upper, work := s.Disk+"/upper", s.Disk+"/work"
 	b.do(func() error {
-		return errors.Join(os.RemoveAll(work), os.MkdirAll(work, 0o755), os.MkdirAll(upper, 0o755))
+		return errors.Join(os.MkdirAll(work, 0o755), os.MkdirAll(upper, 0o755))
 	})
-	b.mount("overlay", "/", "overlay", 0, fmt.Sprintf("volatile,index=off,xino=on,lowerdir=%s,upperdir=%s,workdir=%s", MachineRoot, upper, work))
+	b.mount("overlay", "/", "overlay", 0, fmt.Sprintf("index=off,xino=on,lowerdir=%s,upperdir=%s,workdir=%s", MachineRoot, upper, work))
 	b.systemMounts()
 	b.cgroups(setup{Cgroups: s.Cgroups})
 	for target, source := range s.Binds {
