@@ -86,8 +86,11 @@ func (f fleetBed) configsOf(n *fleet.Node) string {
 	done | sort`)
 }
 
-func containerdOf(n *fleet.Node) []int {
-	return n.Pids("/usr/local/bin/containerd ")
+// containerdOf returns the daemon's process id, which is 0 while it is down. It asks systemd, because
+// the installer runs the same program to check a config.
+func (f fleetBed) containerdOf(n *fleet.Node) string {
+	f.Helper()
+	return strings.TrimSpace(f.must(n, "systemctl", "show", "--value", "--property=MainPID", "containerd"))
 }
 
 // awaitTraceless waits until a node's files are as they were, and its Node has nothing of ours.
@@ -105,7 +108,7 @@ func TestFleetInstallsUpgradesRollsBackAndUninstalls(t *testing.T) {
 	onChartFleet(t, map[string]fleet.Kind{"gpu": fleet.WithGPUs, "cpu": fleet.WithoutGPUs}, func(f fleetBed, nodes map[string]*fleet.Node) {
 		gpu, cpu := nodes["gpu"], nodes["cpu"]
 		before := map[*fleet.Node]string{gpu: f.configsOf(gpu), cpu: f.configsOf(cpu)}
-		cpusContainerd := containerdOf(cpu)
+		cpusContainerd := f.containerdOf(cpu)
 
 		f.Contains(f.installChart("--wait"), "kubectl debug node/NODE")
 		f.apply(unmodifiedPod(pod{name: "trainer", limits: oneGPU}))
@@ -126,7 +129,7 @@ func TestFleetInstallsUpgradesRollsBackAndUninstalls(t *testing.T) {
 		f.awaitOffer("late", 4)
 		before[late] = before[gpu]
 
-		daemons, workloads := containerdOf(gpu), gpu.Pids("sleep 1000")
+		daemons, workloads := f.containerdOf(gpu), gpu.Pids("sleep 1000")
 		f.Len(workloads, 2)
 		released := f.must(gpu, hostNvshim, "--version")
 		f.importImages(programs.Product + "/next/nvshim.tar")
@@ -140,7 +143,7 @@ func TestFleetInstallsUpgradesRollsBackAndUninstalls(t *testing.T) {
 		f.awaitRollout()
 		f.Equal(released, f.must(gpu, hostNvshim, "--version"))
 		f.NotContains(f.must(gpu, "cat", hostSettings), "cuda_compat")
-		f.Equal(daemons, containerdOf(gpu))
+		f.Equal(daemons, f.containerdOf(gpu))
 		f.Equal(workloads, gpu.Pids("sleep 1000"))
 		f.checkIdle(gpu)
 
@@ -149,7 +152,7 @@ func TestFleetInstallsUpgradesRollsBackAndUninstalls(t *testing.T) {
 		f.Error(err)
 		f.Contains(output, `gpu: in use by default/trainer\n`)
 		f.Contains(output, "drain")
-		f.Equal(daemons, containerdOf(gpu))
+		f.Equal(daemons, f.containerdOf(gpu))
 		f.Contains(f.kubectl("exec", "trainer", "--", "nvidia-smi"), "UUID")
 		f.awaitOffer("late", 4)
 
@@ -168,7 +171,7 @@ func TestFleetInstallsUpgradesRollsBackAndUninstalls(t *testing.T) {
 		for n, configs := range before {
 			f.awaitTraceless(n, configs)
 		}
-		f.Equal(cpusContainerd, containerdOf(cpu))
+		f.Equal(cpusContainerd, f.containerdOf(cpu))
 		f.await("^$", "get", "all,configmaps,runtimeclasses,clusterroles", inChart, "--field-selector=metadata.name=nvshim-removal", "--output=name")
 		f.apply(unmodifiedPod(pod{name: "afterwards"}))
 		f.Empty(f.reportOf("afterwards"))

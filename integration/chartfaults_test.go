@@ -103,14 +103,14 @@ func TestFleetPutsBackAConfigThatContainerdRejects(t *testing.T) {
 		retry := func() { f.kubectl("delete", "pods", inChart, "--selector=app.kubernetes.io/name=nvshim-installer") }
 		f.apply(unmodifiedPod(pod{name: "bystander"}))
 		f.reportOf("bystander")
-		daemon, bystander := containerdOf(gpu), gpu.Pids("sleep 1000")
+		daemon, bystander := f.containerdOf(gpu), gpu.Pids("sleep 1000")
 
 		// containerd would not even read what somebody has left in its config, so it must not be restarted.
 		f.NoError(os.WriteFile(gpu.Path(mainConfig), []byte(config+"[plugins\n"), 0o644))
 		f.installChart("--set=installer.restartTimeout=20s")
 		f.awaitCondition("gpu", "NvshimReady", "^False Failed: .*not valid TOML")
 		f.NoError(os.WriteFile(gpu.Path(mainConfig), []byte(config), 0o644))
-		f.Equal(daemon, containerdOf(gpu))
+		f.Equal(daemon, f.containerdOf(gpu))
 
 		// The installer has containerd check each config, so no real one is known that fails only at the
 		// start. The unit stands in for a containerd that finds fault with ours.
@@ -124,16 +124,16 @@ func TestFleetPutsBackAConfigThatContainerdRejects(t *testing.T) {
 		f.await("^false$", "get", "pod", inChart, f.podOn("gpu", "nvshim-installer"), "--output=jsonpath={.status.containerStatuses[0].ready}")
 
 		// Neither the installer's retries nor a restart of its container take containerd down again.
-		daemon = containerdOf(gpu)
+		daemon = f.containerdOf(gpu)
 		f.killInstallerWhen(gpu, "idle", func() bool { return true })
 		f.await("^1true$", "get", "pod", inChart, f.podOn("gpu", "nvshim-installer"), "--output=jsonpath={.status.containerStatuses[0].restartCount}{.status.containerStatuses[0].started}")
 		time.Sleep(7 * time.Second)
-		f.Equal(daemon, containerdOf(gpu))
+		f.Equal(daemon, f.containerdOf(gpu))
 
 		// The config comes back even if the pod dies while containerd is down, and so cannot start again.
 		f.addToContainerdsStart(gpu, "! grep -rq nvidia /etc/containerd || ! pkill -KILL -f \"^nvshim node run\"")
 		retry()
-		f.eventually("containerd has restarted", func() bool { now := containerdOf(gpu); return len(now) == 1 && now[0] != daemon[0] })
+		f.eventually("containerd has restarted", func() bool { now := f.containerdOf(gpu); return now != "0" && now != daemon })
 		f.await("^alive\n$", "exec", "bystander", "--", "sh", "-c", "echo alive")
 		f.Equal(config, f.must(gpu, "cat", mainConfig))
 

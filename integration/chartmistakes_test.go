@@ -44,10 +44,10 @@ func TestFleetOutlastsABrokenReleaseAndAnOverwrittenConfig(t *testing.T) {
 		f.NotContains(f.must(gpu, "sh", "-c", "cat /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/config.json"), "nvshim-trial")
 
 		// Config management writes its own file, and restarts containerd only later.
-		daemon := containerdOf(gpu)
+		daemon := f.containerdOf(gpu)
 		f.NoError(os.WriteFile(gpu.Path(mainConfig), []byte(config), 0o644))
 		f.eventually("the config has the handler again", func() bool { return strings.Contains(f.must(gpu, "cat", mainConfig), "nvidia") })
-		f.Equal(daemon, containerdOf(gpu))
+		f.Equal(daemon, f.containerdOf(gpu))
 		f.must(gpu, "systemctl", "restart", "containerd")
 		f.runTrainer("after-restart")
 

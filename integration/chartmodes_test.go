@@ -99,7 +99,7 @@ func TestFleetTakesOverFromGPUOperatorsToolkitAndStepsAside(t *testing.T) {
 		f.must(gpu, "sh", "-ec", `pid=$(pgrep -f '^sleep 1000'); mknod /proc/$pid/root/dev/nvidia0 c 195 0
 			bundle=$(dirname $(grep -lx $pid /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/init.pid))
 			sed -i '1s|^{|{"hooks":{"prestart":[{"path":"/usr/bin/nvidia-container-runtime-hook"}]},|' $bundle/config.json`)
-		before, daemon := f.configsOf(gpu), containerdOf(gpu)
+		before, daemon := f.configsOf(gpu), f.containerdOf(gpu)
 
 		f.installChart()
 		f.awaitCondition("gpu", "NvshimReady", "^False Failed: containerd has a handler named nvidia already: .*runtime.replaceToolkit=true")
@@ -107,7 +107,7 @@ func TestFleetTakesOverFromGPUOperatorsToolkitAndStepsAside(t *testing.T) {
 		f.awaitCondition("gpu", "NvshimReady", "^False DryRun: ")
 		f.await(`(?s)\n\+ +runtime_path = "/opt/nvshim/bin/.*pod kube-system/exporter.*trusted_pods.*"kube-system/exporter"`, "logs", inChart, "daemonset/nvshim-installer")
 		f.Equal(before, f.configsOf(gpu))
-		f.Equal(daemon, containerdOf(gpu))
+		f.Equal(daemon, f.containerdOf(gpu))
 		f.kubectl("delete", "pod", "--namespace=kube-system", "exporter", "--grace-period=1")
 
 		f.upgradeChart("--set=installer.dryRun=false")
