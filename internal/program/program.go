@@ -9,13 +9,17 @@ import (
 	"slices"
 )
 
+// UsualFolders returns the system's folders for programs. They are the PATH of a systemd service.
+func UsualFolders() []string {
+	return []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
+}
+
 // All yields the absolute paths of the executables with the given name. It looks in the
 // preferred folders, then on PATH, then in the system's usual folders, because engines and
 // init systems may pass a PATH without sbin, or none at all. A name that is an absolute path
 // is only checked.
 func All(name string, preferred ...string) iter.Seq[string] {
-	usual := []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
-	folders := slices.Concat(preferred, filepath.SplitList(os.Getenv("PATH")), usual)
+	folders := slices.Concat(preferred, filepath.SplitList(os.Getenv("PATH")), UsualFolders())
 	if filepath.IsAbs(name) {
 		folders = []string{"/"}
 	}

@@ -17,6 +17,7 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"nvshim/internal/problem"
+	"nvshim/internal/program"
 )
 
 // rancherSocket is the address that k3s and RKE2 give their containerd, whatever their data folder is.
@@ -88,7 +89,7 @@ func (l Live) SpecOf(ctx context.Context, id string) ([]byte, error) {
 // FindsShimByName reports whether the daemon finds our shim without a runtime_path. It looks beside
 // its own program, and on the PATH of a systemd service.
 func (d Daemon) FindsShimByName() bool {
-	folders := []string{filepath.Dir(d.Program), "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
+	folders := append(program.UsualFolders(), filepath.Dir(d.Program))
 	return slices.ContainsFunc(folders, func(folder string) bool { return exists(filepath.Join(folder, ShimName)) })
 }
 

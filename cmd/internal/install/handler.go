@@ -62,7 +62,7 @@ func (d design) newHandler(name string) containerd.Handler {
 
 // isShimOnPath reports whether containerd finds the shim by itself, on the PATH of a systemd service.
 func (d design) isShimOnPath() bool {
-	return slices.Contains([]string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}, filepath.Dir(d.shim))
+	return slices.Contains(program.UsualFolders(), filepath.Dir(d.shim))
 }
 
 func (d design) inherit(handler, source containerd.Handler, settings ...string) {

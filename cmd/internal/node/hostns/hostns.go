@@ -8,16 +8,15 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"nvshim/internal/problem"
+	"nvshim/internal/program"
 )
 
-const (
-	namespace = "/proc/1/ns/mnt"
-	path      = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-)
+const namespace = "/proc/1/ns/mnt"
 
 // IsOutside reports whether this process has other mounts than PID 1, or may not look at those.
 func IsOutside() bool {
@@ -69,8 +68,8 @@ func enter() error {
 }
 
 // Command prepares a program of the host, without the pod's variables. Create it and run it within Do.
-func Command(program string, args ...string) *exec.Cmd {
-	cmd := exec.Command(program, args...)
-	cmd.Env = []string{path}
+func Command(name string, args ...string) *exec.Cmd {
+	cmd := exec.Command(name, args...)
+	cmd.Env = []string{"PATH=" + strings.Join(program.UsualFolders(), ":")}
 	return cmd
 }
