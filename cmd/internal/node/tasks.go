@@ -43,8 +43,8 @@ func (i *installer) startTask(ctx context.Context) {
 	i.progress.aimAt(next)
 	action := i.progress.nextAction()
 	isLabelled, isAnnounced := i.node.Labels[readyLabel] != "", i.node.Condition(readyCondition).Status != ""
-	// The label goes before the handler does. And the removal job finds the nodes to wait for by their
-	// condition, so that comes before any change.
+	// A removal waits until the label is off, so that no new pod arrives. An installation waits until the
+	// node has its condition, because the removal job finds the nodes that have the runtime by that.
 	if action == "" || (action == setup.Remove && isLabelled) || (i.progress.phase == installing && !isAnnounced) {
 		return
 	}

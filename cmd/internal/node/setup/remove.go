@@ -28,7 +28,8 @@ const (
 	cleanupInterval = 5 * time.Second
 )
 
-// IsInstalled reports whether the host has the programs, which come first and go last, or the chart's settings.
+// IsInstalled reports whether the host has the programs or the chart's settings. The programs are the
+// first thing that an installation writes, and the last that a removal deletes.
 func (w Wanted) IsInstalled() bool {
 	return w.hasPrograms() || isOurs(config.Path)
 }

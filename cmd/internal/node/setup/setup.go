@@ -53,7 +53,7 @@ type Wanted struct {
 type Request struct {
 	Wanted
 	Action Action
-	// Attempt is the pod's UID. A config that containerd has rejected is tried once for each.
+	// Attempt is the pod's UID. Each pod tries a config or a shim only once if that fails.
 	Attempt string
 	// MayLoadDriver allows a probe while the kernel module is not loaded. Without it, a probe could
 	// load the module in the middle of a driver upgrade.

@@ -17,8 +17,8 @@ import (
 // trial starts a pod under our handler, and returns the reason if that fails.
 type trial func(containerd.Live) error
 
-// prepareTrial first tries the node as it is. If that fails too, a failure under our handler would prove
-// nothing, and might hold back the release that repairs the node. So the result then accepts anything.
+// prepareTrial first starts a pod on the unchanged node. If even that fails, it returns a trial that
+// always passes: a later failure would prove nothing, and might hold back the release that repairs the node.
 func (r Request) prepareTrial(ctx context.Context, before containerd.Live, result *Result) trial {
 	if err := before.TryPod(ctx, "", r.Attempt); err != nil {
 		result.note("the shim goes untried, because no trial pod starts on this node as it is: %v", err)
