@@ -21,7 +21,9 @@ type GPU struct {
 	// Arch is the compute capability, such as "9.0".
 	Arch       string `json:"arch,omitempty"`
 	Persistent *bool  `json:"persistent,omitempty"`
-	NUMANode   *int   `json:"numaNode,omitempty"`
+	// AddressingMode says how the GPU reaches the host's memory: "HMM", "ATS" or "None".
+	AddressingMode string `json:"addressingMode,omitempty"`
+	NUMANode       *int   `json:"numaNode,omitempty"`
 	// MIGCapable means that the GPU supports MIG, whether or not MIG mode is on.
 	MIGCapable bool `json:"migCapable,omitempty"`
 	// MIGEnabled means that MIG mode is on, even if no instance exists.
@@ -75,6 +77,17 @@ type MIGDevice struct {
 	ComputeSlices   int    `json:"computeSlices,omitempty"`
 	// Engines counts the copy, decoder, encoder, jpeg and ofa engines.
 	Engines map[string]int `json:"engines,omitempty"`
+	// Placement is nil if the driver does not let the probe query the GPU instance.
+	Placement *Placement `json:"placement,omitempty"`
+}
+
+// Placement says which part of its GPU a GPU instance occupies.
+type Placement struct {
+	// ProfileID is the number by which "nvidia-smi mig" knows the instance's profile.
+	ProfileID int `json:"profileID"`
+	// Start and Size count the GPU's memory slices.
+	Start int `json:"start"`
+	Size  int `json:"size"`
 }
 
 // Link describes how a GPU is connected to another GPU.
