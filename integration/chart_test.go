@@ -22,12 +22,18 @@ const (
 )
 
 // onChartFleet runs test on a cluster of the given nodes, which have the product's image and nothing else of it.
-func onChartFleet(t *testing.T, kinds map[string]fleet.Kind, test func(f fleetBed, nodes map[string]*fleet.Node)) {
+func onChartFleet(t *testing.T, kinds map[string]fleet.Kind, test func(f fleetBed, nodes map[string]*fleet.Node), gates ...cluster.Gate) {
 	t.Helper()
 	onFleet(t, func(f fleetBed) {
 		f.importImages(programs.Product + "/nvshim.tar")
 		test(f, f.addNodes(kinds))
-	})
+	}, gates...)
+}
+
+// onDRAFleet is onChartFleet with the feature gates on that the DRA driver can use.
+func onDRAFleet(t *testing.T, kinds map[string]fleet.Kind, test func(f fleetBed, nodes map[string]*fleet.Node)) {
+	t.Helper()
+	onChartFleet(t, kinds, test, cluster.DRAGates()...)
 }
 
 func (f fleetBed) mustHelm(args ...string) string {
@@ -50,9 +56,8 @@ func (f fleetBed) upgradeChart(values ...string) {
 // awaitRollout returns when all pods of both DaemonSets are current and ready.
 func (f fleetBed) awaitRollout() {
 	f.Helper()
-	for _, name := range []string{"nvshim-installer", "nvshim-device-plugin"} {
-		f.kubectl("rollout", "status", inChart, "daemonset/"+name, "--timeout=2m")
-	}
+	f.kubectl("rollout", "status", inChart, "daemonset/nvshim-installer", "--timeout=2m")
+	f.kubectl("rollout", "status", inChart, "daemonset", "--selector=app.kubernetes.io/part-of=nvshim", "--timeout=2m")
 }
 
 // awaitCondition matches "STATUS REASON: MESSAGE".

@@ -35,7 +35,7 @@ type fleetBed struct {
 	fleet *fleet.Fleet
 }
 
-func onFleet(t *testing.T, test func(f fleetBed)) {
+func onFleet(t *testing.T, test func(f fleetBed), gates ...cluster.Gate) {
 	t.Helper()
 	var config sandbox.Config
 	needKubernetes(t, &config)
@@ -47,7 +47,7 @@ func onFleet(t *testing.T, test func(f fleetBed)) {
 		f := fleetBed{T: t, Assertions: require.New(t), kubeClient: kubeClient{t}}
 		f.NoError(image.Debian(debianRoot))
 		var err error
-		f.fleet, err = fleet.Start(programs,
+		f.fleet, err = fleet.Start(programs, gates,
 			f.packImage(pauseImage, debianRoot, ocispec.ImageConfig{Cmd: []string{"check", "pause"}}),
 			f.packImage(cudaImage, debianRoot, ocispec.ImageConfig{Env: []string{"NVIDIA_VISIBLE_DEVICES=all"}}))
 		f.NoError(err)

@@ -71,6 +71,7 @@ func CNIDir() string {
 // Cluster is a running one.
 type Cluster struct {
 	running map[string]*exec.Cmd
+	gates   []Gate
 }
 
 // Prepare must precede the start of containerd, and Start.
@@ -112,8 +113,8 @@ func CoverSysctls() error {
 }
 
 // Start returns when pods can be created. containerd must be running, with CRI.
-func Start() (*Cluster, error) {
-	c, err := StartControlPlane()
+func Start(gates ...Gate) (*Cluster, error) {
+	c, err := StartControlPlane(gates...)
 	if err != nil {
 		return nil, err
 	}
@@ -121,16 +122,16 @@ func Start() (*Cluster, error) {
 }
 
 // StartControlPlane starts everything except kubelet.
-func StartControlPlane() (*Cluster, error) {
-	c := &Cluster{running: map[string]*exec.Cmd{}}
-	client := []string{"--kubeconfig=" + Kubeconfig, "--leader-elect=false", "--secure-port=0"}
+func StartControlPlane(gates ...Gate) (*Cluster, error) {
+	c := &Cluster{running: map[string]*exec.Cmd{}, gates: gates}
+	client := []string{"--kubeconfig=" + Kubeconfig, "--leader-elect=false", "--secure-port=0", GateFlag(gates)}
 	err := errors.Join(
 		c.start("etcd", "--data-dir="+dir+"/etcd", "--listen-client-urls=http://127.0.0.1:2379", "--advertise-client-urls=http://127.0.0.1:2379", "--listen-peer-urls=http://127.0.0.1:2380"),
 		c.start("kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", "--cert-dir="+dir, "--token-auth-file="+dir+"/tokens",
 			"--bind-address="+address, "--advertise-address="+address, "--secure-port=443", "--service-cluster-ip-range=10.96.0.0/24",
 			"--service-account-issuer=https://test", "--service-account-key-file="+dir+"/key.pem", "--service-account-signing-key-file="+dir+"/key.pem",
 			"--authorization-mode=RBAC", "--audit-policy-file="+auditPolicyFile, "--audit-log-path="+auditLog,
-			"--allow-privileged", "--kubelet-preferred-address-types=InternalIP"),
+			"--allow-privileged", "--kubelet-preferred-address-types=InternalIP", GateFlag(gates), apiFlag(gates)),
 		await(startLimit, "ok", "get", "--raw=/readyz"))
 	if err != nil {
 		return nil, err
@@ -157,7 +158,7 @@ func AwaitNodeNamed(name string, limit time.Duration) error {
 // StartKubelet replaces the one that runs, as after a crash.
 func (c *Cluster) StartKubelet() error {
 	c.kill("kubelet")
-	return c.start("kubelet", "--config="+dir+"/kubelet.yaml", "--kubeconfig="+Kubeconfig, "--hostname-override="+Node, "--node-ip="+address)
+	return c.start("kubelet", "--config="+dir+"/kubelet.yaml", "--kubeconfig="+Kubeconfig, "--hostname-override="+Node, "--node-ip="+address, GateFlag(c.gates))
 }
 
 // KillKubelet ends kubelet as a power cut would.

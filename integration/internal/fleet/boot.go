@@ -96,6 +96,7 @@ func (n *Node) install() error {
 	errs := []error{
 		os.RemoveAll("/etc/kubernetes/kubelet.yaml"),
 		os.CopyFS("/", root),
+		shell.WriteFile(cluster.KubeletEnvironmentFile, cluster.KubeletEnvironment(n.gates), 0o644),
 		os.RemoveAll("/etc/cni"),
 		shell.WriteFile("/etc/cni/net.d/test.conflist", fmt.Sprintf(networkConfig, n.podSubnet()), 0o644),
 		shell.WriteFile("/etc/hostname", n.Name+"\n", 0o644),

@@ -54,6 +54,7 @@ type Fleet struct {
 	ControlPlane *cluster.Cluster
 
 	programs node.Programs
+	gates    []cluster.Gate
 
 	// mu guards the fields below.
 	mu     sync.Mutex
@@ -64,7 +65,7 @@ type Fleet struct {
 
 // Start starts the control plane. Each node will have the given image archives, one of which must
 // hold localhost/pause:1.
-func Start(programs node.Programs, images ...string) (*Fleet, error) {
+func Start(programs node.Programs, gates []cluster.Gate, images ...string) (*Fleet, error) {
 	if err := cluster.Prepare(); err != nil {
 		return nil, err
 	}
@@ -72,15 +73,15 @@ func Start(programs node.Programs, images ...string) (*Fleet, error) {
 	if err := os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0); err != nil {
 		return nil, err
 	}
-	controlPlane, err := cluster.StartControlPlane()
-	return &Fleet{ControlPlane: controlPlane, programs: programs, images: images}, err
+	controlPlane, err := cluster.StartControlPlane(gates...)
+	return &Fleet{ControlPlane: controlPlane, programs: programs, gates: gates, images: images}, err
 }
 
 // Add boots a new node, and returns when pods can run on it.
 func (f *Fleet) Add(name string, kind Kind) (*Node, error) {
 	f.mu.Lock()
 	f.added++
-	n := &Node{Name: name, number: f.added, kind: kind, programs: f.programs}
+	n := &Node{Name: name, number: f.added, kind: kind, programs: f.programs, gates: f.gates}
 	f.mu.Unlock()
 
 	if err := errors.Join(n.createVolumes(), n.boot(n.install)); err != nil {

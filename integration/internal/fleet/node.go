@@ -26,6 +26,7 @@ type Node struct {
 	number   int
 	kind     Kind
 	programs node.Programs
+	gates    []cluster.Gate
 	system   *sandbox.Nested
 }
 

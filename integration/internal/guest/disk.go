@@ -27,7 +27,8 @@ func makeDisk(config Config) error {
 	if _, err := shell.Run("tar", "--extract", "--numeric-owner", "--file="+config.System, "--directory="+root); err != nil {
 		return err
 	}
-	if err := errors.Join(addConfigFiles(), addPrograms(config.Programs), addDriver(), addLogin()); err != nil {
+	gates := shell.WriteFile(root+cluster.KubeletEnvironmentFile, cluster.KubeletEnvironment(config.Gates), 0o644)
+	if err := errors.Join(gates, addConfigFiles(), addPrograms(config.Programs), addDriver(), addLogin()); err != nil {
 		return err
 	}
 	const policy = "/etc/selinux/default"

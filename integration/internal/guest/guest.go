@@ -14,6 +14,7 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"nvshim/integration/internal/cluster"
 	"nvshim/integration/internal/node"
 	"nvshim/integration/internal/sandbox"
 )
@@ -59,6 +60,8 @@ type Config struct {
 	Files []string
 	// SELinux boots the guest with SELinux enforcing.
 	SELinux bool
+	// Gates are for the guest's kubelet. The control plane needs the same ones.
+	Gates []cluster.Gate
 }
 
 // Start powers on a new guest, and does not wait for it to boot. simgpu.HideDriver and
