@@ -53,8 +53,8 @@ func nodeRunCommand() *cobra.Command {
 		Short: "Be the installer of the node that runs this pod",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if c.Node == "" || c.Namespace == "" || c.PodUID == "" || c.PluginConfigMap == "" {
-				return usageError("--node, --namespace, --pod-uid and --plugin-config-map are required")
+			if c.Node == "" || c.Namespace == "" || c.PodUID == "" || (c.PluginConfigMap == "" && !c.DRA) {
+				return usageError("--node, --namespace, --pod-uid, and --plugin-config-map or --dra are required")
 			}
 			c.Folder = hostFolder()
 			if err := setup.CheckFolder(c.Folder); err != nil {
@@ -69,6 +69,7 @@ func nodeRunCommand() *cobra.Command {
 	flags.StringVar(&c.PodUID, "pod-uid", "", "the UID of this pod")
 	flags.StringVar(&c.Settings, "settings", "", "the text of the node's settings file")
 	flags.BoolVar(&c.Default, "default", true, "make nvidia the default handler; if false, write a CDI file instead")
+	flags.BoolVar(&c.DRA, "dra", false, "prepare the node for the DRA driver, and not for the device plugin")
 	flags.BoolVar(&c.ReplaceToolkit, "replace-toolkit", false, "replace the handlers that run NVIDIA's runtime")
 	flags.BoolVar(&c.DryRun, "dry-run", false, "log what would change, and install nothing")
 	flags.StringVar(&c.ContainerdConfig, "containerd-config", "", "containerd's config file (default: the one that containerd is running with)")

@@ -11,7 +11,7 @@ import (
 
 // What the installer reads from its Node, and what it writes there.
 const (
-	// readyLabel is what the RuntimeClass and the device plugin select on.
+	// readyLabel is what the RuntimeClass, the device plugin and the DRA driver select on.
 	readyLabel = "nvshim/ready"
 	// enabledLabel, set to "false" by an operator, takes the runtime off one node.
 	enabledLabel = "nvshim/enabled"
@@ -37,14 +37,14 @@ type description struct {
 	isSettled bool
 }
 
-// describe does no I/O. servesPods says whether the device plugin belongs on the node.
+// describe does no I/O. servesPods says whether the device plugin or the DRA driver belongs on the node.
 func describe(p progress, plugin pluginLink, servesPods bool) description {
 	d := description{label: p.label, answer: p.answer, isSettled: true}
 	ready := func(status, reason, message string) {
 		d.conditions = append(d.conditions, kube.Condition{Type: readyCondition, Status: status, Reason: reason, Message: shorten(message)})
 	}
 	// The plugin cannot start without a config, so the label that brings it waits for one.
-	if p.label == setLabel && !plugin.hasConfig {
+	if p.label == setLabel && !plugin.canStart() {
 		d.label = keepLabel
 	}
 	switch p.phase {
@@ -67,13 +67,13 @@ func describe(p progress, plugin pluginLink, servesPods bool) description {
 	case removing:
 		ready(kube.False, "Removing", strings.TrimSuffix("the runtime is removed when the last pods have ended: "+p.detail, ": "))
 	case installed:
-		d.isSettled = plugin.hasConfig
+		d.isSettled = plugin.canStart()
 		switch problem := plugin.configProblem(); {
 		case problem != "" && plugin.hasConfig:
 			ready(kube.True, reasonBadConfig, "the device plugin keeps its last good config: "+problem)
 		case problem != "":
 			ready(kube.False, reasonBadConfig, problem)
-		case plugin.hasConfig:
+		case plugin.canStart():
 			ready(kube.True, "Installed", "containerd runs the handler nvidia")
 		}
 	}

@@ -23,6 +23,7 @@ import (
 const (
 	installerName = "nvshim-installer"
 	pluginName    = "nvshim-device-plugin"
+	draName       = "nvshim-dra"
 	removalName   = "nvshim-removal"
 )
 
@@ -79,6 +80,7 @@ func Run(ctx context.Context, config Config) error {
 		return err
 	}
 	i := &installer{config: config, api: api, outcomes: make(chan outcome, 1), events: eventQueue{node: config.Node}, metrics: newMetrics()}
+	i.plugin.isDRA = config.DRA
 	stopHTTP, err := i.metrics.serve(config.Listen)
 	if err != nil {
 		return err
@@ -115,14 +117,14 @@ func (i *installer) loop(ctx context.Context) {
 		if i.node.Name == "" || !knowsRemoval {
 			continue
 		}
-		if i.progress.isReadyForPlugin {
+		if i.progress.isReadyForPlugin && !i.config.DRA {
 			if configs == nil {
 				configs = i.api.WatchConfigMap(ctx, i.config.Namespace, i.config.PluginConfigMap)
 			}
 			i.plugin.provideConfig(i.node.Labels[configLabel], i.config.DefaultPluginConfig, !i.config.Default)
 		} else if !i.servesPods() {
 			// A removal deletes the plugin's files.
-			i.plugin = pluginLink{configs: i.plugin.configs, missing: i.plugin.missing}
+			i.plugin = pluginLink{isDRA: i.config.DRA, configs: i.plugin.configs, missing: i.plugin.missing}
 		}
 		i.publish(ctx)
 		i.startTask(ctx)
@@ -176,5 +178,5 @@ func (i *installer) publish(ctx context.Context) {
 		log.L.Warnf("cannot report to the API server, and will try again: %s", text.Printable(err.Error()))
 		i.nextPublish = time.Now().Add(publishDelay)
 	}
-	i.metrics.show(wanted, i.node, i.plugin.configProblem() == "")
+	i.metrics.show(wanted, i.node, i.plugin)
 }

@@ -40,7 +40,7 @@ func (m *metrics) countDenial(namespace string) {
 }
 
 // show takes the description that the node should match by now.
-func (m *metrics) show(wanted description, node kube.Node, isConfigValid bool) {
+func (m *metrics) show(wanted description, node kube.Node, plugin pluginLink) {
 	condition := node.Condition(readyCondition)
 	value := map[bool]float64{true: 1}
 	if condition.Status == "" {
@@ -48,7 +48,9 @@ func (m *metrics) show(wanted description, node kube.Node, isConfigValid bool) {
 		m.configValid.Reset()
 	} else {
 		m.ready.WithLabelValues().Set(value[condition.Status == kube.True])
-		m.configValid.WithLabelValues().Set(value[isConfigValid])
+		if !plugin.isDRA {
+			m.configValid.WithLabelValues().Set(value[plugin.configProblem() == ""])
+		}
 	}
 	switch {
 	case !wanted.isSettled:

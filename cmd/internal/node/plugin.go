@@ -27,10 +27,15 @@ import (
 const (
 	pluginConfigPath = "/var/lib/containerd-shim-nvidia/plugin-config/config.yaml"
 	pluginStatusPath = "/run/containerd-shim-nvidia/plugin/status.json"
+	// The DRA driver has a file of its own, because the two pods overlap when dra.enabled changes.
+	draStatusPath = "/run/containerd-shim-nvidia/plugin/dra-status.json"
 )
 
 // pluginLink is the installer's side of the device plugin, which has no access to the API server.
 type pluginLink struct {
+	// isDRA is set if the DRA driver takes the plugin's place. It reports the same status, and has no config.
+	isDRA bool
+
 	// configs is nil until the API server has answered. It has no name if it does not exist.
 	configs *kube.ConfigMap
 	// missing is the error for a ConfigMap that does not exist.
@@ -51,6 +56,11 @@ type pluginLink struct {
 	// refusal is the plugin's own reason for not using the config. During an upgrade, the plugin can be
 	// of another release than the installer that has checked it.
 	refusal string
+}
+
+// canStart reports whether the pod has all that it needs from the installer's loop.
+func (p *pluginLink) canStart() bool {
+	return p.isDRA || p.hasConfig
 }
 
 // configProblem returns "" if the node's config is the one in use, as far as is known.
@@ -114,9 +124,13 @@ func (p *pluginLink) provideConfig(label, defaultKey string, useCDI bool) {
 
 // readStatus returns what has changed since the last call. published is the Node's healthCondition.
 func (p *pluginLink) readStatus(published kube.Condition) []notice {
+	path := pluginStatusPath
+	if p.isDRA {
+		path = draStatusPath
+	}
 	var status pluginstatus.Status
 	err := hostns.Do(func() (err error) {
-		status, err = pluginstatus.Read(pluginStatusPath)
+		status, err = pluginstatus.Read(path)
 		return err
 	})
 	return p.takeStatus(status, err == nil, published)
@@ -170,6 +184,8 @@ func (p *pluginLink) health() kube.Condition {
 		return kube.Condition{Type: healthCondition, Status: status, Reason: reason, Message: shorten(message)}
 	}
 	switch {
+	case !p.isRunning && p.isDRA:
+		return condition(kube.Unknown, "DRADriverNotRunning", "the DRA driver is not running on this node")
 	case !p.isRunning:
 		return condition(kube.Unknown, "PluginNotRunning", "the device plugin is not running on this node")
 	case p.notReady != "":

@@ -112,12 +112,14 @@ func (p *progress) nextAction() setup.Action {
 	}
 }
 
-// take records the outcome of a task for the present goal. ownPods is the start of the names of the
-// device plugin's pods, which leave with the label.
-func (p *progress) take(o outcome, ownPods string) {
+// take records the outcome of a task for the present goal. ownPods are the starts of the names of
+// the device plugin's and the DRA driver's pods, which leave with the label.
+func (p *progress) take(o outcome, ownPods ...string) {
 	p.socket, p.config = cmp.Or(o.Socket, p.socket), cmp.Or(o.Config, p.config)
 	p.isReadyForPlugin = p.isReadyForPlugin || o.IsReadyForPlugin
-	others := slices.DeleteFunc(slices.Clone(o.Dependents), func(pod string) bool { return strings.HasPrefix(pod, ownPods) })
+	others := slices.DeleteFunc(slices.Clone(o.Dependents), func(pod string) bool {
+		return slices.ContainsFunc(ownPods, func(start string) bool { return strings.HasPrefix(pod, start) })
+	})
 	switch p.goal.action {
 	case setup.ListDependents:
 		answer, _ := json.Marshal(removalAnswer{ID: p.goal.id, Pods: setup.Abridge(others), Failure: o.Failure})

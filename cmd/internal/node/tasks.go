@@ -96,7 +96,7 @@ func (i *installer) finish(o outcome) {
 		}
 	}
 	i.busy = false
-	i.progress.take(o, i.config.Namespace+"/"+pluginName+"-")
+	i.progress.take(o, i.config.Namespace+"/"+pluginName+"-", i.config.Namespace+"/"+draName+"-")
 	debug.FreeOSMemory()
 }
 

@@ -53,7 +53,7 @@ func (r Request) install(ctx context.Context, result *Result) error {
 	// An allocation in CDI names works under any default handler, and any other only under ours. So the
 	// plugin turns to CDI before our handler stops being the default, and leaves it only afterwards.
 	if !r.Default && slices.Contains(live.OurHandlers, live.DefaultHandler) && len(changes.Changes) > 0 {
-		if err := r.serveGPUs(ctx, newPrograms, result); err != nil || !r.PluginUsesCDI {
+		if err := r.serveGPUs(ctx, newPrograms, result); err != nil || (!r.PluginUsesCDI && !r.DRA) {
 			result.AwaitsPlugin = true
 			return err
 		}
@@ -88,10 +88,16 @@ func (r Request) configure(ctx context.Context, daemon containerd.Daemon, live c
 	}, result)
 }
 
+// needsCDIFile reports whether the device plugin names the GPUs as CDI devices. A claim never needs
+// that file, and the DRA driver's own pod names the RuntimeClass.
+func (w Wanted) needsCDIFile() bool {
+	return !w.Default && !w.DRA
+}
+
 // serveGPUs provides the CDI file if the node needs one, and checks the driver.
 func (r Request) serveGPUs(ctx context.Context, newPrograms bool, result *Result) error {
 	// Once the unit exists it stays until removal, because running pods may have their GPUs through it.
-	usesCDI := !r.Default || isOurs(cdiUnit.path())
+	usesCDI := r.needsCDIFile() || isOurs(cdiUnit.path())
 	if usesCDI {
 		if err := cdiUnit.enable(ctx, r.cdiUnitText(), newPrograms); err != nil {
 			return err
@@ -147,8 +153,11 @@ func (r Request) plan(ctx context.Context, daemon containerd.Daemon, live contai
 			Remedyf("see what would change with installer.dryRun=true, then set runtime.replaceToolkit=true")
 	case r.Default && daemon.Host.Generator == containerd.GoTemplate && survey.Base.DefaultHandler() != containerd.HandlerName:
 		return nil, problem.Causef("only %s itself can choose its default runtime", daemon.Host.Name).Remedyf("set runtime.default=false")
+	case r.DRA && !live.CDIEnabled:
+		return nil, problem.Causef("containerd has CDI turned off, so pods with claims would get no GPU").
+			Remedyf("set enable_cdi in containerd 1.7 or later, or set dra.enabled=false")
 	}
-	if !r.Default {
+	if r.needsCDIFile() {
 		if err := checkCDI(live); err != nil {
 			return nil, err
 		}

@@ -38,8 +38,10 @@ type Wanted struct {
 	Folder string
 	// Settings is the text of the settings file.
 	Settings string
-	// Default makes our handler the default. Without it, the node gets a CDI file.
+	// Default makes our handler the default. Without it, the device plugin's pods need a CDI file.
 	Default bool
+	// DRA prepares the node for the DRA driver, which writes a CDI file for each claim.
+	DRA bool
 	// ReplaceToolkit allows replacing the handlers that lead to NVIDIA's toolkit.
 	ReplaceToolkit bool
 	// ContainerdConfig is needed only on a node with several containerd daemons.
