@@ -18,7 +18,8 @@ runtimeClass:
 
 devicePlugin:
   # Before a driver upgrade or a MIG change, the operator changes this label and waits for the pods
-  # that select on it to end. The installer holds no GPU, so it stays.
+  # that select on it to end. The installer holds no GPU, so it stays. With dra.enabled, the DRA driver
+  # has this selector too. Drain the node first then, because pods with claims cannot end without it.
   nodeSelector:
     nvidia.com/gpu.deploy.client: "true"
   # This must match the operator's value mig.strategy. As there, it overrides the plugin's configs.

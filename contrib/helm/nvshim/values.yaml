@@ -8,7 +8,7 @@ image:
 imagePullSecrets: []
 
 # The keys of each node's settings file, such as driver_root or trusted_pods. The chart adds its
-# own device plugin to trusted_pods. Unlike the file's default, it trusts no namespace.
+# own device plugin or DRA driver to trusted_pods. Unlike the file's default, it trusts no namespace.
 settings:
   trusted_namespaces: []
   trusted_pods: []
@@ -79,6 +79,30 @@ devicePlugin:
       cpu: 10m
       memory: 64Mi
 
+# The DRA driver gpu.nvidia.com, which needs Kubernetes 1.34 and a containerd with CDI. See docs/dra.md.
+# Its pod takes nodeSelector, sysAdmin, hostPID, kubeletRoot, securityContext and resources from
+# devicePlugin. The same keys here override those.
+dra:
+  # Runs the DRA driver in place of the device plugin.
+  enabled: false
+  sharing:
+    # Lets a claim ask for a part of a GPU's memory. It needs the feature gate DRAConsumableCapacity.
+    enabled: false
+    # What to do with a device on which no limit can be enforced. "whole" offers it unshared, and
+    # "scheduling-only" offers shares that only steer the scheduler.
+    fallback: whole
+  # The GPUs not to offer, by index, UUID or PCI bus id.
+  excludeDevices: []
+  # Additional flags for `nvshim dra`.
+  args: []
+  deviceClasses:
+    # Creates gpu.nvidia.com, mig.nvidia.com and vfio.gpu.nvidia.com. A class that exists already is
+    # used as it is. `helm template` cannot see one, so set this to false there.
+    create: true
+    # The resource that the class gpu.nvidia.com serves to pods without a claim, or "" for none. It
+    # needs the feature gate DRAExtendedResource.
+    extendedResourceName: nvidia.com/gpu
+
 # The job that `helm uninstall` runs first.
 removal:
   # How long it waits for the nodes. Keep this below the value of Helm's --timeout.
@@ -88,8 +112,8 @@ removal:
       cpu: 10m
       memory: 64Mi
 
-# These apply to the installer and the device plugin. The installer itself finds out which nodes
-# have GPUs, so it needs no selector for that.
+# These apply to the installer, and to the device plugin or DRA driver. The installer itself finds out
+# which nodes have GPUs, so it needs no selector for that.
 nodeSelector:
   kubernetes.io/os: linux
 affinity: {}
@@ -101,16 +125,17 @@ podAnnotations: {}
 # How many nodes an upgrade or a rollback works on at a time.
 maxUnavailable: 10%
 
-# Confines each installer's token to its own Node. It applies from Kubernetes 1.30 on.
+# Confines each installer's token to its own Node, and each DRA driver's to that node's ResourceSlices.
+# It applies from Kubernetes 1.30 on.
 admissionPolicy:
   enabled: true
 
 metrics:
-  # Serves the plugin's /metrics on its pod's IP address, and not only on localhost. The metrics
-  # reveal the names of the pods that hold GPUs.
+  # Serves the /metrics of the plugin or DRA driver on its pod's IP address, and not only on localhost.
+  # The metrics reveal the names of the pods that hold GPUs.
   expose: false
 
-# Has Prometheus Operator scrape the installer and the plugin. It implies metrics.expose.
+# Has Prometheus Operator scrape the installer, and the plugin or DRA driver. It implies metrics.expose.
 podMonitor:
   enabled: false
   interval: 30s

@@ -17,7 +17,7 @@ image: {{ ternary (printf "%s@%s" .Values.image.repository .Values.image.digest)
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{/* The part of a DaemonSet that the two have in common. It takes a list of the root and a name. */}}
+{{/* The part of a DaemonSet that all have in common. It takes a list of the root and a name. */}}
 {{- define "nvshim.daemonSet" -}}
 {{- $root := first . }}{{ $name := last . -}}
 apiVersion: apps/v1
@@ -49,10 +49,29 @@ spec:
       {{- end }}
 {{- end }}
 
+{{/*
+Whether the DRA driver takes the place of the device plugin: "true" or "". The value dra is missing
+after `helm upgrade --reuse-values` from a release that did not have it.
+*/}}
+{{- define "nvshim.usesDRA" -}}
+{{ if (.Values.dra).enabled }}true{{ end }}
+{{- end }}
+
+{{/* The security context of the pod that offers the GPUs. It takes a list of the root and that pod's values. */}}
+{{- define "nvshim.serverSecurity" -}}
+{{- $root := first . }}{{ $server := last . }}
+{{- $security := deepCopy ($server.securityContext | default dict) }}
+{{- if or $server.sysAdmin (not (dig "accept_env_when_unprivileged" true ($root.Values.settings | default dict))) }}
+{{- $security = merge $security (dict "capabilities" (dict "add" (list "SYS_ADMIN"))) }}
+{{- end }}
+{{- toYaml $security }}
+{{- end }}
+
 {{/* A DaemonSet ends the name of each pod with five random characters. */}}
 {{- define "nvshim.settings" -}}
 {{- $settings := deepCopy (.Values.settings | default dict) }}
-{{- $_ := set $settings "trusted_pods" (prepend ($settings.trusted_pods | default list) (printf "%s/nvshim-device-plugin-?????" .Release.Namespace)) }}
+{{- $server := include "nvshim.usesDRA" . | empty | ternary "nvshim-device-plugin" "nvshim-dra" }}
+{{- $_ := set $settings "trusted_pods" (prepend ($settings.trusted_pods | default list) (printf "%s/%s-?????" .Release.Namespace $server)) }}
 {{- $_ = set $settings "trusted_namespaces" ($settings.trusted_namespaces | default list) }}
 {{- toToml $settings }}
 {{- end }}

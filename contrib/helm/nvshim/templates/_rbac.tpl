@@ -1,6 +1,6 @@
 {{/*
 A service account with its rights. It takes a dict of the root, the account's name, and the rules for
-the whole cluster and for the chart's namespace.
+the whole cluster and for the chart's namespace. Either list may be missing.
 */}}
 {{- define "nvshim.account" -}}
 apiVersion: v1
@@ -11,7 +11,7 @@ metadata:
   labels:
     {{- include "nvshim.labels" .root | nindent 4 }}
 {{- range $kind, $rules := dict "ClusterRole" .cluster "Role" .namespace }}
-{{- range $isBinding := list false true }}
+{{- range $isBinding := ternary list (list false true) (empty $rules) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}{{ if $isBinding }}Binding{{ end }}

@@ -2,7 +2,7 @@
 {{- if and $plugin.existingConfigMap (or $plugin.config $plugin.configs) }}
 {{- fail "devicePlugin.existingConfigMap takes the place of devicePlugin.config and devicePlugin.configs: remove those, or move them into that ConfigMap" }}
 {{- end }}
-{{- if not $plugin.existingConfigMap }}
+{{- if not (or $plugin.existingConfigMap (include "nvshim.usesDRA" .)) }}
 {{- if and $plugin.config (hasKey ($plugin.configs | default dict) "default") }}
 {{- fail "devicePlugin.config and devicePlugin.configs.default are the same config: set only one of them" }}
 {{- end }}

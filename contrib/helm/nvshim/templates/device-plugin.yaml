@@ -1,7 +1,6 @@
+{{- if not (include "nvshim.usesDRA" .) }}
 {{- $plugin := .Values.devicePlugin }}
-{{- $exposed := or .Values.metrics.expose .Values.podMonitor.enabled }}
-{{- $security := deepCopy ($plugin.securityContext | default dict) }}
-{{- if or $plugin.sysAdmin (not (dig "accept_env_when_unprivileged" true (.Values.settings | default dict))) }}{{ $security = merge $security (dict "capabilities" (dict "add" (list "SYS_ADMIN"))) }}{{ end -}}
+{{- $exposed := or .Values.metrics.expose .Values.podMonitor.enabled -}}
 {{ include "nvshim.daemonSet" (list . "nvshim-device-plugin") }}
       runtimeClassName: {{ .Values.runtimeClass.name }}
       automountServiceAccountToken: false
@@ -42,7 +41,7 @@
           resources:
             {{- toYaml $plugin.resources | nindent 12 }}
           securityContext:
-            {{- toYaml $security | nindent 12 }}
+            {{- include "nvshim.serverSecurity" (list . $plugin) | nindent 12 }}
           volumeMounts:
             - {name: config, mountPath: /etc/device-plugin, readOnly: true}
             - {name: status, mountPath: /run/device-plugin}
@@ -66,3 +65,4 @@
           hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
         - name: pod-resources
           hostPath: {path: {{ printf "%s/pod-resources" $plugin.kubeletRoot | quote }}, type: Directory}
+{{- end }}

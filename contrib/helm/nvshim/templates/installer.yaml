@@ -21,8 +21,12 @@
             - --dry-run={{ .Values.installer.dryRun }}
             - {{ printf "--containerd-config=%s" .Values.installer.containerdConfig | quote }}
             - --restart-timeout={{ .Values.installer.restartTimeout }}
+            {{- if include "nvshim.usesDRA" . }}
+            - --dra
+            {{- else }}
             - --plugin-config-map={{ .Values.devicePlugin.existingConfigMap | default "nvshim-device-plugin" }}
             - --default-plugin-config={{ .Values.devicePlugin.defaultConfig }}
+            {{- end }}
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}

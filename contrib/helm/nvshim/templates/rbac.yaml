@@ -7,7 +7,7 @@ cluster:
 namespace:
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [nvshim-removal, {{ .Values.devicePlugin.existingConfigMap | default "nvshim-device-plugin" | quote }}]
+    resourceNames: [nvshim-removal{{ if not (include "nvshim.usesDRA" .) }}, {{ .Values.devicePlugin.existingConfigMap | default "nvshim-device-plugin" | quote }}{{ end }}]
     verbs: [list, watch]
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [nvshim-installer], verbs: [get]}
 {{- end }}
