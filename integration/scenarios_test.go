@@ -42,6 +42,7 @@ func scenarios() []scenario {
 		{"a forged node opens no other GPU", (*host).forgedNodeOpensNoOtherGPU},
 		{"NVML holds every GPU that it may open", (*host).nvmlHoldsEveryGPU},
 		{"a MIG device is seen alone, under its profile", (*host).migDeviceIsSeenAlone},
+		{"a MIG device's placement is known", (*host).migPlacementIsKnown},
 		{"a change of MIG mode is noticed", (*host).migModeChangeIsNoticed},
 		{"a lost GPU keeps its index", (*host).lostGPUKeepsItsIndex},
 		{"an uninitialised GPU is missed until it recovers", func(h *host) { h.droppedGPUIsMissedUntilItRecovers(simgpu.Uninitialised) }},

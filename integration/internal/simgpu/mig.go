@@ -3,6 +3,7 @@ package simgpu
 import (
 	"errors"
 	"fmt"
+	"math/bits"
 	"os"
 	"strings"
 
@@ -16,6 +17,7 @@ const (
 
 	gpuInstances     = 15
 	computeInstances = 8
+	memorySlices     = 8
 )
 
 // Slice is a MIG device that fills its GPU instance.
@@ -37,13 +39,17 @@ func (s Slice) Minors(gpu GPU) (int, int) {
 }
 
 // Partition turns MIG on for the GPU of the given index, and replaces the GPU's MIG devices
-// with slices.
+// with slices. One that the GPU has already keeps its place, and a new one takes the first that is free.
 func Partition(index int, slices ...Slice) error {
 	gpu := GPUs()[index]
 	tree := fmt.Sprintf("%s/capabilities/gpu%d", procDir, gpu.Minor)
+	starts, err := place(index, slices)
+	if err != nil {
+		return err
+	}
 	var table strings.Builder
 	for _, s := range slices {
-		fmt.Fprintf(&table, "%s %d %d %s\n", s.UUID, s.GPUInstance, s.Size, s.Variant)
+		fmt.Fprintf(&table, "%s %d %d %d %d %s\n", s.UUID, starts[s.UUID], s.width(), s.GPUInstance, s.Size, s.Variant)
 	}
 	errs := []error{replaceState(fmt.Sprint("mig", index), table.String()), os.RemoveAll(tree)}
 	for _, s := range slices {
@@ -52,6 +58,40 @@ func Partition(index int, slices ...Slice) error {
 		errs = append(errs, writeCapability(instance+"/access", outer, 0o444), writeCapability(instance+"/ci0/access", inner, 0o444))
 	}
 	return errors.Join(errs...)
+}
+
+// width returns how many of the GPU's memory slices the instance takes, as on an A100.
+func (s Slice) width() int {
+	return 1 << bits.Len(uint(s.Size-1))
+}
+
+// place returns the first memory slice of each instance, by UUID.
+func place(index int, slices []Slice) (map[string]int, error) {
+	starts, taken := map[string]int{}, 0
+	take := func(s Slice, start int) {
+		mask := (1<<s.width() - 1) << start
+		if _, placed := starts[s.UUID]; !placed && taken&mask == 0 {
+			starts[s.UUID], taken = start, taken|mask
+		}
+	}
+	// There is no table while MIG mode is off.
+	table, _ := os.ReadFile(fmt.Sprint(stateDir, "/mig", index))
+	for _, s := range slices {
+		var start, width int
+		_, line, _ := strings.Cut(string(table), s.UUID+" ")
+		if _, err := fmt.Sscan(line, &start, &width); err == nil && width == s.width() {
+			take(s, start)
+		}
+	}
+	for _, s := range slices {
+		for start := 0; start < memorySlices; start += s.width() {
+			take(s, start)
+		}
+		if _, placed := starts[s.UUID]; !placed {
+			return nil, fmt.Errorf("GPU %d has no room for the %dg instance %s", index, s.Size, s.UUID)
+		}
+	}
+	return starts, nil
 }
 
 // Unpartition turns MIG off for the GPU of the given index.

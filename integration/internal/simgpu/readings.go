@@ -17,6 +17,7 @@ const (
 	RemappedRows    Reading = "rows"        // rows with correctable and uncorrectable errors, then 0 or 1 for pending and for failed
 	WorkloadMemory  Reading = "workload"    // bytes in use, without the driver's reserve
 	Processes       Reading = "processes"   // the id and the bytes of each compute process
+	AddressingMode  Reading = "addressing"  // 0 for none, 1 for HMM and 2 for ATS
 )
 
 // Set changes the reading of the GPU or MIG device with the given UUID, in running processes too.

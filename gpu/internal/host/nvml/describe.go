@@ -43,6 +43,10 @@ func (l library) describe(index int) (device.GPU, gonvml.Device) {
 	if mode, known := optional(l, "nvmlDeviceGetPersistenceMode", handle.GetPersistenceMode); known {
 		gpu.Persistent = new(mode == gonvml.FEATURE_ENABLED)
 	}
+	gpu.AddressingMode, _ = optional(l, "nvmlDeviceGetAddressingMode", func() (string, gonvml.Return) {
+		mode, ret := handle.GetAddressingMode()
+		return addressingModeName(gonvml.DeviceAddressingModeType(mode.Value)), ret
+	})
 	gpu.Arch, _ = optional(l, "nvmlDeviceGetCudaComputeCapability", func() (string, gonvml.Return) {
 		major, minor, ret := handle.GetCudaComputeCapability()
 		return fmt.Sprintf("%d.%d", major, minor), ret
@@ -60,6 +64,13 @@ func brandName(brand gonvml.BrandType) string {
 		return ""
 	}
 	return names[brand]
+}
+
+// addressingModeName spells a mode as nvidia-smi does. It returns "" for an unknown one.
+func addressingModeName(mode gonvml.DeviceAddressingModeType) string {
+	return map[gonvml.DeviceAddressingModeType]string{
+		gonvml.DEVICE_ADDRESSING_MODE_NONE: "None", gonvml.DEVICE_ADDRESSING_MODE_HMM: "HMM", gonvml.DEVICE_ADDRESSING_MODE_ATS: "ATS",
+	}[mode]
 }
 
 // busID spells the address as the kernel does. NVML pads the domain to eight
@@ -122,7 +133,7 @@ func (l library) describeMIG(parent gonvml.Device, index int) (device.MIGDevice,
 	if ret != gonvml.SUCCESS {
 		return mig, ret
 	}
-	mig.Profile = l.migProfile(handle)
+	mig.Profile, mig.Placement = l.migProfile(handle), l.placement(parent, mig.GPUInstance)
 	if a, known := optional(l, "nvmlDeviceGetAttributes_v2", handle.GetAttributes); known {
 		mig.MemoryBytes, mig.Multiprocessors = a.MemorySizeMB<<20, int(a.MultiprocessorCount)
 		mig.GPUSlices, mig.ComputeSlices = int(a.GpuInstanceSliceCount), int(a.ComputeInstanceSliceCount)
@@ -132,6 +143,22 @@ func (l library) describeMIG(parent gonvml.Device, index int) (device.MIGDevice,
 		}
 	}
 	return mig, gonvml.SUCCESS
+}
+
+// placement returns nil if this process may not query the GPU instance.
+func (l library) placement(parent gonvml.Device, id int) *device.Placement {
+	if !l.has("nvmlDeviceGetGpuInstanceById", "nvmlGpuInstanceGetInfo") {
+		return nil
+	}
+	instance, ret := parent.GetGpuInstanceById(id)
+	if ret != gonvml.SUCCESS {
+		return nil
+	}
+	info, ret := instance.GetInfo()
+	if ret != gonvml.SUCCESS {
+		return nil
+	}
+	return &device.Placement{ProfileID: int(info.ProfileId), Start: int(info.Placement.Start), Size: int(info.Placement.Size)}
 }
 
 // migProfile derives the name of a MIG device's profile from its profile ids, as NVIDIA's own

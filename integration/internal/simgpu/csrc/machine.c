@@ -117,7 +117,7 @@ int read_slices(const struct gpu *gpu, struct slice slices[MAX_SLICES])
 	int found = 0;
 	for (; found < MAX_SLICES && fgets(line, sizeof line, file); found++) {
 		struct slice *s = memset(&slices[found], 0, sizeof *s);
-		sscanf(line, "%47s %u %u %15s", s->uuid, &s->gpu_instance, &s->size, s->variant);
+		sscanf(line, "%47s %u %u %u %u %15s", s->uuid, &s->start, &s->width, &s->gpu_instance, &s->size, s->variant);
 	}
 	fclose(file);
 	return found;

@@ -25,6 +25,8 @@ struct gpu {
 struct slice {
 	char uuid[48];
 	unsigned gpu_instance, size;
+	// start and width say which eighths of the GPU's memory the instance occupies.
+	unsigned start, width;
 	// variant is what follows the memory in the profile's name, such as "+me", or "".
 	char variant[16];
 };

@@ -147,6 +147,7 @@ static enum status describe_gpu_instances(const struct object *object, void *par
 				.id = slices[i].gpu_instance, .flags = flags_of(p), .graphics_engines = p->size, .veids = p->size * VEIDS_PER_SLICE,
 				.multiprocessors = p->size * MULTIPROCESSORS_PER_SLICE, .engines = engines_of(p), .clusters = p->size,
 				.virtual_clusters = p->size, .memory = memory_of(p, object->gpu), .valid = true,
+				.first_span = slices[i].start, .last_span = slices[i].start + slices[i].width - 1,
 			};
 	}
 	return OK;

@@ -7,25 +7,26 @@
 
 static struct device slice_devices[MAX_GPUS][MAX_SLICES];
 
-// The profiles of GPU instances. A profile's index in this array is NVML's number for it.
+// The profiles of GPU instances. A profile's index in this array is NVML's number for it. The id
+// is what an instance reports. Those below 100 are an A100's, and the others are made up.
 static const struct {
 	unsigned size;
 	const char *variant;
+	unsigned id;
 } profiles[] = {
-	{1, ""}, {2, ""}, {3, ""}, {4, ""}, {7, ""}, {8, ""}, {6, ""}, {1, "+me"}, {2, "+me"}, {0, ""},
-	{1, "+gfx"}, {2, "+gfx"}, {4, "+gfx"}, {1, "-me"}, {2, "-me"}, {1, "+me.all"}, {2, "+me.all"},
+	{1, "", 19}, {2, "", 14}, {3, "", 9}, {4, "", 5}, {7, "", 0}, {8, "", 105}, {6, "", 106}, {1, "+me", 20}, {2, "+me", 108}, {0, "", 109},
+	{1, "+gfx", 110}, {2, "+gfx", 111}, {4, "+gfx", 112}, {1, "-me", 113}, {2, "-me", 114}, {1, "+me.all", 115}, {2, "+me.all", 116},
 };
 
-// A compute instance can have only the profiles without a variant. The profile id that an
-// instance reports differs from the profile's number.
-enum { PROFILES = sizeof profiles / sizeof *profiles, COMPUTE_PROFILES = 7, FIRST_PROFILE_ID = 100 };
+// A compute instance can have only the profiles without a variant.
+enum { PROFILES = sizeof profiles / sizeof *profiles, COMPUTE_PROFILES = 7, UNKNOWN_PROFILE_ID = 200 };
 
 static unsigned profile_id(unsigned size, const char *variant)
 {
-	unsigned number = 0;
-	while (number < PROFILES && (profiles[number].size != size || strcmp(profiles[number].variant, variant)))
-		number++;
-	return FIRST_PROFILE_ID + number;
+	for (unsigned number = 0; number < PROFILES; number++)
+		if (profiles[number].size == size && !strcmp(profiles[number].variant, variant))
+			return profiles[number].id;
+	return UNKNOWN_PROFILE_ID;
 }
 
 static bool has_capability(const char *name)
@@ -146,7 +147,7 @@ struct gpu_instance_info {
 int nvmlGpuInstanceGetInfo(const struct device *instance, struct gpu_instance_info *info)
 {
 	const struct slice *s = &instance->slice;
-	*info = (struct gpu_instance_info){device_of(instance->gpu), s->gpu_instance, profile_id(s->size, s->variant), 0, s->size};
+	*info = (struct gpu_instance_info){device_of(instance->gpu), s->gpu_instance, profile_id(s->size, s->variant), s->start, s->width};
 	return SUCCESS;
 }
 
@@ -164,12 +165,16 @@ int nvmlComputeInstanceGetInfo_v2(const struct device *instance, struct compute_
 // The next two functions fill in only the first field of a profile's description, the id.
 int nvmlDeviceGetGpuInstanceProfileInfo(const struct device *device, unsigned profile, unsigned *id)
 {
-	*id = FIRST_PROFILE_ID + profile;
-	return profile < PROFILES ? SUCCESS : INVALID_ARGUMENT;
+	if (profile >= PROFILES)
+		return INVALID_ARGUMENT;
+	*id = profiles[profile].id;
+	return SUCCESS;
 }
 
 int nvmlGpuInstanceGetComputeInstanceProfileInfo(const struct device *instance, unsigned profile, unsigned engines, unsigned *id)
 {
-	*id = FIRST_PROFILE_ID + profile;
-	return profile < COMPUTE_PROFILES ? SUCCESS : NOT_SUPPORTED;
+	if (profile >= COMPUTE_PROFILES)
+		return NOT_SUPPORTED;
+	*id = profiles[profile].id;
+	return SUCCESS;
 }

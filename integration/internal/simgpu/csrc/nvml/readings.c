@@ -98,6 +98,17 @@ int nvmlDeviceGetMemoryInfo_v2(const struct device *device, struct memory_v2 *me
 	return memory->version == (2 << 24 | sizeof *memory) ? SUCCESS : INVALID_ARGUMENT;
 }
 
+struct addressing_mode {
+	unsigned version, value;
+};
+
+int nvmlDeviceGetAddressingMode(const struct device *device, struct addressing_mode *mode)
+{
+	READ(device, "addressing");
+	mode->value = reading.values[0];
+	return mode->version == (1 << 24 | sizeof *mode) ? SUCCESS : INVALID_ARGUMENT;
+}
+
 struct process {
 	unsigned pid;
 	unsigned long long bytes;
