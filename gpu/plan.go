@@ -60,7 +60,7 @@ func inventoryFor(ctx context.Context, req request.Request, settings Settings) (
 // warnings returns those of the settings, the probe and each step, for a container that gets something.
 func (s Settings) warnings(result pipeline.Result) []string {
 	if result.Inventory == nil {
-		return nil
+		return result.Warnings
 	}
 	return slices.Concat(s.Warnings, result.Inventory.Warnings, result.Grant.Warnings, result.Edits.Warnings)
 }

@@ -67,11 +67,20 @@ func (s *Spec) NamedDevices() []Number {
 // GPUNodes returns the minors of the GPUs and of the MIG capabilities for which the spec has
 // both a node and a rule that names it. An ordinary pod can add neither.
 func (s *Spec) GPUNodes() (gpus, capabilities []uint32) {
+	return s.gpuNodesExcept(nil)
+}
+
+// UnclaimedGPUNodes is GPUNodes without the nodes of DRA claims.
+func (s *Spec) UnclaimedGPUNodes() (gpus, capabilities []uint32) {
+	return s.gpuNodesExcept(s.ClaimedNodes())
+}
+
+func (s *Spec) gpuNodesExcept(paths []string) (gpus, capabilities []uint32) {
 	named := s.NamedDevices()
 	for _, node := range s.Linux.Devices {
 		number, isCharacter := NumberOf(node)
 		switch {
-		case !isCharacter || !slices.Contains(named, number):
+		case !isCharacter || !slices.Contains(named, number) || slices.Contains(paths, node.Path):
 		case number.IsGPU():
 			gpus = append(gpus, number.Minor)
 		case path.Dir(node.Path) == CapabilityFolder:

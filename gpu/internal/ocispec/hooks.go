@@ -22,6 +22,17 @@ func (s *Spec) EditedThroughCDI() bool {
 		slices.ContainsFunc(slices.Concat(s.Hooks.CreateRuntime, s.Hooks.CreateContainer), hookargs.IsOurs)
 }
 
+// ClaimedNodes returns the paths of the device nodes that DRA claims have added. Each claim's CDI
+// file lists its own in its hook, and a pod cannot add a hook.
+func (s *Spec) ClaimedNodes() []string {
+	var paths []string
+	for _, h := range s.Hooks.CreateRuntime {
+		plan, _ := hookargs.PlanIn([]specs.Hook{h})
+		paths = append(paths, plan.ClaimedNodes...)
+	}
+	return paths
+}
+
 // ImagePlan returns the plan of our prestart hook, and false if the spec has no such hook.
 func (s *Spec) ImagePlan() (hookargs.Plan, bool) {
 	return hookargs.PlanIn(s.Hooks.Prestart) //nolint:staticcheck // Prestart is deprecated, but every runtime runs it.

@@ -42,15 +42,18 @@ type Result struct {
 	Inventory *inventory.Inventory
 	Grant     grant.Grant
 	Edits     edits.Container
+	// Warnings say why a container that could do without its request gets nothing.
+	Warnings []string
 }
 
 // InventorySource returns an inventory that is recent enough for the request.
 type InventorySource func(request.Request) (*inventory.Inventory, error)
 
-// Mentions reports whether the spec itself has anything to do with GPUs. It reads nothing.
+// Mentions reports whether the spec itself has anything to do with GPUs, apart from those of DRA
+// claims, which need nothing from the runtime. It reads nothing.
 func Mentions(spec *ocispec.Spec) bool {
 	pod, pause := spec.Pod()
-	nodes, _ := spec.GPUNodes()
+	nodes, _ := spec.UnclaimedGPUNodes()
 	asks := !spec.EditedThroughCDI() && request.Mentions(spec)
 	return len(spec.ToolkitHooks()) > 0 || (!pause && (asks || (pod != nil && len(nodes) > 0)))
 }
@@ -68,24 +71,33 @@ func (p Pipeline) ForSpec(spec *ocispec.Spec, take InventorySource) (Result, err
 	}
 	inv, err := take(*decision.Request)
 	if err != nil {
-		return result, err
+		return unserved(decision, err)
 	}
 	granted, general, err := p.ForRequest(*decision.Request, inv)
 	if err != nil {
-		return result, err
+		return unserved(decision, err)
 	}
 	fitted, err := general.Fit(spec)
 	if err != nil {
 		return result, err
 	}
 	if granted.NodesOnly && len(fitted.Nodes) == 0 {
-		return Result{}, nil
+		return Result{Decision: policy.Decision{Denials: decision.Denials}}, nil
 	}
 	if decision.FromHook {
 		// The edits remove that hook, and a second reading would then find the image's "all".
 		fitted.Env = []string{request.DevicesVariable + "=" + decision.Request.List()}
 	}
 	return Result{Decision: decision, Inventory: inv, Grant: granted, Edits: fitted}, nil
+}
+
+// unserved returns the outcome for a request that the host cannot serve.
+func unserved(decision policy.Decision, cause error) (Result, error) {
+	if !decision.Optional {
+		return Result{Decision: decision}, cause
+	}
+	warning := "starting the container without the driver and the GPUs, because " + policy.OptionalVariable + " is set: " + cause.Error()
+	return Result{Decision: policy.Decision{Denials: decision.Denials}, Warnings: []string{warning}}, nil
 }
 
 // Container looks up what kubelet has allocated to a container.

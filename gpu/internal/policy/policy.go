@@ -2,7 +2,8 @@
 // kubelet allocated.
 //
 // A container outside Kubernetes gets what it asks for. A pod gets its allocation, and only a
-// trusted pod may ask for more. The nodes in a pod's spec are checked however trusted it is.
+// trusted pod may ask for more. The nodes in a pod's spec are checked however trusted it is,
+// except for those of DRA claims, which kubelet's record does not cover.
 package policy
 
 import (
@@ -37,6 +38,8 @@ type Decision struct {
 	Denials []string
 	// FromHook is set if Request came from a hook of NVIDIA's toolkit, which the edits remove.
 	FromHook bool
+	// Optional is set if the container is to start with nothing when the host cannot serve Request.
+	Optional bool
 }
 
 // Decide returns what the container gets, or an error if it must not start. The first case
@@ -54,6 +57,8 @@ func (p Policy) Decide(container Container) (Decision, error) {
 		err = problem.Causef("cannot check the GPU nodes in a pod's spec, because the engine does not say which pod this is").
 			Remedyf("remove the pod's io.kubernetes.cri* annotations, and keep its termination log mounted")
 
+	case len(c.claimedNodes) > 0 && !c.Allocation.ByCDI:
+		req, err = c.allocationBesideClaims()
 	// The engine has added the driver and the GPUs through CDI. The container's variables are
 	// ignored, because a CUDA image's "all" would give it more than the engine did.
 	case c.Spec.EditedThroughCDI():
@@ -77,8 +82,12 @@ func (p Policy) Decide(container Container) (Decision, error) {
 		req, err = c.allocatedRequest()
 	}
 	if err == nil && req != nil {
-		req.OtherNodes = c.Allocation.OtherNodes
+		req.OtherNodes = slices.Concat(c.Allocation.OtherNodes, c.claimedNodes)
 		err = c.checkMIGManagement(req)
+	}
+	optional := false
+	if err == nil && req != nil {
+		optional, err = c.isOptional(req)
 	}
 	if err != nil {
 		return Decision{}, err
@@ -86,7 +95,7 @@ func (p Policy) Decide(container Container) (Decision, error) {
 	if c.AllocationErr != nil {
 		c.deny("going on without the container's allocation, if it has one: %s", c.AllocationErr.Error())
 	}
-	return Decision{Request: req, Denials: c.denials, FromHook: req != nil && req == c.sources.Hook}, nil
+	return Decision{Request: req, Denials: c.denials, FromHook: req != nil && req == c.sources.Hook, Optional: optional}, nil
 }
 
 // candidate is a container with the facts that Decide's cases test.
@@ -101,15 +110,17 @@ type candidate struct {
 	// Otherwise it can only decline an allocation.
 	list       request.List
 	listCounts bool
-	// minors and capabilityMinors are those of the NVIDIA nodes in a pod's spec.
+	// minors and capabilityMinors are those of the NVIDIA nodes in a pod's spec, without claimedNodes.
 	minors, capabilityMinors []uint32
+	claimedNodes             []string
 	denials                  []string
 }
 
 func (p Policy) examine(container Container) (*candidate, error) {
 	c := &candidate{Container: container, trusted: p.trusts(container), envCounts: !p.IgnoreUnprivilegedEnv || container.Spec.HasSysAdmin()}
 	if c.Pod != nil {
-		c.minors, c.capabilityMinors = c.Spec.GPUNodes()
+		c.minors, c.capabilityMinors = c.Spec.UnclaimedGPUNodes()
+		c.claimedNodes = c.Spec.ClaimedNodes()
 	}
 	if c.Spec.EditedThroughCDI() {
 		return c, nil
@@ -206,6 +217,25 @@ func (c *candidate) allocatedNodesOnly() *request.Request {
 		return nil
 	}
 	return &request.Request{Source: request.AllocationSource, IDs: uuids, Allocated: uuids, NodesOnly: true, Capabilities: "all"}
+}
+
+// allocationBesideClaims serves a container that has the driver from a claim's CDI file. It lacks
+// only the nodes of the GPUs that a device plugin has passed in another way, if there are any.
+func (c *candidate) allocationBesideClaims() (*request.Request, error) {
+	if !c.Allocation.Asks() || c.Allocation.SaysNone() {
+		return nil, nil //nolint:nilnil // No request is a valid outcome.
+	}
+	if ignored := request.ExtrasOnlyIn(c.Allocation.Env, nil); len(ignored) > 0 {
+		c.deny("ignoring the device plugin's %s in a container that has a DRA claim: use a CDI device list strategy", strings.Join(ignored, ", "))
+	}
+	if len(c.Allocation.UUIDs) > 0 || c.hasNodes() {
+		return c.allocatedNodesOnly(), nil
+	}
+	req, err := request.New(request.List{Source: request.AllocationSource, IDs: c.Allocation.IDs}, nil, nil)
+	if err == nil {
+		req.NodesOnly, req.Capabilities = true, "all"
+	}
+	return req, err
 }
 
 func (c *candidate) allocatedRequest() (*request.Request, error) {

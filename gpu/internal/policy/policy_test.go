@@ -10,6 +10,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/require"
 
+	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/ocispec"
 	"nvshim/gpu/internal/request"
 )
@@ -89,6 +90,18 @@ func annotated(c *Container) {
 func unreadable(c *Container) { c.AllocationErr = errors.New("the checkpoint is unreadable") }
 func anonymous(c *Container)  { c.Pod = &ocispec.Pod{} }
 
+// claim adds a GPU as a DRA claim's CDI file does.
+func claim(minor int64) trait {
+	return func(c *Container) {
+		path := fmt.Sprint("/dev/nvidia", minor)
+		c.Spec.Linux.Devices = append(c.Spec.Linux.Devices, specs.LinuxDevice{Path: path, Type: "c", Major: 195, Minor: minor})
+		rule := specs.LinuxDeviceCgroup{Allow: true, Type: "c", Major: new(int64(195)), Minor: &minor, Access: "rw"}
+		c.Spec.Linux.Resources.Devices = append(c.Spec.Linux.Resources.Devices, rule)
+		plan := hookargs.Plan{FromBundle: true, DriverVersion: "1", ClaimedNodes: []string{path}}
+		c.Spec.Hooks.CreateRuntime = append(c.Spec.Hooks.CreateRuntime, plan.Hook("/shim"))
+	}
+}
+
 func gpusFlag(c *Container) {
 	c.Spec.Hooks.CreateRuntime = []specs.Hook{{Args: strings.Fields("nvidia-container-cli configure --device=5")}}
 }
@@ -106,6 +119,8 @@ func summarize(r *request.Request) string {
 	switch {
 	case r == nil:
 		return "nothing"
+	case r.NodesOnly && len(r.Allocated) == 0:
+		return "the nodes of " + r.List()
 	case r.NodesOnly:
 		return "the allocation's nodes"
 	case len(r.Allocated) > 0 && slices.Equal(r.IDs, r.Allocated):
@@ -167,6 +182,14 @@ func TestWhoGetsWhat(t *testing.T) {
 		{name: "without UUIDs, the plugin's index counts", traits: traits{ordinary, allocatedByIndexAlone}, gets: "3"},
 		{name: "without UUIDs, nodes count before that index", traits: traits{ordinary, allocatedByIndexAlone, node}, gets: "the minors [2]"},
 		{name: "a plugin can pass nodes and say none", traits: traits{ordinary, allocatedTheDriverAlone, node}, gets: "the minors [2]"},
+
+		// DRA claims.
+		{name: "claims need nothing", traits: traits{trusted, claim(6), claim(7), says("all")}, gets: "nothing"},
+		{name: "they do not need the checkpoint", traits: traits{ordinary, claim(6), unreadable}, gets: "nothing", denial: "unreadable"},
+		{name: "a node beside them does", traits: traits{ordinary, claim(6), node, unreadable}, failure: "unreadable"},
+		{name: "an allocation joins them", traits: traits{ordinary, allocated(devices + "3"), claim(6), says("void")}, gets: "the allocation's nodes"},
+		{name: "so does one without UUIDs", traits: traits{ordinary, allocatedByIndexAlone, claim(6), says("all")}, gets: "the nodes of 3"},
+		{name: "a plugin's extras do not", traits: traits{ordinary, allocated("NVIDIA_GDS=enabled"), claim(6)}, gets: "the allocation's nodes", denial: "NVIDIA_GDS"},
 
 		// Trust.
 		{name: "a default namespace is trusted", traits: traits{pod("gpu-operator"), says("all")}, gets: "all"},
@@ -258,5 +281,13 @@ func TestWhoGetsExtras(t *testing.T) {
 			require.Equal(t, c.gets, decision.Request.Extras)
 			require.Equal(t, c.denied, len(decision.Denials) > 0, decision.Denials)
 		})
+	}
+}
+
+func TestTheNodesOfEveryClaimAreKept(t *testing.T) {
+	for _, allocation := range []trait{allocated(), allocatedByCDI} {
+		decision, err := decide(Policy{}, pod("default"), allocation, node, claim(6), claim(7))
+		require.NoError(t, err)
+		require.Equal(t, []string{"/dev/nvidia6", "/dev/nvidia7"}, decision.Request.OtherNodes)
 	}
 }

@@ -36,8 +36,8 @@ type Request struct {
 	// Allocated holds the UUIDs that kubelet allocated to the container. If there are any, the
 	// container gets them too, and loses each GPU node in its spec that it was not granted.
 	Allocated []string `json:"allocated,omitempty"`
-	// OtherNodes are the paths of the nodes that a device plugin allocated without naming a UUID.
-	// The container keeps them, even if Allocated is not empty.
+	// OtherNodes are the paths of the nodes that a device plugin allocated without naming a UUID,
+	// and of those that DRA claims added. The container keeps them, even if Allocated is not empty.
 	OtherNodes []string `json:"otherNodes,omitempty"`
 	// Minors and CapabilityMinors are those of the nodes that a pod's spec had before the edit.
 	// They name its devices only if Allocated is empty.

@@ -64,6 +64,9 @@ type Plan struct {
 	// GroupNodes are the device nodes that need a group which the CDI file cannot add. The hook
 	// gives the group's permissions to all users, on those that are in the container's own /dev.
 	GroupNodes []string
+	// ClaimedNodes are set in the CDI file of a DRA claim, and are the paths of all nodes of the
+	// claim's devices. They tell the runtime that those nodes are not a device plugin's.
+	ClaimedNodes []string
 }
 
 func (p *Plan) texts() map[string]*string {
@@ -99,6 +102,9 @@ func (p Plan) Hook(program string) specs.Hook {
 	}
 	for _, path := range p.GroupNodes {
 		args = append(args, "-group-node="+path)
+	}
+	for _, path := range p.ClaimedNodes {
+		args = append(args, "-claimed-node="+path)
 	}
 	// A slash is a safe separator, because no file name contains one.
 	for _, f := range p.Files {
@@ -152,6 +158,7 @@ func Parse(args []string) (Plan, error) {
 	repeated("drm-link", func(link string) { p.DRMLinks = append(p.DRMLinks, link) })
 	repeated("named-manifest", func(path string) { p.NamedManifests = append(p.NamedManifests, path) })
 	repeated("group-node", func(path string) { p.GroupNodes = append(p.GroupNodes, path) })
+	repeated("claimed-node", func(path string) { p.ClaimedNodes = append(p.ClaimedNodes, path) })
 	repeated("manifest", func(value string) {
 		name, content, _ := strings.Cut(value, "/")
 		p.Files = append(p.Files, driver.File{Kind: driver.Shared, Name: name, Content: content})
