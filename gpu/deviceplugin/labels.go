@@ -108,7 +108,7 @@ func labelsOf(o *offer, strategy, machine string) labels {
 		l.set("gpu.product", first.Model)
 		l.setNumber("gpu.count", len(o.GPUs))
 		l.setFields(first.Arch, "gpu.compute.", "major", "minor")
-		l.set("gpu.family", family(first.Arch))
+		l.set("gpu.family", first.Family())
 	}
 	// NAME.shared sorts after NAME, so its labels replace those of the devices that are not shared.
 	for _, resource := range slices.Sorted(maps.Keys(o.resources)) {
@@ -155,15 +155,4 @@ func (l labels) describe(prefix string, devices []unit, renamed bool) {
 	if memory > 0 {
 		l.setNumber(prefix+"memory", int(memory>>20))
 	}
-}
-
-// family names the architecture of a compute capability.
-func family(arch string) string {
-	major, _, _ := strings.Cut(arch, ".")
-	exceptions := map[string]string{"7.5": "turing", "8.9": "ada-lovelace"}
-	byMajor := map[string]string{
-		"3": "kepler", "5": "maxwell", "6": "pascal", "7": "volta", "8": "ampere", "9": "hopper",
-		"10": "blackwell", "11": "blackwell", "12": "blackwell", "13": "rubin",
-	}
-	return cmp.Or(exceptions[arch], byMajor[major])
 }

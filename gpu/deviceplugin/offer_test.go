@@ -279,7 +279,7 @@ func TestEachComputeCapabilityHasItsFamily(t *testing.T) {
 	for _, c := range []struct{ arch, family string }{
 		{"7.0", "volta"}, {"7.5", "turing"}, {"8.9", "ada-lovelace"}, {"12.0", "blackwell"}, {"13.0", "rubin"}, {"", ""},
 	} {
-		t.Run(c.arch, func(t *testing.T) { require.Equal(t, c.family, family(c.arch)) })
+		t.Run(c.arch, func(t *testing.T) { require.Equal(t, c.family, device.GPU{Arch: c.arch}.Family()) })
 	}
 }
 

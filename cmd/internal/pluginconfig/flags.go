@@ -95,13 +95,7 @@ func newFlags() *Flags {
 
 // Config completes the parsed flags from the environment and the file.
 func (f *Flags) Config(getenv func(string) string) (deviceplugin.Config, error) {
-	var err error
-	f.set.VisitAll(func(flag *pflag.Flag) {
-		variable := strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_"))
-		if getenv(variable) != "" {
-			err = cmp.Or(err, f.setUnlessGiven(flag.Name, getenv(variable), variable))
-		}
-	})
+	err := f.addVariables(getenv)
 	if err != nil {
 		return deviceplugin.Config{}, err
 	}
@@ -114,6 +108,16 @@ func (f *Flags) Config(getenv func(string) string) (deviceplugin.Config, error) 
 	config, warnings, err := f.withFile(f.firstContent)
 	logWarnings(warnings)
 	return config, err
+}
+
+func (f *Flags) addVariables(getenv func(string) string) (err error) {
+	f.set.VisitAll(func(flag *pflag.Flag) {
+		variable := strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_"))
+		if getenv(variable) != "" {
+			err = cmp.Or(err, f.setUnlessGiven(flag.Name, getenv(variable), variable))
+		}
+	})
+	return err
 }
 
 func logWarnings(warnings []string) {

@@ -49,6 +49,17 @@ func (s Store) RenumberedSince(inv *Inventory) bool {
 	return found && last.Inventory != nil && last.Inventory.Begun > inv.Begun && last.Inventory.Renumbered()
 }
 
+// LastIn returns the newest inventory that is stored in dir, or nil. It may be partial or out of date.
+func LastIn(dir string) *Inventory {
+	if last, _ := readCache[attempt](dir, attemptFile); last.Inventory != nil && last.Inventory.Format == Format {
+		return last.Inventory
+	}
+	if inv, found := readCache[Inventory](dir, inventoryFile); found && inv.Format == Format {
+		return &inv
+	}
+	return nil
+}
+
 // readCache reports a missing or damaged file as not found. That is not an error, because a probe
 // can replace the file.
 func readCache[T Inventory | attempt](dir, name string) (value T, found bool) {

@@ -63,6 +63,6 @@ func (m *Monitor) keepInspecting(ctx context.Context) {
 	}
 	nvml := m.lastGood.inventory.Driver.Library(driver.NVML)
 	i := &inspection{begun: time.Now(), ended: make(chan error, 1)}
-	go func() { i.ended <- runWatcher(ctx, nvml, gpus, take) }()
+	go func() { i.ended <- m.runWatcher(ctx, nvml, gpus, take) }()
 	m.inspection = i
 }

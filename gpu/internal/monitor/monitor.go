@@ -42,6 +42,8 @@ type Config struct {
 	Xids       XidPolicy
 	// UsesIndices is set if the caller gives out GPU indices. See gpu.Follower.
 	UsesIndices bool
+	// Watcher is the path of nvshim. It is empty if this program is nvshim.
+	Watcher string
 }
 
 // Monitor watches the GPUs of one host. Only Loads, Details and Xids may be called while Run is
@@ -113,8 +115,7 @@ func (m *Monitor) States() <-chan State {
 	return m.states
 }
 
-// Run monitors the GPUs until ctx ends. The program must have the command inventory.WatchVerb,
-// because Run starts a copy of the program as the watcher.
+// Run monitors the GPUs until ctx ends.
 func (m *Monitor) Run(ctx context.Context) {
 	probes, probeDue := make(chan probeResult), make(chan struct{}, 1)
 	go follow(ctx, m.config, probeDue, probes)

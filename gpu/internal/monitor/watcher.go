@@ -1,6 +1,7 @@
 package monitor
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -76,7 +77,7 @@ func (m *Monitor) keepWatching(ctx context.Context) {
 				return ctx.Err()
 			}
 		}
-		go func() { w.ended <- runWatcher(ctx, nvml, healthy, forward) }()
+		go func() { w.ended <- m.runWatcher(ctx, nvml, healthy, forward) }()
 		m.watcher = w
 	}
 	if old != nil {
@@ -116,7 +117,7 @@ func (m *Monitor) awaitWatchers() {
 }
 
 // runWatcher passes each of a new watcher's messages to take. It kills the watcher when take fails.
-func runWatcher(ctx context.Context, nvmlPath string, gpus []string, take func(inventory.Observation) error) error {
+func (m *Monitor) runWatcher(ctx context.Context, nvmlPath string, gpus []string, take func(inventory.Observation) error) error {
 	reader, writer, err := os.Pipe()
 	if err != nil {
 		return err
@@ -125,7 +126,7 @@ func runWatcher(ctx context.Context, nvmlPath string, gpus []string, take func(i
 	ctx, kill := context.WithCancel(ctx)
 	defer kill()
 	// /proc/self/exe still leads to this program after an upgrade has replaced its file.
-	child := exec.CommandContext(ctx, "/proc/self/exe", append([]string{inventory.WatchVerb, nvmlPath}, gpus...)...)
+	child := exec.CommandContext(ctx, cmp.Or(m.config.Watcher, "/proc/self/exe"), append([]string{inventory.WatchVerb, nvmlPath}, gpus...)...)
 	child.Args[0], child.Stderr, child.ExtraFiles = "nvshim", os.Stderr, []*os.File{writer}
 	// In its own process group the child gets no Ctrl-C, which would look like a crash.
 	child.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}

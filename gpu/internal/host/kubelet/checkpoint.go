@@ -43,16 +43,28 @@ func (d Dir) checkpointPath() string {
 // HealthyDevices counts the healthy devices of each resource. The result is empty if the
 // checkpoint is unreadable.
 func (d Dir) HealthyDevices() map[string]int {
-	var file struct {
-		Data struct{ RegisteredDevices map[string][]string }
-	}
-	content, _ := os.ReadFile(d.checkpointPath())
-	_ = json.Unmarshal(content, &file)
+	offered, _ := d.Offered()
 	counts := map[string]int{}
-	for resource, ids := range file.Data.RegisteredDevices {
+	for resource, ids := range offered {
 		counts[resource] = len(ids)
 	}
 	return counts
+}
+
+// Offered returns the ids of the healthy devices of each resource. kubelet keeps them in the
+// checkpoint for five minutes after their plugin has gone.
+func (d Dir) Offered() (map[string][]string, error) {
+	var file struct {
+		Data struct{ RegisteredDevices map[string][]string }
+	}
+	content, err := os.ReadFile(d.checkpointPath())
+	if err == nil {
+		err = json.Unmarshal(content, &file)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, d.unreadable(err)
+	}
+	return file.Data.RegisteredDevices, nil
 }
 
 // Allocations returns what each device plugin answered for the container. kubelet replaces the
