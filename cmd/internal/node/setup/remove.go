@@ -1,7 +1,6 @@
 package setup
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,6 +17,7 @@ import (
 	"nvshim/cmd/internal/containerd"
 	"nvshim/cmd/internal/dependents"
 	"nvshim/cmd/internal/install"
+	"nvshim/cmd/internal/systemd"
 	"nvshim/internal/problem"
 	"nvshim/internal/program"
 )
@@ -110,7 +110,7 @@ func (r Request) remove(ctx context.Context, result *Result) error {
 		err = changes.Apply()
 	}
 	if err == nil && isOurs(cdiUnit.path()) {
-		err = cmp.Or(cdiUnit.remove(ctx), os.RemoveAll(install.CDIFile))
+		err = removeCDIUnit(ctx)
 	}
 	if err != nil {
 		return err
@@ -119,7 +119,21 @@ func (r Request) remove(ctx context.Context, result *Result) error {
 		result.note("%s deletes the programs and their settings later, because %s", cleanupUnit, reason)
 		return cleanupUnit.enable(ctx, r.cleanupUnitText(), false)
 	}
-	return cmp.Or(cleanupUnit.remove(ctx), r.deleteFiles(ctx))
+	if err := cleanupUnit.remove(ctx); err != nil {
+		return err
+	}
+	return r.deleteFiles(ctx)
+}
+
+// removeCDIUnit deletes the unit last, because only the unit shows that the CDI file is the chart's.
+func removeCDIUnit(ctx context.Context) error {
+	if err := systemd.Control(ctx, "stop", string(cdiUnit)); err != nil {
+		return err
+	}
+	if err := os.RemoveAll(install.CDIFile); err != nil {
+		return err
+	}
+	return cdiUnit.delete(ctx)
 }
 
 // whyProgramsStay returns "" if nothing needs the programs. While our handler was the default, pods
@@ -147,7 +161,10 @@ func (w Wanted) deleteFiles(ctx context.Context) error {
 	if program.Find(containerd.ShimName) == "" {
 		err = errors.Join(err, os.RemoveAll(stateFolder), os.RemoveAll(runFolder))
 	}
-	if err := cmp.Or(err, cleanupUnit.delete(ctx)); err != nil {
+	if err != nil {
+		return err
+	}
+	if err := cleanupUnit.delete(ctx); err != nil {
 		return err
 	}
 	err = os.RemoveAll(w.binFolder())

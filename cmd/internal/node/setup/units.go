@@ -1,7 +1,6 @@
 package setup
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -83,5 +82,8 @@ func (u unit) delete(ctx context.Context) error {
 	if !isOurs(u.path()) {
 		return nil
 	}
-	return cmp.Or(systemd.Control(ctx, "disable", "--no-reload", string(u)), os.Remove(u.path()))
+	if err := systemd.Control(ctx, "disable", "--no-reload", string(u)); err != nil {
+		return err
+	}
+	return os.Remove(u.path())
 }
