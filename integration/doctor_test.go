@@ -274,6 +274,7 @@ func TestDoctorSaysWhetherTheDevicePluginsPodIsTrusted(t *testing.T) {
 			{name: "the advised pattern restores it", settings: onlyMonitoring + "\ntrusted_pods = [\"kube-system/nvshim-device-plugin-*\"]",
 				logFolder: "kube-system_nvshim-device-plugin-x7k2p_1/plugin", finding: trusted},
 			{name: "a Helm release may have any name", logFolder: "gpus_prod-device-plugin-x7k2p_1/plugin", finding: "gpus/prod-device-plugin-x7k2p is not trusted"},
+			{name: "the DRA driver needs the same trust", logFolder: "gpus_nvshim-dra-x7k2p_1/driver", finding: "the DRA driver's pod gpus/nvshim-dra-x7k2p is not trusted"},
 			{name: "another vendor's plugin needs no trust", logFolder: "net_sriov-device-plugin-x7k2p_1/kube-sriovdp", finding: trusted},
 			{name: "a bundle shows the pod if the logs are elsewhere", spec: spec(""), finding: "gpus/nvidia-device-plugin-x7k2p is not trusted"},
 			{name: "a privileged pod is trusted anywhere", logFolder: "gpus_nvidia-device-plugin-x7k2p_1/main", spec: spec(`{"allow": true, "access": "rwm"}`), finding: trusted},

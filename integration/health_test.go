@@ -149,7 +149,7 @@ func (h *host) operatorReturnsAGPU() {
 	kubelet.awaitHealth(gpuResource, "HUUU")
 	h.NoError(simgpu.LostGPU.Set(2))
 	h.Regexp(`\n1 +`+uuidsAt(1)[0]+` +0000:3b:00.0 +\S+ +a reset +Xid 95\n2 .* a passed probe +Xid 79\n`, h.nvshimFails(3, "health"))
-	h.Contains(h.diagnose(), "warn GPU health: the device plugin keeps out "+uuidsAt(1)[0]+" (Xid 95)")
+	h.Contains(h.diagnose(), "warn GPU health: the device plugin or DRA driver keeps out "+uuidsAt(1)[0]+" (Xid 95)")
 
 	h.Contains(h.nvshimFails(1, "health", "clear", "0"), `no device named "0" is out of service`)
 	h.Contains(h.nvshimFails(3, "health", "clear", "00000000:86:00.0"), "has failed a probe and stays out")

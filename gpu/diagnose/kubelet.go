@@ -12,6 +12,7 @@ import (
 
 	"nvshim/gpu"
 	"nvshim/gpu/internal/host/kubelet"
+	"nvshim/internal/claim"
 )
 
 // HasKubelet reports whether this node has a kubelet, in which case the pod policy applies.
@@ -26,8 +27,14 @@ func Checkpoint(settings gpu.Settings) error {
 	return err
 }
 
-// Plugin checks that a device plugin, ours or another, offers GPUs to kubelet.
+// Plugin is PluginOrDRA for a kubelet with the default --root-dir.
 func Plugin(ctx context.Context, settings gpu.Settings) Finding {
+	return PluginOrDRA(ctx, settings, filepath.Dir(kubelet.DefaultDir))
+}
+
+// PluginOrDRA checks that a device plugin or a DRA driver, ours or another, offers GPUs to kubelet.
+// kubeletRoot is kubelet's --root-dir.
+func PluginOrDRA(ctx context.Context, settings gpu.Settings, kubeletRoot string) Finding {
 	const check Check = "device plugin"
 	dir := kubelet.At(settings.KubeletDir)
 	if !dir.Present() {
@@ -43,7 +50,13 @@ func Plugin(ctx context.Context, settings gpu.Settings) Finding {
 	}
 	sockets, _ := filepath.Glob(filepath.Join(string(dir), "*nv*.sock"))
 	if !slices.ContainsFunc(sockets, answers) {
-		return check.Fail("no NVIDIA device plugin answers in "+string(dir), "deploy the DaemonSet or start nvshim-device-plugin.service, and read its log")
+		registry := filepath.Join(kubeletRoot, "plugins_registry")
+		drivers, _ := filepath.Glob(filepath.Join(registry, claim.Driver+"-*.sock"))
+		if slices.ContainsFunc(drivers, answers) {
+			return check.OK("none is needed, because the DRA driver " + claim.Driver + " serves this node")
+		}
+		return check.Fail("no NVIDIA device plugin answers in "+string(dir)+", and no DRA driver in "+registry,
+			"deploy the DaemonSet, or start nvshim-device-plugin.service or nvshim-dra.service, and read its log")
 	}
 	var offered []string
 	counts := dir.HealthyDevices()

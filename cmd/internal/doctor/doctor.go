@@ -42,7 +42,7 @@ func Examine(ctx context.Context, findContainerd func() (containerd.Daemon, erro
 		inventory, driverFindings = diagnose.Driver(ctx, loaded.Settings)
 		hasKubelet = diagnose.HasKubelet(loaded.Settings)
 		waysToToolkit := slices.Concat(node.waysToToolkit(), crio.waysToToolkit())
-		kubeletFindings = []diagnose.Finding{diagnose.Plugin(ctx, loaded.Settings), checkPolicy(loaded.Settings, waysToToolkit)}
+		kubeletFindings = []diagnose.Finding{diagnose.PluginOrDRA(ctx, loaded.Settings, node.daemon.KubeletRoot()), checkPolicy(loaded.Settings, waysToToolkit)}
 	} else {
 		driverFindings = skip("kernel", "kernel modules", "libraries", "probe", "GPUs", "fabric", "device nodes", "persistence mode")
 		kubeletFindings = skip("device plugin", policyCheck)
@@ -104,11 +104,11 @@ func checkHealth() diagnose.Finding {
 		return check.FailWith(err)
 	}
 	if len(outages) == 0 {
-		return check.OK("the device plugin keeps no GPU out of service")
+		return check.OK("no GPU is out of service")
 	}
 	var devices []string
 	for _, o := range outages {
 		devices = append(devices, fmt.Sprintf("%s (%s)", o.UUID, o.Reason))
 	}
-	return check.Warn("the device plugin keeps out "+strings.Join(devices, ", "), "run nvshim health, then reset the GPU or run nvshim health clear")
+	return check.Warn("the device plugin or DRA driver keeps out "+strings.Join(devices, ", "), "run nvshim health, then reset the GPU or run nvshim health clear")
 }

@@ -17,7 +17,7 @@ import (
 const policyCheck diagnose.Check = "pod policy"
 
 // checkPolicy checks that ordinary pods get only their allocation, and that the device
-// plugin's pod, which has no allocation, can still get the GPUs.
+// plugin's or DRA driver's pod, which has no allocation, can still get the GPUs.
 func checkPolicy(settings gpu.Settings, waysToToolkit []problem.Problem) diagnose.Finding {
 	if !diagnose.HasKubelet(settings) {
 		if settings.KubeletDir != gpu.DefaultKubeletDir {
@@ -62,7 +62,7 @@ func excessiveTrust(settings gpu.Settings) []problem.Problem {
 	return warnings
 }
 
-// untrustedPlugins finds the device plugin's pods that would get no GPUs at their next start.
+// untrustedPlugins finds the device plugin's and DRA driver's pods that would get no GPUs at their next start.
 func untrustedPlugins(settings gpu.Settings) []problem.Problem {
 	var warnings []problem.Problem
 	privileged := pluginPods()
@@ -73,20 +73,27 @@ func untrustedPlugins(settings gpu.Settings) []problem.Problem {
 		}
 		// A DaemonSet ends the name of each pod with a random suffix.
 		pattern := pod[:strings.LastIndex(pod, "-")+1] + "*"
-		warnings = append(warnings, problem.Causef("the device plugin's pod %s is not trusted, so it gets no GPUs when it next starts, unless it is privileged", pod).
+		owner := "device plugin"
+		if strings.HasPrefix(name, draPods) {
+			owner = "DRA driver"
+		}
+		warnings = append(warnings, problem.Causef("the %s's pod %s is not trusted, so it gets no GPUs when it next starts, unless it is privileged", owner, pod).
 			Remedyf("if that pod is yours, add %q to trusted_pods in %s", pattern, config.Path))
 	}
 	return warnings
 }
 
-// pluginPods finds the pods on this node that are named like our device plugin or NVIDIA's.
+// draPods begins the names of the chart's DRA driver's pods.
+const draPods = "nvshim-dra-"
+
+// pluginPods finds the pods on this node that are named like our DRA driver, our device plugin or NVIDIA's.
 // It maps each "namespace/name" to whether the pod is known to be privileged.
 func pluginPods() map[string]bool {
 	pods := map[string]bool{}
 	add := func(namespace, name, container string, privileged bool) {
 		// The pod of our Helm chart is named after the release, but its container is always "plugin".
 		isForGPUs := strings.Contains(name, "nvshim") || strings.Contains(name, "nvidia") || container == "plugin"
-		if isForGPUs && strings.Contains(name, "device-plugin") {
+		if (isForGPUs && strings.Contains(name, "device-plugin")) || strings.HasPrefix(name, draPods) {
 			pod := namespace + "/" + name
 			pods[pod] = pods[pod] || privileged
 		}
