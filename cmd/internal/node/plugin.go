@@ -17,6 +17,7 @@ import (
 
 	"nvshim/cmd/internal/kube"
 	"nvshim/cmd/internal/node/hostns"
+	"nvshim/cmd/internal/node/setup"
 	"nvshim/cmd/internal/pluginconfig"
 	"nvshim/internal/pluginstatus"
 	"nvshim/internal/problem"
@@ -25,7 +26,7 @@ import (
 // The chart mounts the folders of these host files into the device plugin's pod. The config is on
 // disk, so that the last good one outlasts a reboot.
 const (
-	pluginConfigPath = "/var/lib/containerd-shim-nvidia/plugin-config/config.yaml"
+	pluginConfigPath = setup.PluginConfigFolder + "/config.yaml"
 	pluginStatusPath = "/run/containerd-shim-nvidia/plugin/status.json"
 	// The DRA driver has a file of its own, because the two pods overlap when dra.enabled changes.
 	draStatusPath = "/run/containerd-shim-nvidia/plugin/dra-status.json"

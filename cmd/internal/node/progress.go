@@ -177,6 +177,10 @@ func (p *progress) takeRemoval(o outcome, others []string) {
 	case o.Failure != "":
 		p.phase, p.detail = failed, o.Failure
 		p.retry(lastRetry)
+	case o.NeedsDRADriver:
+		// kubelet may have prepared a claim just before the label came off. The label brings the driver's pod back.
+		p.phase, p.detail, p.label = inUse, setup.Abridge(others), setLabel
+		p.retry(lastPodRetry)
 	case o.action == setup.ListDependents && len(others) > 0:
 		p.phase, p.detail = inUse, setup.Abridge(others)
 		p.retry(lastPodRetry)

@@ -83,6 +83,23 @@ func TestARemovalKeepsTheLabelWhileOtherPodsNeedTheRuntime(t *testing.T) {
 	require.True(t, p.due.IsZero())
 }
 
+func TestAClaimThatSlipsIntoARemovalBringsTheDRADriverBack(t *testing.T) {
+	p := progress{phase: installed, label: setLabel}
+	p.aimAt(goal{action: setup.Remove})
+	complete(&p, outcome{})
+	require.Equal(t, clearLabel, p.label)
+
+	claimed := outcome{Result: setup.Result{Dependents: []string{"claim default/late"}, NeedsDRADriver: true}}
+	require.Equal(t, setup.Remove, complete(&p, claimed))
+	require.Equal(t, setLabel, describe(p, pluginLink{isDRA: true}, true).label)
+	require.Equal(t, "claim default/late", p.detail)
+
+	require.Equal(t, setup.ListDependents, complete(&p, outcome{}))
+	require.Equal(t, clearLabel, p.label)
+	require.Equal(t, setup.Remove, complete(&p, outcome{}))
+	require.Equal(t, absent, p.phase)
+}
+
 func TestAQuestionAboutDependentsChangesNothingButTheAnswer(t *testing.T) {
 	p := progress{phase: installed, label: setLabel}
 	p.aimAt(goal{setup.ListDependents, "first"})

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -48,6 +49,12 @@ func (r Request) install(ctx context.Context, result *Result) error {
 	}
 	if newSettings {
 		result.note("wrote %s", config.Path)
+	}
+	// If the device plugin returns, it must wait for a config that suits the node as it is by then.
+	if r.DRA {
+		if err := os.RemoveAll(PluginConfigFolder); err != nil {
+			return err
+		}
 	}
 
 	// An allocation in CDI names works under any default handler, and any other only under ours. So the
@@ -153,9 +160,11 @@ func (r Request) plan(ctx context.Context, daemon containerd.Daemon, live contai
 			Remedyf("see what would change with installer.dryRun=true, then set runtime.replaceToolkit=true")
 	case r.Default && daemon.Host.Generator == containerd.GoTemplate && survey.Base.DefaultHandler() != containerd.HandlerName:
 		return nil, problem.Causef("only %s itself can choose its default runtime", daemon.Host.Name).Remedyf("set runtime.default=false")
-	case r.DRA && !live.CDIEnabled:
-		return nil, problem.Causef("containerd has CDI turned off, so pods with claims would get no GPU").
-			Remedyf("set enable_cdi in containerd 1.7 or later, or set dra.enabled=false")
+	}
+	if r.DRA {
+		if err := checkClaimsReachPods(live, survey.Next); err != nil {
+			return nil, err
+		}
 	}
 	if r.needsCDIFile() {
 		if err := checkCDI(live); err != nil {

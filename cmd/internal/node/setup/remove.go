@@ -53,7 +53,7 @@ func (r Request) listDependents(ctx context.Context, result *Result) error {
 	if !r.IsInstalled() {
 		return nil
 	}
-	daemon, _, err := r.healthyContainerd(ctx)
+	daemon, live, err := r.healthyContainerd(ctx)
 	if err != nil {
 		return err
 	}
@@ -63,8 +63,11 @@ func (r Request) listDependents(ctx context.Context, result *Result) error {
 		throughCDI, err = dependents.OfCDIFile()
 		containers = append(containers, throughCDI...)
 	}
-	result.Dependents = podNames(containers)
-	return err
+	// The claims are read after the pods, so that a driver's pod that was not found cannot have added one since.
+	claims, claimsErr := preparedClaims()
+	result.Dependents = append(podNames(containers), claims...)
+	result.NeedsDRADriver = len(claims) > 0 && r.DRA && slices.Contains(live.OurHandlers, containerd.HandlerName)
+	return errors.Join(err, claimsErr)
 }
 
 // podNames names a container outside Kubernetes by its id.
@@ -97,6 +100,9 @@ func (r Request) remove(ctx context.Context, result *Result) error {
 	}
 	daemon, err := containerd.Find("", r.ContainerdConfig)
 	if err != nil {
+		return err
+	}
+	if err := removeDRALeftovers(daemon.KubeletRoot()); err != nil {
 		return err
 	}
 	changes, err := install.Uninstall(ctx, daemon.Config, func(string) (containerd.Daemon, error) { return daemon, nil })

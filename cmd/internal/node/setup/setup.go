@@ -18,6 +18,9 @@ import (
 	"nvshim/internal/problem"
 )
 
+// PluginConfigFolder holds the device plugin's config. The plugin's pod cannot start without that folder.
+const PluginConfigFolder = stateFolder + "/plugin-config"
+
 // Action is what a Request asks for.
 type Action string
 
@@ -26,9 +29,9 @@ const (
 	Install Action = "install"
 	// Preview says what Install would do to containerd's config and to the running pods.
 	Preview Action = "preview"
-	// ListDependents lists the pods that keep Remove from starting.
+	// ListDependents lists the pods and claims that keep Remove from starting.
 	ListDependents Action = "list-dependents"
-	// Remove undoes Install, unless a pod depends on the handler.
+	// Remove undoes Install, unless a pod depends on the handler or holds a claim.
 	Remove Action = "remove"
 )
 
@@ -81,8 +84,10 @@ type Result struct {
 	NoDriver string
 	// Socket and Config are the paths of containerd's socket and config file.
 	Socket, Config string
-	// Dependents are the pods that need the handler, as namespace/name.
+	// Dependents are the pods that need the handler, as namespace/name, and the prepared claims.
 	Dependents []string
+	// NeedsDRADriver is set if some of the Dependents are claims, and the chart's driver could run to release them.
+	NeedsDRADriver bool
 }
 
 func (r *Result) note(format string, args ...any) {
