@@ -29,6 +29,15 @@ func TestFleetChartRefusesMistakesInItsValues(t *testing.T) {
 		{"--set=nodeSelector=null,podLabels=null,devicePlugin.nodeSelector=null,podMonitor.labels=null,podMonitor.enabled=true", `nvshim/ready: "true"`},
 		{"--set=installer.restartTimeout=1m0s,settings.probe_timeout=0.5s", `--restart-timeout=1m0s`},
 		{"--set=settings=null", `trusted_namespaces = \[\]`},
+		{"--set=dra=null", `name: nvshim-device-plugin`},
+		{"--set=dra.enabled=true", `(?s)command: \[nvshim, dra\].*drop:\s+- ALL.*default/nvshim-dra-\?{5}.*- --dra\n.*extendedResourceName: nvidia.com/gpu\n`},
+		{"--set=dra.enabled=true,dra.sharing.enabled=true,dra.sharing.fallback=scheduling-only", `--sharing=true\s+- --sharing-fallback=scheduling-only`},
+		{"--set=dra.enabled=true,dra.excludeDevices={0,GPU-a},devicePlugin.config.exclude=0", `--exclude-devices=0,GPU-a"`},
+		{"--set=dra.enabled=true,podMonitor.enabled=true", `(?s)--listen=:9437.*name: metrics\s+containerPort: 9437.*kind: PodMonitor`},
+		{"--set=dra.enabled=true,devicePlugin.kubeletRoot=/k/", `(?s)mountPath: "/k/plugins_registry".*path: "/k/plugins_registry"`},
+		{"--set=dra.enabled=true,devicePlugin.hostPID=true,dra.hostPID=false", `serviceAccountName: nvshim-dra\s+hostPID: false`},
+		// These keys are missing after an upgrade with --reuse-values.
+		{"--set=dra.enabled=true,dra.sharing=null,dra.deviceClasses=null,dra.args=null", `(?s)--sharing-fallback=whole.*extendedResourceName`},
 	} {
 		output, err := render(c.value)
 		require.NoError(t, err, c.value)
@@ -49,9 +58,19 @@ func TestFleetChartRefusesMistakesInItsValues(t *testing.T) {
 		{"--set=installer.hostFolder=/run/nvshim", "hostFolder"},
 		{"--set=removal.timeout=0s", "timeout"},
 		{"--set=maxUnavailable=0", "maxUnavailable"},
+		{"--set=dra.enable=true", "enable"},
+		{"--set=dra.sharing.fallback=scheduling", "fallback"},
+		{"--set=dra.deviceClasses.extendedResourceName=gpu", "extendedResourceName"},
+		{"--set=dra.enabled=true,devicePlugin.configs.some.exclude=0", "dra.excludeDevices"},
+		{"--set=dra.enabled=true,devicePlugin.args={--exclude-devices=1}", "dra.excludeDevices"},
 	} {
 		output, err := render(c.value)
 		require.Error(t, err, c.value)
 		require.Contains(t, output, c.named, c.value)
 	}
+
+	output, err := render("--values="+chart+"/values-gpu-operator.yaml", "--set=dra.enabled=true,dra.deviceClasses.create=false")
+	require.NoError(t, err)
+	require.Regexp(t, `(?s)serviceAccountName: nvshim-dra\n.*nvidia.com/gpu.deploy.client: "true"`, output)
+	require.NotRegexp(t, "nvshim-device-plugin|--mig-strategy|kind: DeviceClass", output)
 }

@@ -16,8 +16,8 @@ groups:
         for: 15m
         labels: {severity: critical}
         annotations:
-          summary: The device plugin on {{ $labels.node }} offers no GPUs, or not all of them.
-          description: The plugin's log and its /healthz give the reason.
+          summary: The device plugin or DRA driver on {{ $labels.node }} offers no GPUs, or not all of them.
+          description: Its log and its /healthz give the reason.
 
       # The wait allows for a driver upgrade, during which the plugin leaves the node.
       - alert: NvshimPluginMissing
@@ -25,8 +25,8 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: No device plugin on {{ $labels.node }} answers Prometheus.
-          description: No GPU alert can fire for this node. Check the plugin's pod.
+          summary: No device plugin or DRA driver on {{ $labels.node }} answers Prometheus.
+          description: No GPU alert can fire for this node. Check the pod of the plugin or the driver.
 
       - alert: NvshimPluginConfigInvalid
         expr: max by (node) (nvshim_plugin_config_valid) == 0

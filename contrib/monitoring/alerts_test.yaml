@@ -29,8 +29,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, node: a}
             exp_annotations:
-              summary: The device plugin on a offers no GPUs, or not all of them.
-              description: The plugin's log and its /healthz give the reason.
+              summary: The device plugin or DRA driver on a offers no GPUs, or not all of them.
+              description: Its log and its /healthz give the reason.
 
   - name: a ready node without a plugin alerts
     interval: 1m
@@ -47,8 +47,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, node: a}
             exp_annotations:
-              summary: No device plugin on a answers Prometheus.
-              description: No GPU alert can fire for this node. Check the plugin's pod.
+              summary: No device plugin or DRA driver on a answers Prometheus.
+              description: No GPU alert can fire for this node. Check the pod of the plugin or the driver.
 
   - name: a bad config alerts until it is corrected
     interval: 1m

@@ -7,7 +7,10 @@
 
 {{- $plugin := .Values.devicePlugin }}
 {{- $excludes := contains "--exclude-devices" (join " " $plugin.args) }}
-{{- range append (values ($plugin.configs | default dict)) $plugin.config }}{{ $excludes = or $excludes (.).exclude }}{{ end }}
+{{- range append (values ($plugin.configs | default dict)) $plugin.config }}
+{{- /* The index 0 would count as empty unless it is made a text. */}}
+{{- $excludes = or $excludes (default dict . | dig "exclude" list | join ",") }}
+{{- end }}
 {{- if and $excludes (not .Values.dra.excludeDevices) }}
 {{- fail "the values under devicePlugin exclude GPUs, which the DRA driver would offer: list them in dra.excludeDevices, or remove the exclusion" }}
 {{- end }}
