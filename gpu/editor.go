@@ -139,10 +139,8 @@ func (e Editor) plan(ctx context.Context, b *bundle) (pipeline.Result, error) {
 	if result.Request == nil {
 		return result, nil
 	}
-	if !result.Request.NodesOnly {
-		if err := addHooks(&result, b.rootfs(), filepath.Join(b.dir, e.HookLog)); err != nil {
-			return pipeline.Result{}, err
-		}
+	if err := addHooks(&result, b.rootfs(), filepath.Join(b.dir, e.HookLog)); err != nil {
+		return pipeline.Result{}, err
 	}
 	return result, settings.explain(result).save(b.dir)
 }

@@ -67,26 +67,26 @@ func (s Settings) warnings(result pipeline.Result) []string {
 
 // addHooks completes the edits for the container with the given root and log.
 func addHooks(result *pipeline.Result, rootfs, log string) error {
-	self, err := os.Executable()
-	if err != nil {
-		return err
-	}
 	edits := &result.Edits
-	edits.Image.Rootfs, edits.Image.Log = rootfs, log
-	edits.Prestart = append(edits.Prestart, edits.Image.Hook(self))
-	limits := result.Grant.Memory
-	if limits == nil {
+	if !result.Request.NodesOnly {
+		self, err := os.Executable()
+		if err != nil {
+			return err
+		}
+		edits.Image.Rootfs, edits.Image.Log = rootfs, log
+		edits.Prestart = append(edits.Prestart, edits.Image.Hook(self))
+	}
+	// A container that declines the driver can bring its own, so its limits apply all the same.
+	if len(result.Grant.Limits) == 0 {
 		return nil
 	}
 	nvshim, err := findProbe()
 	if err != nil {
 		return err
 	}
-	var uuids []string
-	for _, gpu := range result.Grant.GPUs {
-		uuids = append(uuids, gpu.UUID)
-	}
 	nvml := result.Inventory.Driver.Library(driver.NVML)
-	edits.Prestart = append(edits.Prestart, hookargs.LimitHook(nvshim, nvml, limits.Soft, limits.Hard, uuids))
+	for limits, uuids := range result.Grant.GPUsByLimits() {
+		edits.Prestart = append(edits.Prestart, hookargs.LimitHook(nvshim, nvml, limits.Soft, limits.Hard, uuids))
+	}
 	return nil
 }

@@ -243,12 +243,12 @@ func TestMemoryLimitsReachNVMLOrFailTheStart(t *testing.T) {
 		h.NoError(simgpu.FailingCall(symbol).Set(simgpu.NotSupported))
 		h.Regexp(`cannot limit the GPU memory \(GPU-.*Not Supported`, h.refusal(gpus("0"), hard))
 		h.NoError(simgpu.InstallDriver(simgpu.Version, simgpu.LibraryDir(), symbol))
-		h.Contains(h.refusal(gpus("0"), hard), "NVIDIA driver 550.990.07 has no such limits")
+		h.Contains(h.refusal(gpus("0"), hard), "NVIDIA driver 550.990.07 has no memory limits")
 
 		h.NoError(simgpu.InstallDriver(simgpu.Version, simgpu.LibraryDir()))
 		h.must("mount", "-t", "tmpfs", "tmpfs", "/sys/fs/cgroup")
 		output, _ := ctrRun(gpus("0"), hard, debianImage, "c", "true")
 		h.must("umount", "/sys/fs/cgroup")
-		h.Contains(output, "that needs cgroup v2")
+		h.Contains(output, "does not use cgroup v2")
 	})
 }

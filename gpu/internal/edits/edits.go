@@ -7,7 +7,6 @@
 package edits
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
@@ -78,6 +77,7 @@ func Needs(granted grant.Grant, inv *inventory.Inventory) host.Scope {
 		InstanceMinors: len(managementCapabilities(granted)) > 0,
 		IMEXChannels:   granted.IMEXChannels,
 		Sockets:        socketPaths(),
+		Limits:         len(granted.Limits) > 0,
 	}
 	// The other GPUs matter only if the container gets them all, or may have to lose some.
 	if granted.Management || granted.Exclusive {
@@ -101,11 +101,11 @@ func Needs(granted grant.Grant, inv *inventory.Inventory) host.Scope {
 // For returns the edits that carry out a grant.
 func For(granted grant.Grant, inv *inventory.Inventory, snapshot host.Snapshot, policy Policy) (Edits, error) {
 	e := Edits{grant: granted, cards: inv.Facts.Kernel.Cards, host: snapshot, policy: policy}
+	if len(granted.Limits) > 0 && snapshot.NoLimits != nil {
+		return Edits{}, grant.CannotLimitMemory(snapshot.NoLimits)
+	}
 	if err := e.addDevices(); err != nil || granted.NodesOnly {
 		return e, err
-	}
-	if granted.Memory != nil && !snapshot.CgroupV2 {
-		return Edits{}, grant.CannotLimitMemory(errors.New("that needs cgroup v2"))
 	}
 	files := inv.Driver.Only(granted.Capabilities)
 	if granted.Management {

@@ -1,6 +1,7 @@
 package edits
 
 import (
+	"errors"
 	"fmt"
 	"path"
 	"strings"
@@ -16,7 +17,6 @@ import (
 	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/ocispec"
-	"nvshim/gpu/internal/request"
 	"nvshim/gpu/internal/request/capability"
 )
 
@@ -135,7 +135,9 @@ func TestWhichNodesAGrantNeeds(t *testing.T) {
 		{name: "a setting can require that it exists", change: channel(3, ExistingChannels), failure: "does not exist"},
 		{name: "a setting can ignore it", change: channel(3, IgnoreChannels), nodes: usual, warning: "imex_channels"},
 		{name: "the driver limits its number", change: channel(4, CreateChannels), failure: "use one from 0 to 3"},
-		{name: "a memory limit needs cgroup v2", change: func(in *inputs) { in.grant.Memory = &request.MemoryLimits{} }, failure: "cgroup v2"},
+		{name: "a memory limit needs a kernel that can enforce it", change: func(in *inputs) {
+			in.grant.Limits, in.host.NoLimits = []grant.Limit{{}}, errors.New("that needs cgroup v2")
+		}, failure: "cannot limit the GPU memory, because that needs cgroup v2"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			in := usualInputs()

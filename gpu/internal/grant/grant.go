@@ -4,7 +4,6 @@ package grant
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 
 	"nvshim/gpu/internal/device"
@@ -40,7 +39,8 @@ type Grant struct {
 	// GPUs are in index order. Each lists only those of its MIG devices that are granted.
 	GPUs         []device.GPU
 	Capabilities capability.Set
-	Memory       *request.MemoryLimits
+	// Limits has an entry for each of the GPUs on which the container's memory is limited.
+	Limits []Limit
 	// Management and NodesOnly are as in the request.
 	Management, NodesOnly bool
 	// Exclusive is set if the container must lose any other GPU that its spec has already,
@@ -70,11 +70,8 @@ func Decide(req request.Request, inv *inventory.Inventory, policy Policy) (Grant
 	if err := grant.checkRequirements(req.Requirements, inv, policy.Requirements); err != nil {
 		return Grant{}, err
 	}
-	if req.Memory != nil && len(grant.GPUs) > 0 {
-		if err := checkMemory(*req.Memory, grant.GPUs, inv); err != nil {
-			return Grant{}, CannotLimitMemory(err)
-		}
-		grant.Memory = req.Memory
+	if err := grant.limitMemory(req, inv); err != nil {
+		return Grant{}, err
 	}
 	return grant, nil
 }
@@ -113,30 +110,6 @@ func (g *Grant) checkRequirements(requirements []request.Requirement, inv *inven
 			return problem.Causef("%.80q is not met (%w)", r.Variable, err).Remedyf("use another image or driver, or set NVIDIA_DISABLE_REQUIRE=true")
 		default:
 			g.warn("%.80q is not met (%s): the container may fail to use the GPU", r.Variable, err)
-		}
-	}
-	return nil
-}
-
-// CannotLimitMemory returns the error for a host that cannot enforce a memory limit.
-func CannotLimitMemory(reason error) error {
-	return problem.Causef("cannot limit the GPU memory, because %w", reason).Remedyf("unset %s and %s", request.MemoryRequestVariable, request.MemoryLimitVariable)
-}
-
-func checkMemory(limits request.MemoryLimits, gpus []device.GPU, inv *inventory.Inventory) error {
-	if !inv.LimitsMemory {
-		return errors.New("NVIDIA driver " + inv.Driver.Version + " has no such limits")
-	}
-	largest := limits.Hard
-	if largest == request.Unlimited {
-		largest = limits.Soft
-	}
-	for _, gpu := range gpus {
-		if gpu.MIGEnabled {
-			return fmt.Errorf("GPU %d is in MIG mode", gpu.Index)
-		}
-		if gpu.MemoryBytes > 0 && largest > gpu.MemoryBytes {
-			return fmt.Errorf("GPU %d has %d MiB, less than %d", gpu.Index, gpu.MemoryBytes>>20, largest>>20)
 		}
 	}
 	return nil

@@ -11,6 +11,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/opencontainers/runtime-spec/specs-go"
+
 	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/ocispec"
@@ -20,8 +22,9 @@ import (
 
 // openFromBundle opens the root of the container whose folder in /proc is given. It also
 // fills in the parts of the plan that a CDI file cannot know, since one file serves all
-// containers.
-func openFromBundle(p *hookargs.Plan, process, bundle string) (root *rootfs.Root, warnings []error, err error) {
+// containers, and applies the container's memory limits for the same reason.
+func openFromBundle(p *hookargs.Plan, process string, state specs.State) (root *rootfs.Root, warnings []error, err error) {
+	bundle := state.Bundle
 	var spec ocispec.Spec
 	config, err := os.ReadFile(filepath.Join(bundle, "config.json"))
 	if err == nil {
@@ -52,6 +55,10 @@ func openFromBundle(p *hookargs.Plan, process, bundle string) (root *rootfs.Root
 		_ = root.Close()
 		return nil, nil, problem.Causef("%s is not the root of a container that has the driver (%w)", p.Rootfs, err).
 			Remedyf("regenerate the CDI file")
+	}
+	if err := limitMemory(p, &spec, gpuMinorsIn(root), state); err != nil {
+		_ = root.Close()
+		return nil, nil, err
 	}
 
 	p.Log = filepath.Join(bundle, "log")

@@ -62,7 +62,7 @@ func Run(args []string, stdin io.Reader) error {
 		process = "/proc/self"
 	}
 	if plan.FromBundle || plan.Inside {
-		root, warnings, err = openFromBundle(&plan, process, state.Bundle)
+		root, warnings, err = openFromBundle(&plan, process, state)
 	} else {
 		root, err = rootfs.Open(process+"/root", plan.Rootfs)
 	}

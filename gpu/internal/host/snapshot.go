@@ -55,13 +55,17 @@ type Scope struct {
 	Sockets []string
 	// Files are paths that may or may not exist.
 	Files []string
+	// Limits asks for the Snapshot's NoLimits.
+	Limits bool
 }
 
 // Snapshot is the host at one moment. A node has the owner and mode that it has on the host. If
 // the host lacks the node, it has those that the driver would give it.
 type Snapshot struct {
-	Majors   kernel.Majors
-	CgroupV2 bool
+	Majors kernel.Majors
+	// NoLimits says why the kernel cannot limit GPU memory. It is nil if the kernel can, or if the
+	// Scope did not ask.
+	NoLimits error
 	// Withheld holds the paths of the nodes that the host lacks and that nothing may create, as
 	// kernel.Root.MayCreateNodes explains. The other fields leave those nodes out.
 	Withheld []string
@@ -137,7 +141,10 @@ func Read(root kernel.Root, scope Scope) (Snapshot, error) {
 		root: root, roots: slices.Compact([]string{string(root), filepath.Join(string(root), scope.DriverRoot)}),
 		defaults: access, mayCreate: sync.OnceValue(root.MayCreateNodes),
 	}
-	s := Snapshot{Majors: majors, CgroupV2: root.HasCgroupV2()}
+	s := Snapshot{Majors: majors}
+	if scope.Limits {
+		_, s.NoLimits = root.MemoryController()
+	}
 	r.readGPUs(&s, scope.Cards)
 	if slices.Contains(s.Withheld, controlPath) {
 		return Snapshot{}, device.Withheld(controlPath)

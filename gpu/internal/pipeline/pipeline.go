@@ -81,7 +81,7 @@ func (p Pipeline) ForSpec(spec *ocispec.Spec, take InventorySource) (Result, err
 	if err != nil {
 		return result, err
 	}
-	if granted.NodesOnly && len(fitted.Nodes) == 0 {
+	if granted.NodesOnly && len(fitted.Nodes) == 0 && len(granted.Limits) == 0 {
 		return Result{Decision: policy.Decision{Denials: decision.Denials}}, nil
 	}
 	if decision.FromHook {

@@ -36,6 +36,19 @@ type MemoryLimits struct {
 	Hard uint64 `json:"hard"`
 }
 
+// LimitsOn returns the container's limits on one GPU, and false if it has none there.
+func (r *Request) LimitsOn(uuid string) (MemoryLimits, bool) {
+	limits := MemoryLimits{Hard: Unlimited}
+	if r.Memory != nil {
+		limits = *r.Memory
+	}
+	allocated, isAllocated := r.AllocatedMemory[uuid]
+	if isAllocated {
+		limits = MemoryLimits{Soft: min(limits.Soft, allocated), Hard: min(limits.Hard, allocated)}
+	}
+	return limits, isAllocated || r.Memory != nil
+}
+
 // isLegacyImage recognises the CUDA images that were built before the NVIDIA_ variables existed.
 func isLegacyImage(env ocispec.Env) bool {
 	return env.Get(legacyVariable) != "" && env.Get(requirePrefix+"CUDA") == ""
@@ -48,7 +61,7 @@ func (r *Request) readNeeds(env ocispec.Env) (err error) {
 		capabilities = "all"
 	}
 	r.Capabilities, r.Requirements = capabilities, requirements(env)
-	r.Memory, err = memoryLimits(env)
+	r.Memory, err = ReadMemory(env)
 	return err
 }
 
@@ -71,7 +84,8 @@ func requirements(env ocispec.Env) []Requirement {
 	return all
 }
 
-func memoryLimits(env ocispec.Env) (*MemoryLimits, error) {
+// ReadMemory returns the limits that a container's variables set, or nil if they set none.
+func ReadMemory(env ocispec.Env) (*MemoryLimits, error) {
 	soft, hasSoft, err := mebibytes(env, MemoryRequestVariable)
 	if err != nil {
 		return nil, err

@@ -36,6 +36,9 @@ type Request struct {
 	// Allocated holds the UUIDs that kubelet allocated to the container. If there are any, the
 	// container gets them too, and loses each GPU node in its spec that it was not granted.
 	Allocated []string `json:"allocated,omitempty"`
+	// AllocatedMemory holds, by GPU UUID, the hard limit in bytes that comes with the allocation.
+	// Memory can lower such a limit, and never raises it.
+	AllocatedMemory map[string]uint64 `json:"allocatedMemory,omitempty"`
 	// OtherNodes are the paths of the nodes that a device plugin allocated without naming a UUID,
 	// and of those that DRA claims added. The container keeps them, even if Allocated is not empty.
 	OtherNodes []string `json:"otherNodes,omitempty"`

@@ -117,12 +117,6 @@ func (p Plan) Hook(program string) specs.Hook {
 	return entry(program, Verb, args)
 }
 
-// LimitHook returns the spec entry that has nvshim set the GPUs' memory limits.
-func LimitHook(nvshim, nvmlPath string, soft, hard uint64, uuids []string) specs.Hook {
-	flags := []string{"--nvml=" + nvmlPath, fmt.Sprint("--soft=", soft), fmt.Sprint("--hard=", hard)}
-	return entry(nvshim, LimitVerb, append(flags, uuids...))
-}
-
 func entry(program, verb string, args []string) specs.Hook {
 	return specs.Hook{
 		Path: program,
