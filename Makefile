@@ -82,7 +82,7 @@ export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
 .PHONY: api-snapshot bench portable package test-package image image-next manifests test-kubernetes test-driver build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint vuln clean help FORCE
 
-build: $(PROGRAMS) ## Build the shim, nvshim and nvshim-runc into bin/
+build: $(PROGRAMS) $(BIN)/nvshim-dra ## Build the shim, nvshim, nvshim-dra and nvshim-runc into bin/
 	for name in $(WRAPPERS); do ln -sfn containerd-shim-nvidia-v2 $(BIN)/$$name || exit; done
 
 build-arm64: ## Cross-compile both into bin/arm64/; needs aarch64-linux-gnu-gcc
@@ -94,6 +94,9 @@ $(BIN)/containerd-shim-nvidia-v2: FORCE
 # NVML's symbols are bound when they are first called, whatever the toolchain's default.
 $(BIN)/nvshim: FORCE
 	CGO_ENABLED=1 $(GO) build -trimpath -tags $(NVSHIM_TAGS) -ldflags '$(LDFLAGS) -extldflags=-Wl,-z,lazy' -o $@ ./cmd/nvshim
+
+$(BIN)/nvshim-dra: FORCE
+	CGO_ENABLED=0 $(GO) build -trimpath -tags grpcnotrace -ldflags '$(LDFLAGS)' -o $@ ./cmd/nvshim-dra
 
 # The nvshim that prints the completions, which a cross-compiled one cannot do.
 RUNNABLE_NVSHIM = $(BIN)/nvshim
@@ -144,7 +147,7 @@ package: $(NFPM) $(SYSROOT) ## Build a .deb, an .rpm, a tarball and their checks
 
 IMAGE ?= localhost/nvshim-device-plugin:local
 # Packs the programs in the folder $(1) as the image localhost/nvshim:$(2).
-pack-nvshim-image = $(GO) run ./integration/pluginimage -nvshim $(1)/nvshim -shim $(1)/containerd-shim-nvidia-v2 -name localhost/nvshim:$(2) -output $(1)/nvshim.tar
+pack-nvshim-image = $(GO) run ./integration/pluginimage -nvshim $(1)/nvshim -shim $(1)/containerd-shim-nvidia-v2 -dra $(1)/nvshim-dra -name localhost/nvshim:$(2) -output $(1)/nvshim.tar
 image: build ## Pack the OCI images bin/nvshim.tar, named localhost/nvshim:local, and bin/device-plugin.tar, named IMAGE
 	$(call pack-nvshim-image,$(BIN),local)
 	$(GO) run ./integration/pluginimage -nvshim $(BIN)/nvshim -name $(IMAGE) -output $(BIN)/device-plugin.tar

@@ -45,16 +45,17 @@ the config file. The plugin reloads that file when it changes, and on SIGHUP.`,
 		}
 		return deviceplugin.RunWithUpdates(cmd.Context(), pluginConfig, flags.Watch(cmd.Context(), hangups))
 	}
-	cmd.AddCommand(readyCommand())
+	cmd.AddCommand(readyCommand("plugin", pluginconfig.DefaultListen))
 	return cmd
 }
 
-func readyCommand() *cobra.Command {
+// readyCommand checks the program of the given name, which is the device plugin or the DRA driver.
+func readyCommand(name, defaultAddress string) *cobra.Command {
 	var address string
 	cmd := &cobra.Command{
 		Use:   "ready",
-		Short: "Check that a running plugin is ready",
-		Long: `Check that a running plugin is ready, and print the reason if it is not. This is the
+		Short: "Check that a running " + name + " is ready",
+		Long: `Check that a running ` + name + ` is ready, and print the reason if it is not. This is the
 pod's readiness probe, because kubelet cannot reach /healthz on the pod's loopback address.`,
 		Args: cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
@@ -62,7 +63,7 @@ pod's readiness probe, because kubelet cannot reach /healthz on the pod's loopba
 			client := http.Client{Timeout: 5 * time.Second, Transport: &http.Transport{}}
 			response, err := client.Get("http://" + address + "/healthz")
 			if err != nil {
-				return fmt.Errorf("no plugin answers: %w", err)
+				return fmt.Errorf("no %s answers: %w", name, err)
 			}
 			defer response.Body.Close()
 			if response.StatusCode != http.StatusOK {
@@ -72,7 +73,7 @@ pod's readiness probe, because kubelet cannot reach /healthz on the pod's loopba
 			return nil
 		},
 	}
-	cmd.Flags().StringVar(&address, "listen", pluginconfig.DefaultListen, "the plugin's address")
+	cmd.Flags().StringVar(&address, "listen", defaultAddress, "the "+name+"'s address")
 	return cmd
 }
 

@@ -62,7 +62,7 @@ line, and 3 if the command worked and found a problem.`,
 		},
 	}
 	root.AddCommand(installCommand(), uninstallCommand(), aboutTheHost(doctorCommand()), aboutTheGPUs(listCommand()), probeCommand(),
-		aboutTheHost(psCommand()), aboutTheHost(explainCommand()), cdiCommand(), devicePluginCommand(), nodeCommand(),
+		aboutTheHost(psCommand()), aboutTheHost(explainCommand()), cdiCommand(), devicePluginCommand(), draCommand(), nodeCommand(),
 		aboutTheGPUs(healthCommand()), limitCommand(), watchCommand())
 	cmd, err := root.ExecuteC()
 	stop()

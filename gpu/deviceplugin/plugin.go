@@ -24,6 +24,7 @@ import (
 	"nvshim/gpu/internal/host/kubelet"
 	"nvshim/gpu/internal/inventory"
 	"nvshim/gpu/internal/monitor"
+	"nvshim/internal/claim"
 	"nvshim/internal/problem"
 )
 
@@ -48,6 +49,7 @@ type plugin struct {
 	allocator  allocator
 	servers    map[string]*server // by resource
 	checkpoint checkpoint
+	claimed    claimed
 	labels     labelWriter
 	status     statusWriter
 	warnings   monitor.Warnings
@@ -72,14 +74,10 @@ func RunWithUpdates(ctx context.Context, config Config, updates <-chan Update) e
 	if err := p.check(config); err != nil {
 		return err
 	}
-	gpus, err := monitor.Open(monitor.Config{
-		LoadSettings:  config.LoadSettings,
-		ProbeInterval: config.ProbeInterval,
-		HealthFile:    config.HealthFile,
-		Xids:          monitor.XidPolicy{Ignored: config.IgnoredXids, IgnoreAll: config.IgnoreAllXids, Critical: config.CriticalXids},
-		// An update may switch to indices, and they must be right from its first allocation.
-		UsesIndices: config.IDsByIndex || updates != nil,
-	})
+	watching := config.forMonitor()
+	// An update may switch to indices, and they must be right from its first allocation.
+	watching.UsesIndices = config.IDsByIndex || updates != nil
+	gpus, err := monitor.Open(watching)
 	if err != nil {
 		return err
 	}
@@ -102,12 +100,22 @@ func RunWithUpdates(ctx context.Context, config Config, updates <-chan Update) e
 	return nil
 }
 
+func (c Config) forMonitor() monitor.Config {
+	return monitor.Config{
+		LoadSettings:  c.LoadSettings,
+		ProbeInterval: c.ProbeInterval,
+		HealthFile:    c.HealthFile,
+		Xids:          monitor.XidPolicy{Ignored: c.IgnoredXids, IgnoreAll: c.IgnoreAllXids, Critical: c.CriticalXids},
+	}
+}
+
 func newPlugin(config Config) *plugin {
 	p := &plugin{
 		config:     config,
 		allocator:  allocator{config: config, kernel: kernel.Host, cdiKind: ownCDIKind},
 		servers:    map[string]*server{},
 		checkpoint: checkpoint{dir: kubelet.Dir(filepath.Dir(config.KubeletSocket))},
+		claimed:    claimed{dir: claim.Folder(config.HealthFile)},
 		status:     statusWriter{path: config.StatusFile},
 		warnings:   monitor.Warnings{},
 	}
@@ -156,7 +164,7 @@ func (p *plugin) loop(ctx context.Context, states <-chan monitor.State, updates 
 		case <-ticker.C:
 			// If the host could not be prepared for the last state, try again.
 			nowPrepared := state.Err == nil && state.Inventory != p.prepared && p.ensurePrepared(state) == nil
-			if p.checkpoint.refresh() || nowPrepared {
+			if p.checkpoint.refresh() || p.claimed.refresh() || nowPrepared {
 				p.publish(state)
 			}
 		}
@@ -191,16 +199,17 @@ func (p *plugin) takeUpdate(update Update) bool {
 func (p *plugin) publish(state monitor.State) {
 	config := p.allocator.config
 	p.checkpoint.refresh()
+	p.claimed.refresh()
 	switch {
 	case errors.Is(state.Err, monitor.ErrNotProbed):
 	case state.Inventory == nil:
 		state.Err = explainInPod(state.Err)
 	case state.Err == nil:
-		state.Err = cmp.Or(p.ensurePrepared(state), p.checkpoint.err)
+		state.Err = cmp.Or(p.ensurePrepared(state), p.checkpoint.err, p.claimed.err)
 	}
 	o := makeOffer(config, state)
 	o.allocator = p.allocator
-	o.withhold(p.checkpoint.held)
+	o.withhold(union(p.checkpoint.held, p.claimed.held))
 	close(p.offer.Swap(o).replaced)
 	p.status.current.Unhealthy = unhealthyIn(state, p.config.HealthFile)
 	if state.Inventory != nil {

@@ -1,6 +1,7 @@
 package deviceplugin
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"path/filepath"
@@ -17,6 +18,8 @@ import (
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
 	"nvshim/gpu/internal/host/kubelet"
+	"nvshim/internal/claim"
+	"nvshim/internal/fileid"
 )
 
 const (
@@ -39,7 +42,7 @@ type server struct {
 	grpc    *grpc.Server
 	sockets sockets
 	// kubelet identifies kubelet's socket as it was at registration.
-	kubelet fileID
+	kubelet fileid.ID
 	// nvidiaSockets are the sockets of NVIDIA's plugin that have been seen since the registration.
 	nvidiaSockets map[string]bool
 	// dropped is set when kubelet has stopped listening.
@@ -50,10 +53,10 @@ type server struct {
 
 func startServer(ctx context.Context, resource string, o *atomic.Pointer[offer], kubeletSocket string) (*server, error) {
 	s := &server{
-		resource: resource, offer: o, kubeletSocket: kubeletSocket, kubelet: identify(kubeletSocket),
+		resource: resource, offer: o, kubeletSocket: kubeletSocket, kubelet: fileid.Of(kubeletSocket),
 		nvidiaSockets: map[string]bool{}, repeatNow: make(chan struct{}, 1),
 	}
-	if s.kubelet == (fileID{}) {
+	if s.kubelet == (fileid.ID{}) {
 		return nil, fmt.Errorf("waiting for kubelet to create %s", kubeletSocket)
 	}
 	var err error
@@ -107,7 +110,7 @@ func (s *server) mustRegisterAgain() bool {
 		s.nvidiaSockets[socket] = true
 	}
 	nvidiasPluginLeft := len(present) < len(s.nvidiaSockets)
-	restarted := identify(s.kubeletSocket) != s.kubelet || !s.sockets.inPlace()
+	restarted := fileid.Of(s.kubeletSocket) != s.kubelet || !s.sockets.inPlace()
 	return s.dropped.Load() || nvidiasPluginLeft || restarted
 }
 
@@ -200,10 +203,11 @@ func (s *server) Allocate(_ context.Context, r *api.AllocateRequest) (*api.Alloc
 
 func (s *server) allocate(o *offer, ids []string) (*api.ContainerAllocateResponse, error) {
 	held, err := kubelet.Dir(filepath.Dir(s.kubeletSocket)).HeldUnits()
-	if err != nil {
+	byClaims, claimsErr := heldByClaims(claim.Folder(o.allocator.config.HealthFile))
+	if err := cmp.Or(err, claimsErr); err != nil {
 		return nil, err
 	}
-	if err := o.checkNotHeld(held, s.resource, ids); err != nil {
+	if err := o.checkNotHeld(union(held, byClaims), s.resource, ids); err != nil {
 		return nil, err
 	}
 	return o.allocator.allocate(o, s.resource, ids)

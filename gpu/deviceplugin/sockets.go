@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"nvshim/internal/fileid"
 	"nvshim/internal/problem"
 )
 
@@ -74,7 +75,7 @@ func (s sockets) close() {
 type socket struct {
 	listener *net.UnixListener
 	path     string
-	id       fileID
+	id       fileid.ID
 }
 
 func listen(path string) (socket, error) {
@@ -88,12 +89,12 @@ func listen(path string) (socket, error) {
 		return socket{}, problem.Causef("cannot create a socket in %s (%w)", folder, rootCause(err)).Remedyf("run the plugin as root")
 	}
 	listener.SetUnlinkOnClose(false)
-	return socket{listener: listener, path: path, id: identify(path)}, nil
+	return socket{listener: listener, path: path, id: fileid.Of(path)}, nil
 }
 
 // inPlace reports whether the path still leads to this socket.
 func (s socket) inPlace() bool {
-	return s.id != fileID{} && identify(s.path) == s.id
+	return s.id != fileid.ID{} && fileid.Of(s.path) == s.id
 }
 
 // close removes the socket while it still listens. A closed one could be taken for dead and replaced
@@ -103,17 +104,4 @@ func (s socket) close() {
 		_ = os.Remove(s.path)
 	}
 	_ = s.listener.Close()
-}
-
-// fileID tells a file from an earlier one at the same path.
-type fileID struct {
-	inode   uint64
-	changed unix.Timespec
-}
-
-// identify returns the zero value for a missing file.
-func identify(path string) fileID {
-	var stat unix.Stat_t
-	_ = unix.Stat(path, &stat)
-	return fileID{inode: stat.Ino, changed: stat.Mtim}
 }

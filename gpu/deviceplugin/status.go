@@ -7,6 +7,7 @@ import (
 	"reflect"
 
 	"nvshim/gpu/internal/monitor"
+	"nvshim/internal/fileid"
 	"nvshim/internal/pluginstatus"
 )
 
@@ -16,20 +17,20 @@ type statusWriter struct {
 	// The maps in current are replaced and never changed, because written shares them.
 	current, written pluginstatus.Status
 	// file identifies the file as it was written, so that a removed one is written again.
-	file fileID
+	file fileid.ID
 }
 
 func (w *statusWriter) write() error {
 	if w.path == "" {
 		return nil
 	}
-	if w.file != (fileID{}) && w.file == identify(w.path) && reflect.DeepEqual(w.current, w.written) {
+	if w.file != (fileid.ID{}) && w.file == fileid.Of(w.path) && reflect.DeepEqual(w.current, w.written) {
 		return nil
 	}
 	if err := pluginstatus.Write(w.path, w.current); err != nil {
 		return fmt.Errorf("cannot write the status file %s: %w", w.path, rootCause(err))
 	}
-	w.written, w.file = w.current, identify(w.path)
+	w.written, w.file = w.current, fileid.Of(w.path)
 	return nil
 }
 

@@ -13,6 +13,7 @@ import (
 	"nvshim/gpu/cdi"
 	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/monitor"
+	"nvshim/internal/fileid"
 	"nvshim/internal/pluginstatus"
 )
 
@@ -100,10 +101,10 @@ func TestTheStatusFileFollowsThePlugin(t *testing.T) {
 	require.Equal(t, inFile, status.Labels)
 
 	// The loop has dealt with one state by the time that it takes the next.
-	written := identify(p.config.StatusFile)
+	written := fileid.Of(p.config.StatusFile)
 	p.states <- state
 	p.states <- state
-	require.Equal(t, written, identify(p.config.StatusFile), "an unchanged status is not written")
+	require.Equal(t, written, fileid.Of(p.config.StatusFile), "an unchanged status is not written")
 
 	require.NoError(t, os.Remove(p.config.StatusFile))
 	p.updates <- Update{Config: shared(2)}

@@ -10,6 +10,7 @@ import (
 
 	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/kubelet"
+	"nvshim/internal/fileid"
 	"nvshim/internal/problem"
 )
 
@@ -107,7 +108,7 @@ func (o *offer) checkNotHeld(held heldIDs, resource string, ids []string) error 
 type checkpoint struct {
 	dir kubelet.Dir
 	// file identifies the checkpoint that held and err are from.
-	file fileID
+	file fileid.ID
 	held heldIDs
 	err  error
 
@@ -119,7 +120,7 @@ type checkpoint struct {
 
 // refresh reads the checkpoint if kubelet has replaced it, and reports whether anything has changed.
 func (c *checkpoint) refresh() bool {
-	file := identify(filepath.Join(string(c.dir), kubelet.CheckpointName))
+	file := fileid.Of(filepath.Join(string(c.dir), kubelet.CheckpointName))
 	if file == c.file && c.err == nil {
 		return false
 	}

@@ -18,16 +18,17 @@ import (
 func main() {
 	nvshim := flag.String("nvshim", "", "the path of the nvshim binary to put in the image")
 	shim := flag.String("shim", "", "the path of the shim, for an image that can install the runtime")
+	dra := flag.String("dra", "", "the path of nvshim-dra, which an image with the shim has too")
 	name := flag.String("name", "", "the image's name")
 	output := flag.String("output", "", "the archive to write")
 	flag.Parse()
-	if err := pack(*nvshim, *shim, *name, *output); err != nil {
+	if err := pack(*nvshim, *shim, *dra, *name, *output); err != nil {
 		fmt.Fprintln(os.Stderr, "pluginimage:", err)
 		os.Exit(1)
 	}
 }
 
-func pack(nvshim, shim, name, output string) error {
+func pack(nvshim, shim, dra, name, output string) error {
 	root, err := os.MkdirTemp("", "pluginimage")
 	if err != nil {
 		return err
@@ -39,7 +40,7 @@ func pack(nvshim, shim, name, output string) error {
 	entrypoint := []string{"nvshim", "device-plugin"}
 	if shim != "" {
 		entrypoint = []string{"nvshim"}
-		if err := shell.Copy(root+"/usr/bin/containerd-shim-nvidia-v2", shim); err != nil {
+		if err := errors.Join(shell.Copy(root+"/usr/bin/containerd-shim-nvidia-v2", shim), shell.Copy(root+"/usr/bin/nvshim-dra", dra)); err != nil {
 			return err
 		}
 	}

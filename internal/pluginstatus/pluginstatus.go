@@ -20,6 +20,8 @@ type Status struct {
 	// ConfigError says why the plugin has refused its config file as it is now, and still serves
 	// the last good one.
 	ConfigError string `json:"configError,omitempty"`
+	// Missing says which features the DRA driver has to do without on this cluster.
+	Missing []string `json:"missing,omitempty"`
 	// Starting is set until the plugin has first registered with kubelet or found a reason why it
 	// cannot, and Stopped once it has shut down. The other fields say nothing new then.
 	Starting bool `json:"starting,omitempty"`

@@ -54,6 +54,8 @@ type pluginLink struct {
 	// labels, unhealthy and notReady are from the last status that was current. labels is nil until then.
 	labels, unhealthy map[string]string
 	notReady          string
+	// missingFeatures says what the DRA driver has to do without on this cluster.
+	missingFeatures []string
 	// refusal is the plugin's own reason for not using the config. During an upgrade, the plugin can be
 	// of another release than the installer that has checked it.
 	refusal string
@@ -165,6 +167,7 @@ func (p *pluginLink) takeStatus(status pluginstatus.Status, exists bool, publish
 		notices = append(notices, notice{isWarning: true, reason: "GPUsNotOffered", message: status.NotReady})
 	}
 	p.unhealthy, p.notReady, p.refusal = status.Unhealthy, status.NotReady, status.ConfigError
+	p.missingFeatures = status.Missing
 	if status.Labels != nil {
 		p.labels = acceptedLabels(status.Labels)
 	}
@@ -194,7 +197,7 @@ func (p *pluginLink) health() kube.Condition {
 	case len(faults) > 0:
 		return condition(kube.False, "GPUUnhealthy", strings.Join(faults, "; "))
 	default:
-		return condition(kube.True, "NoFault", "no GPU is out of service")
+		return condition(kube.True, "NoFault", strings.Join(append([]string{"no GPU is out of service"}, p.missingFeatures...), "; "))
 	}
 }
 

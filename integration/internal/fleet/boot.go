@@ -123,11 +123,6 @@ func removeMachinesServices() error {
 	return errors.Join(errs...)
 }
 
-// restoreKernel takes the place of install at each later boot.
-func (n *Node) restoreKernel() error {
-	return errors.Join(simgpu.HideModule(), n.showHardware())
-}
-
 func (n *Node) showHardware() error {
 	switch n.kind {
 	case WithGPUs:

@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -97,6 +98,11 @@ func (n *Node) Log(unit string) (string, error) {
 // simulated hardware start afresh. Reboot returns when the new kubelet has reported to the API
 // server, where the pods may still have their old status.
 func (n *Node) Reboot() error {
+	return n.RebootWith(n.showHardware)
+}
+
+// RebootWith is Reboot with other hardware. showHardware runs as in Do, before the node's first process.
+func (n *Node) RebootWith(showHardware func() error) error {
 	// The kernel would remove the link too, but only some time after the node's last process.
 	if _, err := shell.Run("ip", "link", "delete", n.link()); err != nil {
 		return err
@@ -104,7 +110,7 @@ func (n *Node) Reboot() error {
 	if err := n.system.Kill(); err != nil {
 		return err
 	}
-	if err := n.boot(n.restoreKernel); err != nil {
+	if err := n.boot(func() error { return errors.Join(simgpu.HideModule(), showHardware()) }); err != nil {
 		return err
 	}
 	bootID, err := os.ReadFile(n.Path(bootIDFile))

@@ -102,6 +102,7 @@ static void be_hook(const char *bundle)
 		err(1, "enter %s", namespace);
 	bind_over(root, "/proc/driver", PROC_SUPER_MAGIC);
 	bind_over(root, "/proc/devices", PROC_SUPER_MAGIC);
+	bind_over(root, "/proc/sys/kernel/random/boot_id", PROC_SUPER_MAGIC);
 	bind_over(root, "/sys/module", SYSFS_MAGIC);
 	bind_over(root, "/sys/bus", SYSFS_MAGIC);
 	preload_module(root);
