@@ -53,6 +53,11 @@ CUDA_COMPAT := $(CUDA_COMPAT_VERSIONS:%=$(TOOLS)/cuda-compat-%/cuda-compat)
 BIN := bin
 PACKAGES := bin/packages
 PROGRAMS := $(BIN)/containerd-shim-nvidia-v2 $(BIN)/nvshim
+# Only this program links client-go, which takes minutes to compile for each new set of flags.
+# DRA_PROGRAM= leaves it out.
+DRA_PROGRAM := $(BIN)/nvshim-dra
+DRA_TAGS := grpcnotrace
+INSTALLED := $(PROGRAMS) $(DRA_PROGRAM)
 # Under these names, the shim acts as an OCI runtime.
 WRAPPERS := nvshim-runc nvshim-runc-docker
 SHIM_TAGS := no_grpc
@@ -82,11 +87,11 @@ export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 
 .PHONY: api-snapshot bench portable package test-package image image-next manifests test-kubernetes test-driver build build-arm64 install demo test test-unit test-integration test-matrix test-race test-systemd test-cgroup2 test-upgrade test-gpu fuzz test-checkpoint conformance soak lint vuln clean help FORCE
 
-build: $(PROGRAMS) $(BIN)/nvshim-dra ## Build the shim, nvshim, nvshim-dra and nvshim-runc into bin/
+build: $(INSTALLED) ## Build the shim, nvshim, nvshim-dra and nvshim-runc into bin/
 	for name in $(WRAPPERS); do ln -sfn containerd-shim-nvidia-v2 $(BIN)/$$name || exit; done
 
-build-arm64: ## Cross-compile both into bin/arm64/; needs aarch64-linux-gnu-gcc
-	GOARCH=arm64 CC=aarch64-linux-gnu-gcc $(MAKE) build BIN=bin/arm64
+build-arm64: ## Cross-compile the shim and nvshim into bin/arm64/; needs aarch64-linux-gnu-gcc
+	GOARCH=arm64 CC=aarch64-linux-gnu-gcc $(MAKE) build BIN=bin/arm64 DRA_PROGRAM=
 
 $(BIN)/containerd-shim-nvidia-v2: FORCE
 	CGO_ENABLED=0 $(GO) build -trimpath -tags $(SHIM_TAGS) -ldflags '$(LDFLAGS)' -o $@ ./cmd/containerd-shim-nvidia-v2
@@ -96,15 +101,15 @@ $(BIN)/nvshim: FORCE
 	CGO_ENABLED=1 $(GO) build -trimpath -tags $(NVSHIM_TAGS) -ldflags '$(LDFLAGS) -extldflags=-Wl,-z,lazy' -o $@ ./cmd/nvshim
 
 $(BIN)/nvshim-dra: FORCE
-	CGO_ENABLED=0 $(GO) build -trimpath -tags grpcnotrace -ldflags '$(LDFLAGS)' -o $@ ./cmd/nvshim-dra
+	CGO_ENABLED=0 $(GO) build -trimpath -tags $(DRA_TAGS) -ldflags '$(LDFLAGS)' -o $@ ./cmd/nvshim-dra
 
 # The nvshim that prints the completions, which a cross-compiled one cannot do.
 RUNNABLE_NVSHIM = $(BIN)/nvshim
 # sudo's PATH seldom has Go, and then what is in bin/ is installed as it is. Each
 # program is renamed into place, because running shims execute it as their hook.
-install: $(if $(shell command -v $(GO)),build,$(filter-out $(wildcard $(PROGRAMS)),$(PROGRAMS))) ## Install the programs, units, manual and completions under DESTDIR and PREFIX (/usr/local)
+install: $(if $(shell command -v $(GO)),build,$(filter-out $(wildcard $(INSTALLED)),$(INSTALLED))) ## Install the programs, units, manual and completions under DESTDIR and PREFIX (/usr/local)
 	install -d '$(DESTDIR)$(PREFIX)/bin'
-	for program in $(notdir $(PROGRAMS)); do \
+	for program in $(notdir $(INSTALLED)); do \
 		target='$(DESTDIR)$(PREFIX)/bin/'$$program; \
 		install -m 755 $(BIN)/$$program "$$target.new" && mv -f "$$target.new" "$$target" || exit; \
 	done
@@ -166,8 +171,11 @@ demo: build $(BED_TOOLS) ## Run a GPU container on a private containerd
 
 test: test-unit test-integration test-kubernetes ## Run the unit, integration and Kubernetes tests
 
-test-unit: ## Run the unit tests under the race detector
-	$(GO) test -race ./...
+# The packages that link client-go are tested with the flags of nvshim-dra, so that it is not compiled again.
+DRA_PACKAGES := nvshim/cmd/nvshim-dra nvshim/cmd/internal/draserver
+test-unit: ## Run the unit tests, under the race detector unless they link client-go
+	$(GO) test -race $(filter-out $(DRA_PACKAGES),$(shell $(GO) list ./...))
+	CGO_ENABLED=0 $(GO) test -trimpath -tags $(DRA_TAGS) $(DRA_PACKAGES)
 
 api-snapshot: ## Record the API of the git revision FROM as the release that the unit tests compare with
 	$(extract-from)
@@ -262,6 +270,7 @@ VULNDB ?= https://vuln.go.dev
 vuln: $(GOVULNCHECK) ## Look for known vulnerabilities in the code that the programs can reach; needs the database at VULNDB
 	CGO_ENABLED=0 contrib/packaging/vuln.sh $(GOVULNCHECK) '$(VULNDB)' -tags $(SHIM_TAGS) ./cmd/containerd-shim-nvidia-v2
 	CGO_ENABLED=1 contrib/packaging/vuln.sh $(GOVULNCHECK) '$(VULNDB)' -tags $(NVSHIM_TAGS) ./cmd/nvshim
+	CGO_ENABLED=0 contrib/packaging/vuln.sh $(GOVULNCHECK) '$(VULNDB)' -tags $(DRA_TAGS) ./cmd/nvshim-dra
 
 clean: ## Remove bin/ and .tools/
 	rm -rf bin $(TOOLS)

@@ -37,7 +37,8 @@ func TestThePackageInstallsUpgradesUnderAContainerAndLeaves(t *testing.T) {
 		for file := range strings.FieldsSeq(h.must("find", "/tmp/unpacked", "!", "-type", "d", "-printf", "%P\n")) {
 			h.must("cmp", "/tmp/unpacked/"+file, "/usr/"+file)
 		}
-		h.must("systemd-analyze", "verify", "--man=no", "nvshim-cdi.service", "nvshim-device-plugin.service")
+		h.must("systemd-analyze", "verify", "--man=no", "nvshim-cdi.service", "nvshim-device-plugin.service", "nvshim-dra.service")
+		h.Contains(h.must("nvshim", "dra", "--help"), "--sharing")
 		h.write(mainConfig, criBase)
 		h.must("nvshim", "install", "--old-names")
 		kubelet := h.restartWithCRI(h.read(mainConfig))
@@ -66,10 +67,16 @@ func TestThePackageInstallsUpgradesUnderAContainerAndLeaves(t *testing.T) {
 
 		h.must("env", "NVSHIM_FORCE_REMOVAL=1", "dpkg", "--remove", "containerd-shim-nvidia")
 		h.Equal(criBase, h.read(mainConfig))
-		h.Contains(h.read("/tmp/systemctl"), "disable --now nvshim-cdi.service nvshim-device-plugin.service")
+		h.Contains(h.read("/tmp/systemctl"), "disable --now nvshim-cdi.service nvshim-device-plugin.service nvshim-dra.service")
 		h.must("sh", "-c", "dpkg --install /tmp/packages-next/*.deb && nvshim install --old-names")
 		h.removeContainers()
 		h.nothingLeft()
+
+		// A pod can hold a claim without a running container.
+		unprepare := h.replace("/var/lib/containerd-shim-nvidia/plugin/claims/a.claim.json", "{}")
+		_, err = shell.Run("dpkg", "--remove", "containerd-shim-nvidia")
+		h.ErrorContains(err, "could not end without nvshim-dra")
+		unprepare()
 
 		h.must("dpkg", "--remove", "containerd-shim-nvidia")
 		h.Equal(criBase, h.read(mainConfig))

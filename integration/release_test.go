@@ -114,7 +114,7 @@ func TestReleasePackagesAndImagesHoldTheSamePortablePrograms(t *testing.T) {
 			h.must("diff", "--recursive", "--no-dereference", tarball, fromRPM+"/usr")
 
 			h.must("ctr", "images", "mount", "--platform=linux/"+c.arch, releasedImage, fromImage)
-			for _, program := range []string{"/bin/nvshim", "/bin/containerd-shim-nvidia-v2"} {
+			for _, program := range []string{"/bin/nvshim", "/bin/nvshim-dra", "/bin/containerd-shim-nvidia-v2"} {
 				h.must("cmp", tarball+program, fromImage+"/usr"+program)
 			}
 			h.must("cmp", "THIRD-PARTY-NOTICES.txt", fromImage+notices.Path)
@@ -170,7 +170,7 @@ func TestReleaseSBOMAndNoticesNameEveryLinkedModule(t *testing.T) {
 		for _, arch := range []string{"amd64", "arm64"} {
 			tarball := h.unpackTarball(arch)
 			packaged := h.read(tarball + strings.TrimPrefix(notices.Path, "/usr"))
-			for _, program := range []string{"nvshim", "containerd-shim-nvidia-v2"} {
+			for _, program := range []string{"nvshim", "nvshim-dra", "containerd-shim-nvidia-v2"} {
 				info, err := buildinfo.ReadFile(tarball + "/bin/" + program)
 				h.NoError(err)
 				modules := map[string]string{"stdlib": strings.TrimPrefix(info.GoVersion, "go")}
@@ -203,6 +203,7 @@ func TestReleaseImagesRunAndLoadTheDriver(t *testing.T) {
 		for _, program := range []string{"nvshim", "containerd-shim-nvidia-v2"} {
 			h.Contains(h.run(releasedImage, "version", program, "-v"), " "+releasedVersion+" ")
 		}
+		h.Contains(h.run(releasedImage, "dra", "nvshim", "dra", "--help"), "--sharing")
 		h.Contains(h.run(gpus("all"), releasedPlugin, "list", "nvshim", "list"), simgpu.GPUs()[3].UUID)
 	})
 }

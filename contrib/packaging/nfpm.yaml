@@ -10,6 +10,7 @@ description: |
   Run "nvshim install" to register it with containerd.
 contents:
   - {src: "${STAGING}/usr/bin/nvshim", dst: /usr/bin/nvshim, expand: true}
+  - {src: "${STAGING}/usr/bin/nvshim-dra", dst: /usr/bin/nvshim-dra, expand: true}
   - {src: "${STAGING}/usr/bin/containerd-shim-nvidia-v2", dst: /usr/bin/containerd-shim-nvidia-v2, expand: true}
   - {src: containerd-shim-nvidia-v2, dst: /usr/bin/nvshim-runc, type: symlink, file_info: {mode: 0777}}
   - {src: containerd-shim-nvidia-v2, dst: /usr/bin/nvshim-runc-docker, type: symlink, file_info: {mode: 0777}}

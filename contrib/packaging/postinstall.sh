@@ -3,6 +3,6 @@
 # dpkg also runs this script after a refused removal, which must disturb nothing.
 if [ "$1" != abort-remove ] && [ -d /run/systemd/system ]; then
 	systemctl daemon-reload
-	systemctl try-restart nvshim-cdi.service nvshim-device-plugin.service
+	systemctl try-restart nvshim-cdi.service nvshim-device-plugin.service nvshim-dra.service
 fi
 exit 0

@@ -22,6 +22,11 @@ if [ "$NVSHIM_FORCE_REMOVAL" = 1 ]; then
 else
 	# containerd loses a running container at its next start if the container's shim is gone.
 	$nvshim uninstall --check || keep_package
+	for record in /var/lib/containerd-shim-nvidia/plugin/claims/*.claim.json; do
+		[ -e "$record" ] || continue
+		echo "Pods hold the claims in ${record%/*}, and could not end without nvshim-dra. Drain the node while it runs." >&2
+		keep_package
+	done
 fi
 
 # Docker goes first and alone, so that a problem with containerd cannot leave Docker with a
@@ -42,6 +47,6 @@ status=$?
 
 # The units go last, so that a refusal leaves them running.
 if [ -d /run/systemd/system ]; then
-	systemctl disable --now nvshim-cdi.service nvshim-device-plugin.service
+	systemctl disable --now nvshim-cdi.service nvshim-device-plugin.service nvshim-dra.service
 fi
 exit 0

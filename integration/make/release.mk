@@ -53,7 +53,7 @@ test-release: build $(BED_TOOLS) $(CRANE) $(QEMU_USER) ## Build a release into b
 		-qemu=$(QEMU_USER) -old-glibc=$(call sysroot-for,amd64)
 
 test-arm64: build $(BED_TOOLS) $(QEMU_USER) ## Run the arm64 programs and the hook's unit tests under qemu-user; needs x86-64, micromamba and aarch64-linux-gnu-gcc
-	$(MAKE) portable PACKAGE_ARCH=arm64
+	$(MAKE) portable PACKAGE_ARCH=arm64 DRA_PROGRAM=
 	CGO_ENABLED=0 GOARCH=arm64 $(GO) test -c -o bin/portable/arm64/tests/ ./gpu/internal/linker/... ./gpu/internal/hook/...
 	$(BED_TEST) -tags integration,release -run '^TestArm64.*($(RUN))' -args $(BED) -qemu=$(QEMU_USER) -old-glibc=$(call sysroot-for,arm64)
 

@@ -18,14 +18,17 @@ import (
 	"nvshim/internal/problem"
 )
 
-// The images differ only in their entrypoint, so a registry stores their layers once.
-var images = []struct {
+type imageKind struct {
 	// suffix follows "nvshim" in the names of the repository and the archive.
 	suffix, description string
 	entrypoint          []string
-}{
-	{"", "Installer and device plugin of the containerd runtime for NVIDIA GPUs", []string{"nvshim"}},
-	{"-device-plugin", "Device plugin of the containerd runtime for NVIDIA GPUs", []string{"nvshim", "device-plugin"}},
+	// hasDRA adds nvshim-dra, which is larger than the other programs together.
+	hasDRA bool
+}
+
+var images = []imageKind{
+	{"", "Installer, device plugin and DRA driver of the containerd runtime for NVIDIA GPUs", []string{"nvshim"}, true},
+	{"-device-plugin", "Device plugin of the containerd runtime for NVIDIA GPUs", []string{"nvshim", "device-plugin"}, false},
 }
 
 // architecture is a CPU architecture's name in OCI, and the path at which its programs expect the loader.
@@ -41,25 +44,33 @@ var architectures = map[elf.Machine]architecture{
 // driversNeeds are the parts of glibc that NVIDIA's libraries link with.
 var driversNeeds = []string{"libc.so.6", "libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1"}
 
-func (r release) writeImages(output string, noticesText []byte) error {
+// layers returns an image's one layer for each architecture.
+func (r release) layers(kind imageKind, noticesText []byte) (map[string]image.Layer, error) {
 	layers := map[string]image.Layer{}
 	for _, b := range r.builds {
-		root, arch, err := b.root()
+		root, arch, err := b.root(kind)
 		if err != nil {
-			return err
+			return nil, err
 		}
 		root[notices.Path[1:]] = &fstest.MapFile{Data: noticesText, Mode: 0o644}
 		layers[arch], err = image.LayerOf(root)
 		if err != nil {
-			return err
+			return nil, err
 		}
 	}
+	return layers, nil
+}
 
+func (r release) writeImages(output string, noticesText []byte) error {
 	for _, kind := range images {
 		name := r.repository + kind.suffix + ":" + r.tag
 		if _, err := reference.ParseNamed(name); err != nil {
 			return problem.Causef("%s is not the full name of an image (%w)", name, err).
 				Remedyf("set IMAGE_REPOSITORY to a registry and a path, in lower case and without a tag")
+		}
+		layers, err := r.layers(kind, noticesText)
+		if err != nil {
+			return err
 		}
 		annotations := map[string]string{
 			oci.AnnotationTitle:       "nvshim" + kind.suffix,
@@ -87,7 +98,7 @@ func (r release) writeImages(output string, noticesText []byte) error {
 // root returns the files of the image for one build, and its architecture. The layout is that of
 // AlmaLinux, whose loader searches /usr/lib64. The files are held in memory, so that the builder's
 // user, umask and clock leave no trace in the layer.
-func (b build) root() (fstest.MapFS, string, error) {
+func (b build) root(kind imageKind) (fstest.MapFS, string, error) {
 	nvshim, err := elf.Open(b.nvshim())
 	if err != nil {
 		return nil, "", err
@@ -104,7 +115,9 @@ func (b build) root() (fstest.MapFS, string, error) {
 
 	sources := map[string]string{"usr/" + arch.loader: filepath.Join(b.sysroot, arch.loader)}
 	for _, program := range b.programs() {
-		sources["usr/bin/"+filepath.Base(program)] = program
+		if program != b.dra() || kind.hasDRA {
+			sources["usr/bin/"+filepath.Base(program)] = program
+		}
 	}
 	for _, library := range slices.Concat(libraries, driversNeeds) {
 		sources["usr/lib64/"+library] = filepath.Join(b.sysroot, "lib64", library)

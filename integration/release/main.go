@@ -19,7 +19,7 @@ import (
 const usage = `usage: release notices FOLDER
        release files [flags] FOLDER=SYSROOT...
 
-Each FOLDER has both programs for one architecture. "notices" prints their licence notices.
+Each FOLDER has the programs for one architecture. "notices" prints their licence notices.
 "files" writes the images, with the glibc of each SYSROOT, the SBOM and the notices`
 
 // release describes what is being released.
@@ -33,15 +33,17 @@ type release struct {
 	builds       []build
 }
 
-// build is the pair of programs for one architecture, and the glibc that they were linked against.
+// build is the set of programs for one architecture, and the glibc that they were linked against.
 type build struct {
 	folder, sysroot string
 }
 
 func (b build) nvshim() string { return filepath.Join(b.folder, "nvshim") }
 
+func (b build) dra() string { return filepath.Join(b.folder, "nvshim-dra") }
+
 func (b build) programs() []string {
-	return []string{filepath.Join(b.folder, "containerd-shim-nvidia-v2"), b.nvshim()}
+	return []string{filepath.Join(b.folder, "containerd-shim-nvidia-v2"), b.nvshim(), b.dra()}
 }
 
 func main() {
