@@ -186,7 +186,7 @@ test-integration: build $(BED_TOOLS) ## Run the integration tests; RUN=regexp pi
 	$(BED_TEST) -tags integration -run '$(RUN)' -args $(BED)
 
 test-kubernetes: image $(BED_TOOLS) $(KUBERNETES:=/kubelet) ## Run the tests on a one-node cluster; installs Kubernetes with micromamba
-	$(BED_TEST) -tags integration,kubernetes -run 'Cluster$(RUN)' -parallel=1 -args $(BED) -kubernetes=$(KUBERNETES) -limit=8m
+	$(BED_TEST) -tags integration,kubernetes -run 'Cluster$(RUN)' -parallel=1 -args $(BED) -kubernetes=$(KUBERNETES) -cluster-crun=$(ENGINES_CRUN) -limit=8m
 
 test-driver: image $(BED_TOOLS) $(KUBERNETES:=/kubelet) $(DRIVERS) $(CUDA_COMPAT) ## Run the driver scenarios on NVIDIA's own NVML and nvidia-smi, which it downloads; needs micromamba
 	$(BED_TEST) -tags integration,kubernetes,driver -run 'OnNVIDIAsDriver$(RUN)' -args $(BED) -kubernetes=$(KUBERNETES) -limit=5m \

@@ -37,7 +37,7 @@ func onCluster(t *testing.T, config hostConfig, test func(k kube)) {
 		// User namespaces get a copy of the image, since a tmpfs may lack id-mapped overlays.
 		runtime := h.restartWithCRI(criBaseV3 + fmt.Sprintf("[plugins.\"io.containerd.cri.v1.runtime\".cni]\nbin_dirs = [%q]\n", cluster.CNIDir()) +
 			"[plugins.\"io.containerd.snapshotter.v1.overlayfs\"]\nslow_chown = true\n" +
-			h.read("../contrib/containerd/nvidia.toml")).runtime
+			h.read("../contrib/containerd/nvidia.toml") + crunHandler).runtime
 		k := kube{host: h, kubeClient: kubeClient{t}, runtime: runtime}
 		h.Cleanup(k.logState)
 		var err error

@@ -152,7 +152,8 @@ func (f fleetBed) logStateIfFailed() {
 		kubectl get pods --all-namespaces --field-selector=metadata.namespace!=default --no-headers | while read -r namespace pod _; do
 			kubectl logs --namespace="$namespace" "$pod" --all-containers --prefix --tail=20 --previous 2>/dev/null
 			kubectl logs --namespace="$namespace" "$pod" --all-containers --prefix --tail=60 --ignore-errors
-		done`)
+		done
+		head --lines=60 `+cluster.LogDir+`/kube-scheduler | tail --lines=+8`)
 	f.Log(state)
 	for _, n := range f.fleet.Nodes() {
 		for _, unit := range []string{"containerd", "kubelet"} {

@@ -24,6 +24,9 @@ import (
 // its back-off, so that the driver is there to unprepare claims nearly all the time.
 const driverlessLife, modulelessLife = 30 * time.Second, 11 * time.Minute
 
+// startLimit is how long the DRA driver may wait for Kubernetes before it reports that as a problem.
+const startLimit = 10 * time.Second
+
 // DRA runs the node's side of the DRA driver in the plugin's place. The two have the same monitor,
 // metrics, labels and status file. It is meant for the program nvshim-dra, which speaks to Kubernetes.
 type DRA struct {
@@ -111,9 +114,13 @@ func (d *DRA) Run(ctx context.Context, serverState func() (missing []string, not
 		p.warnings.Set("offer", offer.Warnings)
 		p.warnings.Set("cluster", missing)
 		p.status.current.Missing = missing
+		// The first answers of kubelet and the API server take a moment, which is worth no event on the Node.
+		isStarting := errors.Is(offer.Err, monitor.ErrNotProbed) || (notReady != nil && time.Since(started) < startLimit)
 		notReady = cmp.Or(offer.Err, notReady, whyNoneOffered(offer))
-		p.warnings.SetError("readiness", notReady)
-		p.report(notReady)
+		if !isStarting {
+			p.warnings.SetError("readiness", notReady)
+		}
+		p.reportAs(isStarting, notReady)
 
 		select {
 		case state, open := <-d.gpus.States():

@@ -223,8 +223,12 @@ func (p *plugin) publish(state monitor.State) {
 
 // report gives /healthz and the status file the reason why the plugin is not ready, or nil.
 func (p *plugin) report(notReady error) {
+	p.reportAs(errors.Is(notReady, monitor.ErrNotProbed), notReady)
+}
+
+func (p *plugin) reportAs(isStarting bool, notReady error) {
 	status := &p.status.current
-	status.Starting, status.NotReady = errors.Is(notReady, monitor.ErrNotProbed), ""
+	status.Starting, status.NotReady = isStarting, ""
 	if notReady != nil {
 		status.NotReady = notReady.Error()
 	}

@@ -10,6 +10,8 @@ CRUNS := $(if $(HAS_ONLY_CGROUP_V2),,$(OLDER_CRUN) $(CRUN)) $(DEBIAN_CRUN)
 # The one that Podman and CRI-O use. Podman 5 needs a newer crun than that of Debian 12.
 ENGINES_CRUN := $(if $(HAS_ONLY_CGROUP_V2),$(DEBIAN_CRUN),$(CRUN))
 
+test-kubernetes: $(ENGINES_CRUN)/bin/crun
+
 ENGINE_TOOLS += $(CRUNS:=/bin/crun)
 ENGINE_FLAGS += -cruns='$(CRUNS)'
 
