@@ -99,6 +99,13 @@ linters:
           files: ["$all", "!${base-path}/gpu/internal/host/nvml/**"]
           deny:
             - { pkg: github.com/NVIDIA, desc: only gpu/internal/host/nvml may need cgo }
+        client-go:
+          files: ["$all", "!${base-path}/cmd/internal/draserver/**", "!${base-path}/cmd/nvshim-dra/**", "!${base-path}/integration/**"]
+          deny:
+            - { pkg: k8s.io/client-go, desc: &heavy only nvshim-dra may pay for starting Kubernetes' libraries }
+            - { pkg: k8s.io/api, desc: *heavy }
+            - { pkg: k8s.io/dynamic-resource-allocation, desc: *heavy }
+            - { pkg: nvshim/cmd/internal/draserver, desc: *heavy }
         product:
           files: ["$all", "!${base-path}/integration/**"]
           deny:

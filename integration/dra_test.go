@@ -140,6 +140,10 @@ func (f fleetBed) checkQuarters() {
 		claimPod{name: "strict", devices: claimWhere("gpu.nvidia.com", "gpu.memoryShares == 'enforced'", shareOf("1Gi"))}))
 	f.Equal([]string{"3 driver", "1 driver", "1 driver"}, []string{f.reportOf("whole"), f.reportOf("mig0"), f.reportOf("mig1")})
 	f.awaitEvent("strict", "cannot allocate all claims")
+
+	// Without the slices' padding, Kubernetes 1.34's scheduler would panic at this claim.
+	f.apply(claimPod{name: "many", devices: claimWhere("gpu.nvidia.com", "true", "count: 8,"+shareOf("1Gi"))}.String())
+	f.Equal("2 driver", f.reportOf("many"))
 }
 
 func TestFleetDRAWithoutItsFeatureGates(t *testing.T) {

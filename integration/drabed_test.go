@@ -65,7 +65,7 @@ func manifestOf(pods ...claimPod) string {
 }
 
 // slicesQuery prints a line "NAME UUID SHARES TAINTS" for each device of the cluster.
-var slicesQuery = []string{"get", "resourceslices", `--output=jsonpath={range .items[*].spec.devices[*]}{.name} {.attributes.uuid.string} {.attributes.memoryShares.string} {.taints[*].key}{.taints[*].value}{"\n"}{end}`}
+var slicesQuery = []string{"get", "resourceslices", `--output=jsonpath={range .items[*].spec.devices[?(@.attributes.type.string!="padding")]}{.name} {.attributes.uuid.string} {.attributes.memoryShares.string} {.taints[*].key}{.taints[*].value}{"\n"}{end}`}
 
 // claimFiles is a script that lists the files of the prepared claims, and any draft of one.
 const claimFiles = `find /run/cdi /var/lib/containerd-shim-nvidia/plugin/claims -type f ! -name numbers.json ! -name nvshim.yaml`

@@ -55,7 +55,9 @@ func TestClusterWithADRADriverBesideAPluginOnTheHost(t *testing.T) {
 		k.ErrorContains(err, "another nvshim dra serves this node")
 
 		// The runtimes start no NVML for a claim, and nor does Prepare. Only nvidia-smi in each container does.
-		claimOf := func(index int) string { return claimWhere("gpu.nvidia.com", "gpu.uuid == '"+simgpu.GPUs()[index].UUID+"'", "") }
+		claimOf := func(index int) string {
+			return claimWhere("gpu.nvidia.com", "gpu.uuid == '"+simgpu.GPUs()[index].UUID+"'", "")
+		}
 		k.eventually("the watcher runs", func() bool { return len(simgpu.GPUs()[0].Holders()) > 0 })
 		inits := simgpu.Inits()
 		k.apply(manifestOf(claimPod{name: "runc", devices: claimOf(5), container: setsAll},
@@ -63,6 +65,8 @@ func TestClusterWithADRADriverBesideAPluginOnTheHost(t *testing.T) {
 			claimPod{name: "shim", devices: claimOf(7), container: setsAll, spec: "runtimeClassName: nvidia,"}))
 		k.Equal([]string{"7 driver", "4 driver", "5 driver"}, []string{k.reportOf("runc"), k.reportOf("crun"), k.reportOf("shim")})
 		k.Equal(inits+3, simgpu.Inits())
+		_, metrics := httpGet("http://127.0.0.1:9437/metrics")
+		k.Contains(metrics, `nvshim_gpu_allocated{container="main",device="`+simgpu.GPUs()[6].UUID+`",namespace="default",pod="crun",resource="gpu.nvidia.com"`)
 
 		// The plugin gets the GPUs that no claim holds, and the driver withdraws those.
 		plugin := k.startPlugin("--exclude-devices=4", "--probe-interval=1h")

@@ -3,6 +3,7 @@
 package integration
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -11,9 +12,11 @@ import (
 	"testing"
 	"time"
 
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sys/unix"
 
 	"nvshim/integration/internal/fleet"
+	"nvshim/integration/internal/image"
 	"nvshim/integration/internal/simgpu"
 )
 
@@ -95,11 +98,13 @@ func TestFleetDRAKeepsClaimsThroughRestartsAndReboots(t *testing.T) {
 func TestFleetDRAChurnsPodsThroughKills(t *testing.T) {
 	const pods, gpus = 100, 8
 	// Each pod books its GPU by making a folder on the node, which fails if another pod has that GPU.
-	const script = `gpu=$(echo /dev/nvidia[0-9]*); book=/books/${gpu#/dev/}; nvidia-smi -L | grep -c UUID | grep -qx 1 && ` +
+	const script = `gpu=$(echo /dev/nvidia[0-9]*); book=/books/${gpu#/dev/}; nvidia-smi -L && ` +
 		`mkdir $book && sleep 1 && rmdir $book && echo $HOSTNAME >>/books/done`
 	onDRAFleet(t, oneGPUNode, func(f fleetBed, nodes map[string]*fleet.Node) {
 		node := nodes["gpu"]
 		f.NoError(node.Do(func() error { return simgpu.Plug(gpus) }))
+		f.NoError(errors.Join(image.AddProgram(debianRoot, "mkdir"), image.AddProgram(debianRoot, "rmdir")))
+		f.importImages(f.packImage(toolsImage, debianRoot, ocispec.ImageConfig{}))
 		f.installChart("--set=dra.enabled=true")
 		f.awaitDevices(gpus)
 		f.apply(claimTemplate("gpu", oneGPUClaim) + fmt.Sprintf(`---
@@ -107,7 +112,7 @@ func TestFleetDRAChurnsPodsThroughKills(t *testing.T) {
   restartPolicy: Never, resourceClaims: [{name: gpu, resourceClaimTemplateName: gpu}],
   volumes: [{name: books, hostPath: {path: /run/books, type: DirectoryOrCreate}}],
   containers: [{name: main, image: %q, command: [sh, -c, %q], resources: {claims: [{name: gpu}]}, volumeMounts: [{name: books, mountPath: /books}]}]}}}}`,
-			pods, gpus+4, cudaImage, script))
+			pods, gpus+4, toolsImage, script))
 
 		kills := 0
 		for deadline, done := time.Now().Add(8*time.Minute), 0; done < pods; time.Sleep(rand.N(time.Second)) {

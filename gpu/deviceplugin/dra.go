@@ -91,7 +91,7 @@ func (d *DRA) Close() {
 // and for the reason why Kubernetes is not being served.
 func (d *DRA) Run(ctx context.Context, serverState func() (missing []string, notReady error)) error {
 	p := d.plugin
-	stopHTTP, err := p.serveHTTP(d.gpus)
+	stopHTTP, err := p.serveHTTP(d.gpus, d.Node)
 	if err != nil {
 		return err
 	}

@@ -11,13 +11,14 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"nvshim/gpu/internal/dra"
 	"nvshim/gpu/internal/host/kubelet"
 	"nvshim/gpu/internal/monitor"
 	"nvshim/internal/problem"
 )
 
-// serveHTTP serves /metrics and /healthz.
-func (p *plugin) serveHTTP(gpus *monitor.Monitor) (stop func(), err error) {
+// serveHTTP serves /metrics and /healthz. claims is nil unless this is the DRA driver.
+func (p *plugin) serveHTTP(gpus *monitor.Monitor, claims *dra.Node) (stop func(), err error) {
 	if p.config.Listen == "" {
 		return func() {}, nil
 	}
@@ -26,7 +27,7 @@ func (p *plugin) serveHTTP(gpus *monitor.Monitor) (stop func(), err error) {
 		return nil, problem.Causef("cannot serve metrics (%w)", err).Remedyf("choose another address with --listen")
 	}
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector{plugin: p, monitor: gpus, kubelet: kubelet.At(filepath.Dir(p.config.KubeletSocket))})
+	registry.MustRegister(collector{plugin: p, monitor: gpus, claims: claims, kubelet: kubelet.At(filepath.Dir(p.config.KubeletSocket))})
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
@@ -76,6 +77,7 @@ func (s scrape) add(m metric, value float64, labels ...string) {
 type collector struct {
 	plugin  *plugin
 	monitor *monitor.Monitor
+	claims  *dra.Node
 	kubelet kubelet.Dir
 }
 
@@ -91,9 +93,20 @@ func (c collector) Collect(metrics chan<- prometheus.Metric) {
 
 	pods, err := listPodResources(c.plugin.config.PodResourcesSocket)
 	s.add(podResourcesMetric, oneIf(err == nil))
-	holdings := holdingsOf(pods, state.GPUs)
+	holdings := holdingsOf(pods, state.GPUs, c.draUUIDs())
 	s.addAllocations(holdings)
 	s.addPodMemory(holdings, f, c.kubelet.PodsByUnit)
+}
+
+func (c collector) draUUIDs() map[string]string {
+	uuids := map[string]string{}
+	if c.claims != nil {
+		devices, _, _ := c.claims.Devices()
+		for _, d := range devices {
+			uuids[d.Name] = d.Texts["uuid"]
+		}
+	}
+	return uuids
 }
 
 func oneIf(condition bool) float64 {

@@ -82,7 +82,7 @@ func RunWithUpdates(ctx context.Context, config Config, updates <-chan Update) e
 		return err
 	}
 	defer gpus.Close()
-	stopHTTP, err := p.serveHTTP(gpus)
+	stopHTTP, err := p.serveHTTP(gpus, nil)
 	if err != nil {
 		return err
 	}

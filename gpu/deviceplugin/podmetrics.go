@@ -11,6 +11,7 @@ import (
 
 	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/kubelet"
+	"nvshim/internal/claim"
 )
 
 const podResourcesTimeout = 2 * time.Second
@@ -46,8 +47,9 @@ func listPodResources(socket string) ([]*podresources.PodResources, error) {
 }
 
 // holdingsOf recognises a unit by the UUID in its id, and not by what the plugin offers now. A pod
-// keeps its units when the config stops sharing, renames or excludes their device.
-func holdingsOf(pods []*podresources.PodResources, gpus []device.GPU) []holding {
+// keeps its units when the config stops sharing, renames or excludes their device. draUUIDs has the
+// UUID of each device that the DRA driver offers, by its name.
+func holdingsOf(pods []*podresources.PodResources, gpus []device.GPU, draUUIDs map[string]string) []holding {
 	known := map[string]device.Device{}
 	for _, d := range device.All(gpus) {
 		known[d.UUID()] = d
@@ -55,18 +57,33 @@ func holdingsOf(pods []*podresources.PodResources, gpus []device.GPU) []holding 
 	var holdings []holding
 	for _, pod := range pods {
 		for _, container := range pod.GetContainers() {
-			for _, devices := range container.GetDevices() {
-				for _, id := range devices.GetDeviceIds() {
-					uuid, _, _ := strings.Cut(id, replicaSeparator)
-					if d, found := known[uuid]; found {
-						unit := kubelet.Unit{Resource: devices.GetResourceName(), ID: id}
-						holdings = append(holdings, holding{d, unit, pod.GetNamespace(), pod.GetName(), container.GetName()})
-					}
+			for _, unit := range unitsOf(container, draUUIDs) {
+				uuid, _, _ := strings.Cut(unit.ID, replicaSeparator)
+				if d, found := known[uuid]; found {
+					holdings = append(holdings, holding{d, unit, pod.GetNamespace(), pod.GetName(), container.GetName()})
 				}
 			}
 		}
 	}
 	return holdings
+}
+
+// unitsOf counts a claim's device as a unit of the resource that is named like the DRA driver.
+func unitsOf(container *podresources.ContainerResources, draUUIDs map[string]string) []kubelet.Unit {
+	var units []kubelet.Unit
+	for _, devices := range container.GetDevices() {
+		for _, id := range devices.GetDeviceIds() {
+			units = append(units, kubelet.Unit{Resource: devices.GetResourceName(), ID: id})
+		}
+	}
+	for _, claimed := range container.GetDynamicResources() {
+		for _, d := range claimed.GetClaimResources() {
+			if d.GetDriverName() == claim.Driver {
+				units = append(units, kubelet.Unit{Resource: claim.Driver, ID: draUUIDs[d.GetDeviceName()]})
+			}
+		}
+	}
+	return units
 }
 
 func (s scrape) addAllocations(holdings []holding) {

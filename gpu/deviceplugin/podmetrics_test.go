@@ -71,7 +71,7 @@ func TestWhoseMemoryItIs(t *testing.T) {
 				details: map[string]inventory.Details{"GPU-a": details, "GPU-b": details},
 			}
 			text := exposition(t, func(s scrape) {
-				s.addPodMemory(holdingsOf(pods, hardware), f, func() map[kubelet.Unit]string { return uids })
+				s.addPodMemory(holdingsOf(pods, hardware, nil), f, func() map[kubelet.Unit]string { return uids })
 			})
 			var actual []string
 			for _, match := range regexp.MustCompile(`container="(\w*)".*,pod="(\w*)".* (\d+)`).FindAllStringSubmatch(text, -1) {

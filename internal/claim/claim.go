@@ -31,9 +31,7 @@ const (
 
 // Device is a GPU or a MIG device that the node offers.
 type Device struct {
-	// Name is the device's own, and GPUName that of the GPU that it is on.
-	Name, GPUName string
-	IsMIG         bool
+	Name string
 	// BusID is empty and NUMANode is nil if the driver does not report them.
 	BusID    string
 	NUMANode *int

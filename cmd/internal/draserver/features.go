@@ -2,6 +2,7 @@ package draserver
 
 import (
 	"context"
+	"strings"
 	"time"
 
 	resourceapi "k8s.io/api/resource/v1"
@@ -18,6 +19,8 @@ const apiTimeout = 20 * time.Second
 // features are the optional parts of DRA that the cluster has.
 type features struct {
 	taints, shares bool
+	// confusesDevices is set if the scheduler has the fault that paddingFor works around.
+	confusesDevices bool
 	// lacksClass is set if the DeviceClass of whole GPUs does not exist, and lacksResourceName if it
 	// does not stand for an extended resource.
 	lacksClass, lacksResourceName bool
@@ -50,6 +53,11 @@ func (s *server) detectFeatures(ctx context.Context) (features, error) {
 	for _, device := range stored.Spec.Devices {
 		f.taints, f.shares = len(device.Taints) > 0, device.AllowMultipleAllocations != nil
 	}
+	server, err := s.api.Discovery().ServerVersionWithContext(ctx)
+	if err != nil {
+		return features{}, problem.Causef("cannot get the cluster's version (%w)", err).Remedyf("check that the API server is up")
+	}
+	f.confusesDevices = f.shares && strings.HasPrefix(server.GitVersion, "v1.34.")
 	// The class matters only for a message, so the driver can do without the right to read it.
 	class, err := s.api.ResourceV1().DeviceClasses().Get(ctx, claim.Driver, metav1.GetOptions{})
 	f.lacksClass, f.lacksResourceName = apierrors.IsNotFound(err), err == nil && class.Spec.ExtendedResourceName == nil

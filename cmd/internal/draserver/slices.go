@@ -1,6 +1,8 @@
 package draserver
 
 import (
+	"slices"
+
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/dynamic-resource-allocation/deviceattribute"
@@ -10,32 +12,37 @@ import (
 )
 
 const (
+	// maxDevices is the API server's limit for a slice in which a device has a taint.
+	maxDevices     = 64
 	memoryCapacity = "memory"
 	// sharesAttribute tells a claim whether its share of the device's memory would be enforced.
 	sharesAttribute = "memoryShares"
 )
 
-// poolOf puts each GPU with its MIG devices into a slice. A device that can be shared gets a slice of
-// its own, because the scheduler of Kubernetes 1.34 confuses the capacities of such devices in one slice.
+// poolOf puts the devices into as few slices as it can.
 func poolOf(devices []claim.Device, f features, sysfs deviceattribute.MachineModifier) resourceslice.Pool {
-	var pool resourceslice.Pool
-	sliceOf := map[string]int{}
+	var all []resourceapi.Device
+	anyShared := false
 	for _, d := range devices {
-		if d.Fault != "" && !f.taints {
-			continue
-		}
 		if !f.shares {
 			d.Shares = claim.NoShares
 		}
-		key := d.GPUName
-		if d.Shares != claim.NoShares {
-			key = d.Name
+		if d.Fault == "" || f.taints {
+			all, anyShared = append(all, deviceOf(d, sysfs)), anyShared || d.Shares != claim.NoShares
 		}
-		if _, exists := sliceOf[key]; !exists {
-			sliceOf[key], pool.Slices = len(pool.Slices), append(pool.Slices, resourceslice.Slice{})
+	}
+	// A request cannot get more whole devices than a single slice has, so such a slice needs no padding.
+	isPadded := f.confusesDevices && (anyShared || len(all) > maxDevices)
+	size := maxDevices
+	if isPadded {
+		size -= paddingCount
+	}
+	var pool resourceslice.Pool
+	for chunk := range slices.Chunk(all, size) {
+		if isPadded {
+			chunk = append(paddingFor(chunk), chunk...)
 		}
-		slice := &pool.Slices[sliceOf[key]]
-		slice.Devices = append(slice.Devices, deviceOf(d, sysfs))
+		pool.Slices = append(pool.Slices, resourceslice.Slice{Devices: chunk})
 	}
 	return pool
 }

@@ -1,7 +1,9 @@
 package draserver
 
 import (
+	"fmt"
 	"io/fs"
+	"strings"
 	"testing"
 	"testing/fstest"
 
@@ -11,33 +13,62 @@ import (
 	"nvshim/internal/claim"
 )
 
-func TestDevicesAreDividedIntoSlices(t *testing.T) {
+func TestWhatTheClusterLacksIsLeftOut(t *testing.T) {
 	devices := []claim.Device{
-		{Name: "a", GPUName: "a", Shares: claim.NoShares, Fault: "Xid 79", Xid: "79"},
-		{Name: "b", GPUName: "b", Shares: claim.NoShares, Fault: "it is gone", IsLost: true},
-		{Name: "c1", GPUName: "c", Shares: claim.SchedulingOnly, Fault: "bad settings"},
-		{Name: "c2", GPUName: "c", Shares: claim.SchedulingOnly},
-		{Name: "c3", GPUName: "c", Shares: claim.SchedulingOnly},
+		{Name: "a", Shares: claim.NoShares, Fault: "Xid 79", Xid: "79"},
+		{Name: "b", Shares: claim.NoShares, Fault: "it is gone", IsLost: true},
+		{Name: "c", Shares: claim.SchedulingOnly, Fault: "bad settings"},
+		{Name: "d", Shares: claim.Enforced},
 	}
-	summary := func(f features) (all [][]string) {
-		for _, slice := range poolOf(devices, f, deviceattribute.WithFS(fstest.MapFS{})).Slices {
-			var names []string
-			for _, d := range slice.Devices {
-				name := d.Name + " " + *d.Attributes[sharesAttribute].StringValue
-				for _, taint := range d.Taints {
-					name += " " + taint.Key + "=" + taint.Value
-				}
-				names = append(names, name)
+	summary := func(f features) (lines []string) {
+		for _, d := range poolOf(devices, f, deviceattribute.WithFS(fstest.MapFS{})).Slices[0].Devices {
+			line := d.Name + " " + *d.Attributes[sharesAttribute].StringValue
+			for _, taint := range d.Taints {
+				line += " " + taint.Key + "=" + taint.Value
 			}
-			all = append(all, names)
+			lines = append(lines, line)
 		}
-		return all
+		return lines
 	}
-	require.Equal(t, [][]string{
-		{"a none gpu.nvidia.com/xid=79"}, {"b none gpu.nvidia.com/gpu-lost="}, {"c1 scheduling-only gpu.nvidia.com/unhealthy="},
-		{"c2 scheduling-only"}, {"c3 scheduling-only"},
-	}, summary(features{taints: true, shares: true}))
-	require.Equal(t, [][]string{{"c2 none", "c3 none"}}, summary(features{}))
+	require.Equal(t, []string{"a none gpu.nvidia.com/xid=79", "b none gpu.nvidia.com/gpu-lost=", "c scheduling-only gpu.nvidia.com/unhealthy=", "d enforced"},
+		summary(features{taints: true, shares: true}))
+	require.Equal(t, []string{"d none"}, summary(features{}))
+}
+
+func TestSlicesArePaddedOnlyWhereTheSchedulerNeedsIt(t *testing.T) {
+	for _, c := range []struct {
+		name     string
+		count    int
+		shares   claim.Shares
+		confuses bool
+		sizes    []int
+	}{
+		{"no device", 0, claim.NoShares, true, nil},
+		{"a sound scheduler", 70, claim.Enforced, false, []int{64, 6}},
+		{"whole devices in one slice", 56, claim.NoShares, true, []int{56}},
+		{"whole devices in several", 70, claim.NoShares, true, []int{64, 64, 38}},
+		{"shared devices", 8, claim.Enforced, true, []int{40}},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			var devices []claim.Device
+			for i := range c.count {
+				devices = append(devices, claim.Device{Name: fmt.Sprint("gpu-", i), MemoryBytes: uint64(1+i%3) << 30, Shares: c.shares})
+			}
+			var sizes []int
+			names := map[string]bool{}
+			for _, slice := range poolOf(devices, features{shares: true, confusesDevices: c.confuses}, deviceattribute.WithFS(fstest.MapFS{})).Slices {
+				sizes = append(sizes, len(slice.Devices))
+				for _, d := range slice.Devices {
+					require.False(t, names[d.Name], "%s appears twice", d.Name)
+					names[d.Name] = true
+					if memory := d.Capacity[memoryCapacity].Value; strings.HasPrefix(d.Name, "padding") {
+						require.Equal(t, "3Gi", memory.String())
+					}
+				}
+			}
+			require.Equal(t, c.sizes, sizes)
+		})
+	}
 }
 
 func TestADeviceHasTheStandardAttributes(t *testing.T) {

@@ -28,7 +28,7 @@ func gpuName(number int) string {
 func describe(d device.Device, number int, inv *inventory.Inventory) claim.Device {
 	gpu := d.GPU
 	described := claim.Device{
-		Name: gpuName(number), GPUName: gpuName(number), BusID: gpu.BusID, NUMANode: gpu.NUMANode, MemoryBytes: gpu.MemoryBytes,
+		Name: gpuName(number), BusID: gpu.BusID, NUMANode: gpu.NUMANode, MemoryBytes: gpu.MemoryBytes,
 		Texts: map[string]string{
 			"type": "gpu", "uuid": d.UUID(), "productName": strings.ToValidUTF8(gpu.Model[:min(len(gpu.Model), maxText)], ""),
 			"brand": brand(gpu.Brand), "architecture": architecture(gpu.Family()), "addressingMode": gpu.AddressingMode,
@@ -40,7 +40,7 @@ func describe(d device.Device, number int, inv *inventory.Inventory) claim.Devic
 	if mig := d.MIG; mig != nil {
 		profile := notInNames.ReplaceAllString(strings.ReplaceAll(strings.ToLower(mig.Profile), ".", ""), "-")
 		described.Name += fmt.Sprintf("-mig-%s-%d-%d", profile, mig.Placement.ProfileID, mig.Placement.Start)
-		described.IsMIG, described.MemoryBytes, described.Counts = true, mig.MemoryBytes, migCounts(mig)
+		described.MemoryBytes, described.Counts = mig.MemoryBytes, migCounts(mig)
 		maps.Copy(described.Texts, map[string]string{"type": "mig", "parentUUID": gpu.UUID, "profile": mig.Profile})
 	}
 	isUnknown := func(_, value string) bool { return value == "" }

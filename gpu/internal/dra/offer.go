@@ -37,7 +37,9 @@ func (n *Node) makeOffer(o Observation, hostErr error) Offer {
 	}
 	n.entries = []entry{}
 	groups := topology.NVLinkGroups(o.Inventory.GPUs)
-	for _, d := range device.All(o.GPUs) {
+	// The scheduler tries the devices in the order of the offer, which should not move with the indices.
+	gpus := slices.SortedFunc(slices.Values(o.GPUs), func(a, b device.GPU) int { return numbers[a.UUID] - numbers[b.UUID] })
+	for _, d := range device.All(gpus) {
 		if whyNot := whyNotOffered(d); whyNot != "" {
 			warn("%s is not offered, because %s", d.UUID(), whyNot)
 			continue
@@ -66,10 +68,6 @@ func (n *Node) makeOffer(o Observation, hostErr error) Offer {
 			}
 		}
 	}
-	// The scheduler tries the devices in this order, and indices can move.
-	slices.SortStableFunc(offer.Devices, func(a, b claim.Device) int {
-		return cmp.Or(len(a.GPUName)-len(b.GPUName), strings.Compare(a.GPUName, b.GPUName))
-	})
 	return offer
 }
 

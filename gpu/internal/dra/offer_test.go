@@ -18,7 +18,7 @@ func TestDevicesAreDescribedAsNVIDIAsDriverDoes(t *testing.T) {
 	gpu := &device.GPU{UUID: "GPU-a", Model: "NVIDIA L40S", Brand: "nvidiartx", Arch: "8.9", MemoryBytes: 5, AddressingMode: "HMM"}
 	versions := map[string]string{"driverVersion": "615.71.9", "cudaDriverVersion": "13.4.0", "cudaComputeCapability": "8.9.0"}
 	require.Equal(t, claim.Device{
-		Name: "gpu-3", GPUName: "gpu-3", MemoryBytes: 5, Versions: versions,
+		Name: "gpu-3", MemoryBytes: 5, Versions: versions,
 		Texts: map[string]string{"type": "gpu", "uuid": "GPU-a", "productName": "NVIDIA L40S", "brand": "NvidiaRTX", "architecture": "Ada Lovelace", "addressingMode": "HMM"},
 	}, describe(device.Device{GPU: gpu}, 3, inv))
 
@@ -27,7 +27,7 @@ func TestDevicesAreDescribedAsNVIDIAsDriverDoes(t *testing.T) {
 		Placement: &device.Placement{ProfileID: 14, Start: 4, Size: 2},
 	}
 	require.Equal(t, claim.Device{
-		Name: "gpu-0-mig-2g10gb-me-14-4", GPUName: "gpu-0", IsMIG: true, MemoryBytes: 2, Versions: map[string]string{},
+		Name: "gpu-0-mig-2g10gb-me-14-4", MemoryBytes: 2, Versions: map[string]string{},
 		Texts: map[string]string{"type": "mig", "uuid": "MIG-b", "parentUUID": "GPU-a", "profile": "2g.10gb+me"},
 		Counts: map[string]int{
 			"multiprocessors": 28, "copyEngines": 2, "decoders": 0, "encoders": 0, "jpegEngines": 1, "ofaEngines": 0, "memorySlice4": 1, "memorySlice5": 1,

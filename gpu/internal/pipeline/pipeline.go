@@ -3,7 +3,7 @@
 //
 //	OCI spec ─► request ─► policy ─┐
 //	kubelet's Allocate ────────────┼─► grant ─► edits ─► a package under render
-//	nvshim cdi generate ───────────┘     ▲        ▲
+//	a claim, cdi generate ─────────┘     ▲        ▲
 //	                                 inventory  host snapshot
 //
 // The steps take values and return values. This package does the reading between them, and

@@ -135,7 +135,9 @@ int main(int argc, char **argv)
 	}
 	const char *bundle = bundle_to_create(argv + 1);
 	int here = open(".", O_PATH | O_CLOEXEC);
-	if (bundle && access("/proc/driver/nvidia", F_OK) == 0 && chdir(bundle) == 0) {
+	// A container that starts on a host with GPUs and no driver sees the module once it is loaded.
+	int has_gpus = access("/proc/driver/nvidia", F_OK) == 0 || access("/sys/bus/pci/devices/0000:1a:00.0", F_OK) == 0;
+	if (bundle && has_gpus && chdir(bundle) == 0) {
 		add_hook();
 		if (fchdir(here) < 0)
 			err(1, "leave the bundle");
