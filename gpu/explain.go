@@ -8,6 +8,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"nvshim/gpu/internal/device"
+	"nvshim/gpu/internal/grant"
 	"nvshim/gpu/internal/hook"
 	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/ocispec"
@@ -43,6 +44,8 @@ type Explanation struct {
 	Groups      []uint32      `json:"groups,omitempty"`
 	Mounts      []specs.Mount `json:"mounts,omitempty"`
 	MaskedPaths []string      `json:"maskedPaths,omitempty"`
+	// Limits are the memory limits that this runtime sets. A CDI file's hooks may set others.
+	Limits []grant.Limit `json:"limits,omitempty"`
 	// Links and Compat depend on the image. They are empty if its root was not given.
 	Links  []hook.Link `json:"links,omitempty"`
 	Compat string      `json:"compat,omitempty"`
@@ -158,6 +161,7 @@ func (s Settings) explain(result pipeline.Result) Explanation {
 		Driver:       result.Edits.Image.DriverVersion,
 		Capabilities: result.Grant.Capabilities.String(),
 		Devices:      listDevices(device.All(result.Grant.GPUs)),
+		Limits:       result.Grant.Limits,
 		Groups:       result.Edits.Groups,
 		Mounts:       result.Edits.Mounts,
 		MaskedPaths:  result.Edits.MaskedPaths,

@@ -13,7 +13,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/containerd/cgroups/v3"
 	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	containerd "github.com/containerd/containerd/v2/client"
 	cdiopts "github.com/containerd/containerd/v2/pkg/cdi"
@@ -62,8 +61,13 @@ func (r route) task(opts ...oci.SpecOpts) task {
 // onCrunHost runs test on a GPU host, and passes it the path of each version of crun.
 func onCrunHost(t *testing.T, test func(h *host, cruns []string)) {
 	t.Helper()
+	onCrunHostWith(t, false, test)
+}
+
+func onCrunHostWith(t *testing.T, onlyCgroupV2 bool, test func(h *host, cruns []string)) {
+	t.Helper()
 	folders := strings.Fields(*crunFolders)
-	onHost(t, hostConfig{sandbox: sandbox.Config{Shared: folders}}, func(h *host) {
+	onHost(t, hostConfig{sandbox: sandbox.Config{Shared: folders, CgroupV2: onlyCgroupV2}}, func(h *host) {
 		h.NotEmpty(folders, "use make test-engines")
 		var cruns []string
 		for _, folder := range folders {
@@ -233,15 +237,6 @@ func TestEngineCrunPassesOnWhyTheHookFailed(t *testing.T) {
 			h.Error(err)
 			h.Regexp("OCI runtime create failed: "+sentence, err.Error())
 		})
-
-		// A container can have GPU memory limits only on cgroup v2.
-		if cgroups.Mode() == cgroups.Unified {
-			h.runCase("the hook that limits GPU memory is heard too", func() {
-				h.NoError(simgpu.FailingCall("nvmlDeviceSetMemoryLimits_v1").Set(simgpu.NotSupported))
-				_, err := h.tryCreate(h.ctx, routesTo(cruns[0])[0].task(oci.WithEnv([]string{"NVIDIA_GPU_MEMORY_LIMIT=512"})))
-				h.ErrorContains(err, "OCI runtime create failed: cannot limit the GPU memory")
-			})
-		}
 
 		h.runCase("a person who runs nvshim-runc reads it on the terminal", func() {
 			h.configure(fmt.Sprintf("runtimes = [%q]", cruns[0]))

@@ -111,16 +111,18 @@ func (o outcome) step(claim string) capture.Step {
 	return capture.Step{}
 }
 
-// rehearsed checks a whole run. All that computes must fail, and all else must pass.
+// rehearsed checks a whole run. All that computes must fail, and all else must pass. The
+// caller checks the steps about memory limits.
 func (h *host) rehearsed(o outcome, mayFail ...string) {
 	h.Helper()
 	h.Equal(1, o.status)
 	for _, step := range o.Steps {
 		switch {
 		case slices.Contains(mayFail, step.Claim):
+		case strings.HasPrefix(step.Claim, "memory limit: "):
 		case strings.Contains(step.Claim, "CUDA adds"):
 			h.Equal(capture.Fail, step.Verdict, step.Claim)
-			h.Contains(step.Detail, "cuInit failed with CUDA error", step.Claim)
+			h.Regexp("cuInit failed with CUDA error|undefined symbol: cuModuleLoadData", step.Detail, step.Claim)
 		case strings.Contains(step.Claim, "PyTorch multiplies"):
 			h.Equal(capture.Fail, step.Verdict, step.Claim)
 			h.Contains(step.Detail, "stand-in for Python, with the nodes /dev/nvidia2", step.Claim)
@@ -142,6 +144,15 @@ func (h *host) rehearsed(o outcome, mayFail ...string) {
 	h.Contains(string(o.Entries[capture.ContainerdLogEntry]), "successfully booted")
 }
 
+// judgedLimits checks the steps about memory limits.
+func (h *host) judgedLimits(o outcome, verdict capture.Verdict, detail string) {
+	h.Helper()
+	for _, claim := range []string{"memory limit: a container cannot allocate past the limit", "memory limit: the limit outlives the hook"} {
+		h.Equal(verdict, o.step(claim).Verdict, claim)
+		h.Contains(o.step(claim).Detail, detail, claim)
+	}
+}
+
 func TestTheHardwareCheckRunsInItsSandboxOnACloudVM(t *testing.T) {
 	onCloudVM(t, hostConfig{noDriver: true}, func(h *host) {
 		h.installCloudDriver(cloudPrefix)
@@ -150,9 +161,11 @@ func TestTheHardwareCheckRunsInItsSandboxOnACloudVM(t *testing.T) {
 		gpu := simgpu.GPUs()[0]
 		hazard := "/proc/driver/nvidia/gpus/" + gpu.BusID() + "/exercise_error_forwarding"
 		h.write(hazard, "")
+		h.NoError(errors.Join(simgpu.SetControllers(simgpu.Misc), simgpu.CUDAAllocates.Set(1)))
 
 		o := h.gputest()
 		h.rehearsed(o)
+		h.judgedLimits(o, capture.Pass, "a container allocated 2048 MiB")
 		h.NoDirExists("/var/lib/containerd-shim-nvidia")
 		h.NoFileExists("/dev/nvidia-uvm")
 
@@ -199,8 +212,10 @@ func TestTheHardwareCheckRunsWithoutItsSandboxBesideAContainerd(t *testing.T) {
 		config := h.read("/etc/containerd/config.toml")
 		// This ctr acts as on a kernel without overlayfs.
 		h.write(gputestFolder+"/ctr", "#!/bin/sh\ncase $* in *overlayfs*) exit 1; esac\nexec "+programs.Containerd+"/ctr \"$@\"\n")
+		h.NoError(errors.Join(simgpu.SetControllers(simgpu.DMem), simgpu.CUDAAllocates.Set(1), simgpu.UnenforcedLimits.Set(0)))
 
 		o := h.gputest("--no-sandbox")
+		h.judgedLimits(o, capture.Fail, "512 MiB past the limit")
 		const byItself = "nvshim finds the driver and the GPUs by itself"
 		h.rehearsed(o, byItself)
 		h.Equal(capture.Fail, o.step(byItself).Verdict)

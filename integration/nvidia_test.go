@@ -159,6 +159,7 @@ func TestTheHardwareCheckIsRehearsedOnNVIDIAsDriver(t *testing.T) {
 			h.must(gputestFolder+"/gputest", "-pack")
 			o := h.gputest()
 			h.rehearsed(o)
+			h.judgedLimits(o, capture.Skip, "has no memory limits: upgrade to driver 615")
 			h.Contains(o.ProbeCalls, capture.Call{Symbol: "nvmlDeviceGetRemappedRows", Code: simgpu.NotSupported})
 			h.replayCapture(o.Capture)
 		})

@@ -9,7 +9,6 @@ import (
 	"strings"
 	"testing"
 
-	"nvshim/integration/internal/sandbox"
 	"nvshim/integration/internal/simgpu"
 )
 
@@ -218,37 +217,5 @@ func TestOtherModulesNodesComeOnlyWhenEnabled(t *testing.T) {
 		}
 		h.NotContains(h.sh("check open "+strings.Join(all, " "), gpus("0"), env("NVIDIA_GDS=true")), "allowed")
 		h.Equal("{}\n/run/udev\n", h.sh("cat /etc/cufile.json; ls -d /run/udev", gpus("0"), env("NVIDIA_GDS=enabled")))
-	})
-}
-
-func TestMemoryLimitsReachNVMLOrFailTheStart(t *testing.T) {
-	onHost(t, hostConfig{sandbox: sandbox.Config{CgroupV2: true}}, func(h *host) {
-		soft, hard := env("NVIDIA_GPU_MEMORY_REQUEST=1024"), env("NVIDIA_GPU_MEMORY_LIMIT=2048")
-		h.sh("true", gpus("0,1"), soft, hard)
-		h.sh("true", gpus("0"), hard)
-		h.sh("true", gpus("0"), soft)
-		h.Equal(fmt.Sprintf(`%s /sys/fs/cgroup/default/sh 1073741824 2147483648
-%s /sys/fs/cgroup/default/sh 1073741824 2147483648
-%[1]s /sys/fs/cgroup/default/sh 2147483648 2147483648
-%[1]s /sys/fs/cgroup/default/sh 1073741824 18446744073709551615
-`, simgpu.GPUs()[0].UUID, simgpu.GPUs()[1].UUID), simgpu.MemoryLimits())
-
-		h.Contains(h.refusal(gpus("0"), env("NVIDIA_GPU_MEMORY_LIMIT=2Gi")), "set it to a whole number of MiB")
-		h.Contains(h.refusal(gpus("0"), soft, env("NVIDIA_GPU_MEMORY_LIMIT=512")), "(1024 MiB) exceeds NVIDIA_GPU_MEMORY_LIMIT (512 MiB)")
-		h.Contains(h.refusal(gpus("0"), env("NVIDIA_GPU_MEMORY_LIMIT=99999")), "GPU 0 has 16384 MiB")
-		h.NoError(simgpu.Partition(1, slice4g))
-		h.Contains(h.refusal(gpus("1:0"), hard), "GPU 1 is in MIG mode")
-
-		const symbol = "nvmlDeviceSetMemoryLimits_v1"
-		h.NoError(simgpu.FailingCall(symbol).Set(simgpu.NotSupported))
-		h.Regexp(`cannot limit the GPU memory \(GPU-.*Not Supported`, h.refusal(gpus("0"), hard))
-		h.NoError(simgpu.InstallDriver(simgpu.Version, simgpu.LibraryDir(), symbol))
-		h.Contains(h.refusal(gpus("0"), hard), "NVIDIA driver 550.990.07 has no memory limits")
-
-		h.NoError(simgpu.InstallDriver(simgpu.Version, simgpu.LibraryDir()))
-		h.must("mount", "-t", "tmpfs", "tmpfs", "/sys/fs/cgroup")
-		output, _ := ctrRun(gpus("0"), hard, debianImage, "c", "true")
-		h.must("umount", "/sys/fs/cgroup")
-		h.Contains(output, "does not use cgroup v2")
 	})
 }

@@ -137,9 +137,7 @@ func tabulateExplanation(t *table, e gpu.Explanation) {
 		devices = append(devices, "the container is privileged, so it can open every GPU")
 	}
 	section("GPUs:", devices...)
-	if e.Driver != "" && e.Request.Memory != nil {
-		section("Memory:", describeLimits(e.Request.Memory.Soft, e.Request.Memory.Hard))
-	}
+	section("Memory:", listLimits(e)...)
 	section("Nodes:", nodes...)
 	if len(e.Groups) > 0 {
 		section("Groups:", strings.Trim(fmt.Sprint(e.Groups), "[]"))
@@ -149,9 +147,24 @@ func tabulateExplanation(t *table, e gpu.Explanation) {
 	section("Links:", links...)
 }
 
+func listLimits(e gpu.Explanation) []string {
+	var lines []string
+	for _, limit := range e.Limits {
+		lines = append(lines, describeLimits(limit.Soft, limit.Hard)+" on "+limit.UUID)
+	}
+	// The record of an earlier release has only the request.
+	if len(lines) == 0 && e.Driver != "" && e.Request.Memory != nil {
+		lines = append(lines, describeLimits(e.Request.Memory.Soft, e.Request.Memory.Hard))
+	}
+	return lines
+}
+
 func describeLimits(soft, hard uint64) string {
-	if hard == gpu.Unlimited {
+	switch {
+	case hard == gpu.Unlimited:
 		return fmt.Sprintf("%d MiB soft limit", soft>>20)
+	case soft == 0:
+		return fmt.Sprintf("%d MiB hard limit", hard>>20)
 	}
 	return fmt.Sprintf("%d MiB soft limit, %d MiB hard limit", soft>>20, hard>>20)
 }

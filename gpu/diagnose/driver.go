@@ -36,6 +36,7 @@ func Driver(ctx context.Context, settings gpu.Settings) (*gpu.Inventory, []Findi
 		{"fabric", checkFabric},
 		{"device nodes", checkNodes},
 		{"persistence mode", checkPersistence},
+		{"memory limits", checkLimits},
 	} {
 		if err != nil {
 			findings = append(findings, c.check.Skip("the probe failed"))

@@ -1,5 +1,6 @@
-// Package denial carries the pod policy's denials from the shim, which has no access to the API
-// server, to the installer, which turns them into events.
+// Package denial carries the pod policy's denials, and other warnings about a container, from the
+// shim and the hooks, which have no access to the API server, to the installer, which turns them
+// into events.
 package denial
 
 import (
@@ -27,10 +28,18 @@ type Denial struct {
 	PodUID    string   `json:"podUID"`
 	Container string   `json:"container"`
 	Messages  []string `json:"messages"`
+	// Reason is the reason of the event. It is empty for a denial by the pod policy.
+	Reason Reason `json:"reason,omitempty"`
 }
 
-// Add stores a denial in place of any earlier one of the same container. It does nothing if the
-// spool does not exist, because nobody would collect the file.
+// Reason tells the kinds of warnings apart.
+type Reason string
+
+// LooseShare means that the limits in force do not hold a claim to exactly its share of a GPU.
+const LooseShare Reason = "GPUShareLoose"
+
+// Add stores a denial in place of any earlier one of the same container and reason. It does
+// nothing if the spool does not exist, because nobody would collect the file.
 func (s Spool) Add(d Denial) error {
 	if _, err := os.Stat(string(s)); errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -40,7 +49,7 @@ func (s Spool) Add(d Denial) error {
 		return err
 	}
 	// The name is encoded, because its parts come from the spec.
-	name := hex.EncodeToString([]byte(d.PodUID + d.Container))
+	name := hex.EncodeToString([]byte(d.PodUID+d.Container)) + string(d.Reason)
 	return atomicwriter.WriteFile(filepath.Join(string(s), name+".json"), content, 0o600)
 }
 

@@ -1,6 +1,7 @@
 package denial
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"testing"
@@ -28,6 +29,11 @@ func TestASpoolKeepsEachContainersLastDenialOnceSomebodyCollects(t *testing.T) {
 	require.NoError(t, os.WriteFile(filepath.Join(string(spool), "damaged.json"), []byte("{"), 0o600))
 	require.Equal(t, []Denial{of("../a", "second")}, take(1))
 	require.Equal(t, []Denial{of("b", "only")}, take(5))
+
+	warning := of("b", "another kind")
+	warning.Reason = LooseShare
+	require.NoError(t, errors.Join(spool.Add(of("b", "denial")), spool.Add(warning)))
+	require.Equal(t, []Denial{of("b", "denial"), warning}, take(5))
 	left, err := os.ReadDir(string(spool))
 	require.NoError(t, err)
 	require.Empty(t, left)

@@ -44,7 +44,7 @@ func Examine(ctx context.Context, findContainerd func() (containerd.Daemon, erro
 		waysToToolkit := slices.Concat(node.waysToToolkit(), crio.waysToToolkit())
 		kubeletFindings = []diagnose.Finding{diagnose.PluginOrDRA(ctx, loaded.Settings, node.daemon.KubeletRoot()), checkPolicy(loaded.Settings, waysToToolkit)}
 	} else {
-		driverFindings = skip("kernel", "kernel modules", "libraries", "probe", "GPUs", "fabric", "device nodes", "persistence mode")
+		driverFindings = skip("kernel", "kernel modules", "libraries", "probe", "GPUs", "fabric", "device nodes", "persistence mode", "memory limits")
 		kubeletFindings = skip("device plugin", policyCheck)
 	}
 

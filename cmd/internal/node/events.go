@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
@@ -60,9 +61,10 @@ func (q *eventQueue) addDenial(d denial.Denial) {
 	}
 	pod := kube.Reference{APIVersion: "v1", Kind: "Pod", Namespace: d.Namespace, Name: d.Pod, UID: d.PodUID, FieldPath: "spec.containers{" + d.Container + "}"}
 	message := "container " + d.Container + ": " + strings.Join(d.Messages, "; ")
+	reason := cmp.Or(string(d.Reason), "GPUDenied")
 	// With this name, a container that keeps restarting has one event and not one for each start.
 	digest := sha256.Sum256([]byte(d.PodUID + message))
-	q.add(kube.Metadata{Namespace: d.Namespace, Name: fmt.Sprintf("nvshim.%x", digest[:16])}, pod, notice{isWarning: true, reason: "GPUDenied", message: message})
+	q.add(kube.Metadata{Namespace: d.Namespace, Name: fmt.Sprintf("nvshim.%x", digest[:16])}, pod, notice{isWarning: true, reason: reason, message: message})
 }
 
 func (q *eventQueue) add(metadata kube.Metadata, object kube.Reference, n notice) {

@@ -58,7 +58,7 @@ func CheckDriverLimits(gpu device.GPU, inv *inventory.Inventory) error {
 	case !inv.LimitsMemory:
 		return problem.Causef("NVIDIA driver %s has no memory limits", inv.Driver.Version).Remedyf("upgrade to driver 615 or later")
 	case gpu.MIGEnabled:
-		return problem.Causef("GPU %d is in MIG mode, which has no memory limits", gpu.Index).Remedyf("use a MIG device of the right size without a limit")
+		return InMIGMode(fmt.Sprint("GPU ", gpu.Index))
 	}
 	return nil
 }
@@ -73,6 +73,11 @@ func CheckSize(limits request.MemoryLimits, gpu string, total uint64) error {
 		return problem.Causef("%s has %d MiB, less than %d", gpu, total>>20, largest>>20).Remedyf("lower the limit")
 	}
 	return nil
+}
+
+// InMIGMode returns the problem of the named GPU, whose MIG mode is on.
+func InMIGMode(gpu string) error {
+	return problem.Causef("%s is in MIG mode, which has no memory limits", gpu).Remedyf("use a MIG device of the right size without a limit")
 }
 
 // NotPersistent returns the problem of the named GPU, whose persistence mode is not on.

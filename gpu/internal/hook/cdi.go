@@ -20,16 +20,26 @@ import (
 	"nvshim/internal/problem"
 )
 
+// ReadSpec reads the spec in a container's bundle.
+func ReadSpec(bundle string) (spec ocispec.Spec, err error) {
+	config, err := os.ReadFile(filepath.Join(bundle, "config.json"))
+	if err == nil {
+		err = json.Unmarshal(config, &spec)
+	}
+	return spec, err
+}
+
+// BundleLog returns the path of the fifo whose lines containerd copies to its own log.
+func BundleLog(bundle string) string {
+	return filepath.Join(bundle, "log")
+}
+
 // openFromBundle opens the root of the container whose folder in /proc is given. It also
 // fills in the parts of the plan that a CDI file cannot know, since one file serves all
 // containers, and applies the container's memory limits for the same reason.
 func openFromBundle(p *hookargs.Plan, process string, state specs.State) (root *rootfs.Root, warnings []error, err error) {
 	bundle := state.Bundle
-	var spec ocispec.Spec
-	config, err := os.ReadFile(filepath.Join(bundle, "config.json"))
-	if err == nil {
-		err = json.Unmarshal(config, &spec)
-	}
+	spec, err := ReadSpec(bundle)
 	base := process + "/root"
 	p.Rootfs = spec.Root.Path
 	switch {
@@ -61,7 +71,7 @@ func openFromBundle(p *hookargs.Plan, process string, state specs.State) (root *
 		return nil, nil, err
 	}
 
-	p.Log = filepath.Join(bundle, "log")
+	p.Log = BundleLog(bundle)
 	p.CoverParams = ocispec.OwnsMount(spec.Mounts, "/proc", "proc")
 	p.MountLabel = spec.Linux.MountLabel
 	p.NamedManifests = driver.NamedManifests(spec.Process.Env.Get)

@@ -39,7 +39,7 @@ func Run(args []string, stdin io.Reader) error {
 	if err != nil {
 		return fmt.Errorf("%s is meant to be run by runc: %w", hookargs.Verb, err)
 	}
-	state, err := readState(stdin)
+	state, err := ReadState(stdin)
 	if err != nil {
 		return fmt.Errorf("read the container's state from stdin: %w", err)
 	}
@@ -88,7 +88,8 @@ func Run(args []string, stdin io.Reader) error {
 	return nil
 }
 
-func readState(stdin io.Reader) (specs.State, error) {
+// ReadState reads the container's state, which the runtime sends to a hook's stdin.
+func ReadState(stdin io.Reader) (specs.State, error) {
 	var state specs.State
 	if err := json.NewDecoder(stdin).Decode(&state); err != nil {
 		return specs.State{}, err
@@ -115,22 +116,28 @@ func remedy(err error) string {
 	}
 }
 
-// report logs the warnings and the choice of libcuda. If the log is a fifo that nobody
-// reads, report gives up after a second, because a warning must not fail the start.
+// report logs the warnings and the choice of libcuda.
 func (m *image) report(containerID string) {
 	if len(m.warnings) == 0 && m.compat.Reason == "" {
 		return
 	}
-	file, err := os.OpenFile(m.plan.Log, os.O_WRONLY|os.O_APPEND|unix.O_NONBLOCK, 0)
-	if err == nil {
-		defer file.Close()
-		_ = file.SetWriteDeadline(time.Now().Add(time.Second))
-		log.L.Logger.SetOutput(file)
-	}
+	defer LogTo(m.plan.Log)()
 	if m.compat.Reason != "" {
 		log.L.WithField("id", containerID).Info(m.compat.Reason)
 	}
 	for _, warning := range m.warnings {
 		log.L.WithField("id", containerID).WithError(warning).Warn("skipped a step of adding the NVIDIA driver")
 	}
+}
+
+// LogTo sends the process's log to the file or fifo at path, if there is one. Writes to a fifo that
+// nobody reads give up after a second, because a warning must not fail the start.
+func LogTo(path string) (closeLog func()) {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return func() {}
+	}
+	_ = file.SetWriteDeadline(time.Now().Add(time.Second))
+	log.L.Logger.SetOutput(file)
+	return func() { _ = file.Close() }
 }

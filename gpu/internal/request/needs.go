@@ -32,6 +32,7 @@ type Requirement struct {
 
 // MemoryLimits are the bytes that the container may use of each GPU.
 type MemoryLimits struct {
+	// Soft is 0 unless the container asks for a soft limit.
 	Soft uint64 `json:"soft"`
 	Hard uint64 `json:"hard"`
 }
@@ -94,8 +95,6 @@ func ReadMemory(env ocispec.Env) (*MemoryLimits, error) {
 	switch {
 	case err != nil || (!hasSoft && !hasHard):
 		return nil, err
-	case !hasSoft:
-		soft = hard
 	case !hasHard:
 		hard = Unlimited
 	case soft > hard:

@@ -45,6 +45,7 @@ func checkContainers(r *runner) {
 		checkGPU(r, g, fmt.Sprintf("GPU %d, %s", gpu.Index, found), gpu, gpus)
 	}
 	checkVariants(r, g, found, gpus[0])
+	checkLimits(r, g, gpus)
 
 	other := found.other()
 	claim := fmt.Sprintf("%s: nvshim switches to this way of mounting the driver", other)

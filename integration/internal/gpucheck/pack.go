@@ -25,6 +25,10 @@ const (
 )
 
 var (
+	//go:embed csrc/cuda.h
+	cudaSource string
+	//go:embed csrc/fill.c
+	fillSource string
 	//go:embed csrc/vectoradd.c
 	vectorAddSource string
 	//go:embed csrc/nvmltrace.c
@@ -36,7 +40,7 @@ var (
 func Pack(folder string) error {
 	return errors.Join(
 		PackImage(filepath.Join(folder, imageFile)),
-		shell.Compile(filepath.Join(folder, vectorAddFile), vectorAddSource, "-ldl"),
+		shell.Compile(filepath.Join(folder, vectorAddFile), cudaSource+vectorAddSource, "-ldl"),
 		compileTracer(filepath.Join(folder, tracerFile), filepath.Join(folder, "nvshim")))
 }
 
@@ -47,7 +51,10 @@ func PackImage(archive string) error {
 		return err
 	}
 	defer os.RemoveAll(root)
-	if err := errors.Join(os.Chmod(root, 0o755), image.Debian(root), shell.Compile(root+"/usr/bin/vectoradd", vectorAddSource, "-ldl")); err != nil {
+	err = errors.Join(os.Chmod(root, 0o755), image.Debian(root),
+		shell.Compile(root+"/usr/bin/vectoradd", cudaSource+vectorAddSource, "-ldl"),
+		shell.Compile(root+"/usr/bin/fill", cudaSource+fillSource, "-ldl"))
+	if err != nil {
 		return err
 	}
 	packed, err := image.Pack(root, oci.ImageConfig{})

@@ -35,9 +35,7 @@ func (l Layout) installCore(version string, without []string) error {
 	return errors.Join(
 		compileNVML(l.path(l.Libraries, nvml), version, without...),
 		shell.Link(l.path(l.Libraries, "libnvidia-ml.so.1"), nvml),
-		// This libcuda's cuInit returns CUDA_ERROR_NO_DEVICE, because the simulated GPUs
-		// cannot compute.
-		shell.Compile(l.path(l.Libraries, cuda), "int cuInit(unsigned flags) { return 100; }", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"),
+		compile(l.path(l.Libraries, cuda), "cuda.c", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-ldl"),
 		shell.Link(l.path(l.Libraries, "libcuda.so.1"), cuda),
 		compileSMI(l.path(l.Tools, "nvidia-smi"), version, l.ToolFlags...),
 		installModprobe(modprobePath),

@@ -111,12 +111,6 @@ func Inits() int {
 	return bytes.Count(log, []byte("\n"))
 }
 
-// MemoryLimits returns a line "UUID cgroup soft hard" for each limit that was set.
-func MemoryLimits() string {
-	log, _ := os.ReadFile(stateDir + "/limits")
-	return string(log)
-}
-
 // Unsupported returns one line for each request that the simulated kernel module received
 // and does not implement.
 func Unsupported() string {

@@ -129,6 +129,7 @@ func LoadModule(version string, params ...string) error {
 		shell.WriteFile(procDir+"/version", "NVRM version: NVIDIA UNIX x86_64 Kernel Module  "+version+"  Tue Mar  5 22:23:56 UTC 2024\nGCC version:  gcc version 12.2.0\n", 0o444),
 		shell.WriteFile(procDir+"/params", text, 0o444),
 		writeMIGFiles(),
+		forgetMemory(),
 		shell.WriteFile(pciDriverDir+"/bind", "", 0o200),
 		shell.WriteFile(pciDriverDir+"/unbind", "", 0o200),
 	}

@@ -16,8 +16,6 @@ import (
 	"nvshim/internal/problem"
 )
 
-const limitSymbol = "nvmlDeviceSetMemoryLimits_v1"
-
 // Report is the result of Query.
 type Report struct {
 	CUDAVersion  string
@@ -45,7 +43,7 @@ func Query(d driver.Driver, cards []kernel.Card) (Report, error) {
 	if ret != gonvml.SUCCESS {
 		return Report{}, failure("count the GPUs", ret)
 	}
-	report := Report{CUDAVersion: lib.cudaVersion(), LimitsMemory: lib.has(limitSymbol)}
+	report := Report{CUDAVersion: lib.cudaVersion(), LimitsMemory: lib.hasLimits()}
 	devices := make([]gonvml.Device, count)
 	for index := range count {
 		var gpu device.GPU
@@ -70,28 +68,6 @@ func (l library) lost(cards []kernel.Card, identified []gonvml.Device) []string 
 		}
 	}
 	return busIDs
-}
-
-// LimitMemory limits what the cgroup at the given path may use of each GPU.
-func LimitMemory(libraryPath string, uuids []string, cgroup string, soft, hard uint64) error {
-	lib, err := start(libraryPath)
-	if err != nil {
-		return err
-	}
-	defer lib.Shutdown()
-	if !lib.has(limitSymbol) {
-		return fmt.Errorf("%s has no %s", libraryPath, limitSymbol)
-	}
-	for _, uuid := range uuids {
-		handle, ret := lib.DeviceGetHandleByUUID(uuid)
-		if ret == gonvml.SUCCESS {
-			ret = handle.SetMemoryLimits_v1(cgroup, soft, hard)
-		}
-		if ret != gonvml.SUCCESS {
-			return fmt.Errorf("%s: %w", uuid, ret)
-		}
-	}
-	return nil
 }
 
 type library struct {

@@ -1,8 +1,4 @@
-// vectoradd adds two vectors on the first GPU and checks every sum. It uses the CUDA driver
-// API through dlopen, so it can be built without the CUDA toolkit.
-#include <dlfcn.h>
-#include <stdio.h>
-#include <stdlib.h>
+// vectoradd adds two vectors on the first GPU and checks every sum.
 
 enum { COUNT = 1 << 16, BLOCK = 256 };
 
@@ -33,30 +29,6 @@ static const char ptx[] =
 	"	ret;\n"
 	"}\n";
 
-typedef unsigned long long address;
-
-static void *cuda;
-
-static void *find(const char *name)
-{
-	void *function = cuda ? dlsym(cuda, name) : NULL;
-	if (!function) {
-		printf("%s\n", dlerror());
-		exit(1);
-	}
-	return function;
-}
-
-// CALL calls the driver's function of the given name and parameter types.
-#define CALL(name, parameters, ...)                                          \
-	do {                                                                 \
-		int status = ((int (*) parameters)find(#name))(__VA_ARGS__); \
-		if (status) {                                                \
-			printf(#name " failed with CUDA error %d\n", status); \
-			exit(1);                                             \
-		}                                                            \
-	} while (0)
-
 int main(void)
 {
 	static unsigned vectors[3][COUNT];
@@ -65,14 +37,9 @@ int main(void)
 		vectors[1][i] = i * i;
 	}
 
-	int device;
-	void *context, *module, *kernel;
+	void *module, *kernel;
 	address on_gpu[3];
-	cuda = dlopen("libcuda.so.1", RTLD_NOW);
-	CALL(cuInit, (unsigned), 0);
-	CALL(cuDeviceGet, (int *, int), &device, 0);
-	CALL(cuDevicePrimaryCtxRetain, (void **, int), &context, device);
-	CALL(cuCtxSetCurrent, (void *), context);
+	use_first_gpu();
 	CALL(cuModuleLoadData, (void **, const void *), &module, ptx);
 	CALL(cuModuleGetFunction, (void **, void *, const char *), &kernel, module, "add");
 	for (int i = 0; i < 3; i++) {

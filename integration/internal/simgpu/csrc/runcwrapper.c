@@ -20,7 +20,7 @@
 #include <sys/statfs.h>
 #include <unistd.h>
 
-#include "machine.h"
+#include "cgroups.h"
 
 #define HOOK_VERB "show-simulated-kernel"
 #define ORIGINAL "config.json.original"
@@ -88,6 +88,17 @@ static void preload_module(const char *root)
 		err(1, "write %s", path);
 }
 
+// A container cannot see the cgroups above its own, so this leaves the list for the simulated
+// driver in it.
+static void publish_lineage(int pid)
+{
+	char path[PATH_MAX];
+	struct lineage lineage = lineage_of_process(pid);
+	FILE *file = lineage.count && lineage_file(pid, path) ? fopen(path, "we") : NULL;
+	if (file && (fwrite(&lineage, sizeof lineage, 1, file) != 1 || fchmod(fileno(file), 0644) < 0 || fclose(file)))
+		err(1, "write %s", path);
+}
+
 static void be_hook(const char *bundle)
 {
 	char root[PATH_MAX], namespace[64];
@@ -97,12 +108,15 @@ static void be_hook(const char *bundle)
 	char *path = value_of(value_of(read_all(fopen("config.json", "re")), "root"), "path");
 	if (!pid || !path || !realpath(strtok(path, "\""), root))
 		errx(1, "cannot find the container's process or root");
+	publish_lineage(atoi(pid));
 	snprintf(namespace, sizeof namespace, "/proc/%d/ns/mnt", atoi(pid));
 	if (setns(open(namespace, O_RDONLY), CLONE_NEWNS) < 0)
 		err(1, "enter %s", namespace);
 	bind_over(root, "/proc/driver", PROC_SUPER_MAGIC);
 	bind_over(root, "/proc/devices", PROC_SUPER_MAGIC);
 	bind_over(root, "/proc/sys/kernel/random/boot_id", PROC_SUPER_MAGIC);
+	if (access(SIMULATED_CONTROLLERS, F_OK) == 0)
+		bind_over(root, "/proc/cgroups", PROC_SUPER_MAGIC);
 	bind_over(root, "/sys/module", SYSFS_MAGIC);
 	bind_over(root, "/sys/bus", SYSFS_MAGIC);
 	preload_module(root);

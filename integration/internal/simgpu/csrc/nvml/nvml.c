@@ -65,6 +65,7 @@ int nvmlInit_v2(void)
 		if ((control_descriptor = open_minor(CONTROL_MINOR)) < 0)
 			return DRIVER_NOT_LOADED;
 		for (int i = 0; i < gpu_count(); i++) {
+			shut_down_if_idle(gpu_at(i));
 			if (!suffers(gpu_at(i), "drained") && (descriptors[listed_count] = open_minor(gpu_at(i)->minor)) >= 0)
 				listed[listed_count++] = device_of(gpu_at(i));
 		}
@@ -88,6 +89,8 @@ int nvmlShutdown(void)
 const char *nvmlErrorString(int status)
 {
 	switch (status) {
+	case INVALID_ARGUMENT:
+		return "Invalid Argument";
 	case NOT_SUPPORTED:
 		return "Not Supported";
 	case NOT_FOUND:
@@ -278,21 +281,6 @@ int nvmlDeviceGetGpuFabricInfo(const struct device *device, struct fabric_info *
 {
 	CHECK(device);
 	*info = (struct fabric_info){.state = setting("fabric_state") < 0 ? 0 : setting("fabric_state")};
-	return SUCCESS;
-}
-
-struct memory_limits {
-	const char *cgroup;
-	unsigned long long soft, hard;
-};
-
-// This function only records the requested limits, and does not enforce them.
-int nvmlDeviceSetMemoryLimits_v1(const struct device *device, const struct memory_limits *limits)
-{
-	CHECK(device);
-	if (access(limits->cgroup, F_OK) < 0)
-		return INVALID_ARGUMENT;
-	record("limits", "%s %s %llu %llu", device->gpu->uuid, limits->cgroup, limits->soft, limits->hard);
 	return SUCCESS;
 }
 

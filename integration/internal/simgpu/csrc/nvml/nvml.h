@@ -12,11 +12,14 @@ enum {
 	UNINITIALIZED = 1,
 	INVALID_ARGUMENT = 2,
 	NOT_SUPPORTED = 3,
+	NO_PERMISSION = 4,
 	NOT_FOUND = 6,
 	DRIVER_NOT_LOADED = 9,
 	TIMEOUT = 10,
 	GPU_IS_LOST = 15,
+	OPERATING_SYSTEM = 17,
 	VERSION_MISMATCH = 18,
+	OUT_OF_MEMORY = 20,
 };
 
 // A device is what a handle points to: a GPU, or one of its MIG devices.
@@ -31,6 +34,11 @@ struct device *device_of(const struct gpu *gpu);
 
 // open_device is open(2) for a node of the driver.
 int open_device(const char *path);
+
+// shut_down_if_idle forgets the memory limits of a GPU that nobody has open, unless it is in
+// persistence mode. The driver does that at the last close. No code runs when a process is
+// killed, so the simulator does it before the next open.
+void shut_down_if_idle(const struct gpu *gpu);
 
 // Every call about a device begins with this macro. If a state file is named after the
 // calling function, the call returns the status in that file.
