@@ -66,12 +66,15 @@ func TestFleetSwitchesToDRAAndBackAndRemovesIt(t *testing.T) {
 		}
 		f.apply(`{apiVersion: resource.k8s.io/v1, kind: DeviceClass, metadata: {name: mig.nvidia.com}, spec: {}}`)
 
-		f.installChart("--set=dra.enabled=true,runtime.default=false")
+		f.installChart("--set=dra.enabled=true,runtime.default=false,metrics.expose=true")
 		awaitPublished(4)
 		f.awaitCondition("gpu", "GPUsHealthy", "^True ")
 		f.Contains(f.kubectl("get", "node", "gpu", "--show-labels"), "nvidia.com/gpu.count=4")
 		f.NotRegexp("nvshim.yaml|nvshim-cdi.service|plugin-config", f.configsOf(gpu))
 		f.checkDRATokenIsConfined()
+		// The alerts rely on these two.
+		_, metrics := httpGet("http://" + f.kubectl("get", "pod", inChart, f.podOn("gpu", "nvshim-dra"), "--output=jsonpath={.status.podIP}") + ":9437/metrics")
+		f.Regexp(`(?s)\nnvshim_gpu_healthy\{.*\nnvshim_plugin_ready 1\n`, metrics)
 
 		// The second pod's claim is prepared, but its container never starts.
 		f.apply(claimingPod("running", cudaImage) + claimingPod("waiting", "localhost/missing:1"))

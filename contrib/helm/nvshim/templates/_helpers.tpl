@@ -51,10 +51,16 @@ spec:
 
 {{/*
 Whether the DRA driver takes the place of the device plugin: "true" or "". The value dra is missing
-after `helm upgrade --reuse-values` from a release that did not have it.
+after `helm upgrade --reuse-values` from a release that did not have it. The API is checked here,
+so that the check comes before any lookup of it, whichever template Helm renders first.
 */}}
 {{- define "nvshim.usesDRA" -}}
-{{ if (.Values.dra).enabled }}true{{ end }}
+{{- if (.Values.dra).enabled }}
+{{- if not (.Capabilities.APIVersions.Has "resource.k8s.io/v1") }}
+{{- fail "dra.enabled needs the API resource.k8s.io/v1, which Kubernetes has from 1.34 on: upgrade the cluster, or set dra.enabled=false. With `helm template`, pass --api-versions resource.k8s.io/v1" }}
+{{- end -}}
+true
+{{- end }}
 {{- end }}
 
 {{/* The security context of the pod that offers the GPUs. It takes a list of the root and that pod's values. */}}

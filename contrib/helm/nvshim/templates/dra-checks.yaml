@@ -1,10 +1,6 @@
 {{- /* This file renders nothing. It refuses the changes of dra.enabled that would do harm. */}}
 {{- if include "nvshim.usesDRA" . }}
 
-{{- if not (.Capabilities.APIVersions.Has "resource.k8s.io/v1") }}
-{{- fail "dra.enabled needs the API resource.k8s.io/v1, which Kubernetes has from 1.34 on: upgrade the cluster, or set dra.enabled=false. With `helm template`, pass --api-versions resource.k8s.io/v1" }}
-{{- end }}
-
 {{- $plugin := .Values.devicePlugin }}
 {{- $excludes := contains "--exclude-devices" (join " " $plugin.args) }}
 {{- range append (values ($plugin.configs | default dict)) $plugin.config }}
