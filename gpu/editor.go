@@ -14,6 +14,7 @@ import (
 	"nvshim/gpu/internal/host"
 	"nvshim/gpu/internal/ocispec"
 	"nvshim/gpu/internal/pipeline"
+	"nvshim/gpu/internal/request"
 	"nvshim/internal/denial"
 )
 
@@ -83,7 +84,7 @@ func (e Editor) Edit(ctx context.Context, dir string) (*Edited, error) {
 
 // Prepare gives the container in the bundle at the given absolute path what it asks for and may
 // have. If Prepare fails, config.json is left as it was. If the container gets nothing, the file
-// only loses the hooks of NVIDIA's toolkit and the edits of an earlier run.
+// only loses the hooks of NVIDIA's toolkit, the guard of a memory limit and the edits of an earlier run.
 func (e Editor) Prepare(ctx context.Context, dir string) (*Edited, error) {
 	b, err := readBundle(dir)
 	if err != nil {
@@ -101,7 +102,7 @@ func (e Editor) edit(ctx context.Context, b *bundle) (*Edited, error) {
 		return nil, err
 	}
 	edited := &Edited{editor: e, bundle: b, granted: result.Request != nil, edits: result.Edits}
-	if !edited.granted && !b.reverted && len(b.spec.ToolkitHooks()) == 0 {
+	if !edited.granted && !b.reverted && len(b.spec.ToolkitHooks()) == 0 && !slices.ContainsFunc(b.spec.Mounts, request.IsGuard) {
 		return edited, nil
 	}
 	// runc makes the container's nodes itself, so most containers work even if this fails.

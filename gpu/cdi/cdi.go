@@ -19,6 +19,7 @@ import (
 	"nvshim/gpu/internal/host"
 	"nvshim/gpu/internal/host/engines"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/host/kubelet"
 	"nvshim/gpu/internal/pipeline"
 	"nvshim/gpu/internal/render/cdifile"
 	"nvshim/gpu/internal/request"
@@ -52,7 +53,7 @@ type Options struct {
 }
 
 // Generate describes each usable GPU and MIG device by index and by UUID, and all
-// of them as "all". It changes nothing on the host.
+// of them as "all". On a host with a kubelet, it adds request.GuardDevice. It changes nothing on the host.
 func Generate(inv *gpu.Inventory, settings gpu.Settings, options Options) (*Spec, error) {
 	kind := cmp.Or(options.Kind, Kind)
 	if _, _, _, err := parser.ParseQualifiedName(kind + "=all"); err != nil {
@@ -74,7 +75,16 @@ func Generate(inv *gpu.Inventory, settings gpu.Settings, options Options) (*Spec
 		return nil, err
 	}
 	nameGroups := len(all.Groups(all.AllNodes())) > 0 && engines.AllReadGroups()
+	hasKubelet := !rootless.Active() && kubelet.At(settings.KubeletDir).Present()
+	if hasKubelet && kubelet.At(settings.KubeletDir) != kubelet.DefaultDir {
+		all.Image.KubeletDir = settings.KubeletDir
+	}
 	spec, err := cdifile.Render(all, kind, shim, nameGroups)
+	if hasKubelet {
+		// Only the name matters, but engines refuse a device without edits.
+		hideImagesRequest := cdispec.ContainerEdits{Env: []string{request.DevicesVariable + "=void"}}
+		spec.Devices = append(spec.Devices, cdispec.Device{Name: request.GuardDevice, ContainerEdits: hideImagesRequest})
+	}
 	return &Spec{Spec: spec, nodes: all.AllNodes(), warnings: slices.Concat(granted.Warnings, all.Warnings)}, err
 }
 

@@ -22,18 +22,20 @@ type allocator struct {
 	cdiKind string
 }
 
-// answer tells kubelet how to give the devices to a container.
-func (a allocator) answer(inv *inventory.Inventory, devices []device.Device) (*api.ContainerAllocateResponse, error) {
+// answer tells kubelet how to give the devices to a container. limits are in bytes, by UUID.
+func (a allocator) answer(inv *inventory.Inventory, devices []device.Device, limits map[string]uint64) (*api.ContainerAllocateResponse, error) {
 	c := a.config
 	options := answer.Options{
 		InEnv: c.lists(ListInEnv), AsMounts: c.lists(ListAsMounts),
 		AsCDIDevices: c.lists(ListAsCDIDevices), AsCDIAnnotation: c.lists(ListAsCDIAnnotations),
 		ByIndex: c.IDsByIndex, CDIKind: a.cdiKind, CDIAnnotationPrefix: c.CDIAnnotationPrefix,
 		Extras: request.Extras{GDS: c.GDS, MOFED: c.MOFED, GDRCopy: c.GDRCopy, IMEXChannels: a.channels()},
+		Memory: limits,
 	}
 	var nodes []host.Node
-	// With CDI alone, the CDI file has the nodes.
-	if c.PassDeviceSpecs && (options.InEnv || options.AsMounts) {
+	// With CDI alone, the CDI file has the nodes. With a limit it must be their only source, or else
+	// an engine that ignores CDI would add them without the limit.
+	if c.PassDeviceSpecs && (options.InEnv || options.AsMounts) && (len(limits) == 0 || !c.usesCDI()) {
 		nodes = a.nodes(inv, devices)
 	}
 	return answer.Render(devices, nodes, options)

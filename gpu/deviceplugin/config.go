@@ -98,7 +98,21 @@ type Sharing struct {
 	// IDs or Count pick some of the devices. With neither, all are shared.
 	IDs   []string
 	Count int
+	// Memory is the hard limit of each replica in bytes, which must be whole MiB. Zero means no limit.
+	Memory uint64
+	// Fallback says what becomes of a device that cannot enforce Memory. Empty means FallbackNone.
+	Fallback string
 }
+
+// The values of Sharing.Fallback.
+const (
+	// FallbackNone does not offer the device.
+	FallbackNone = "none"
+	// FallbackWhole offers the device without replicas, under the name that it had.
+	FallbackWhole = "whole"
+	// FallbackSchedulingOnly offers the device's replicas without a limit.
+	FallbackSchedulingOnly = "scheduling-only"
+)
 
 // CheckDeviceID fails if id cannot name a GPU or a MIG device on any host.
 func CheckDeviceID(id string) error {

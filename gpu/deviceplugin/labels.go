@@ -143,6 +143,7 @@ func (l labels) describe(prefix string, devices []unit, renamed bool) {
 			product += "-SHARED"
 		}
 	}
+	l.describeMemory(prefix, devices)
 	distinct := map[string]bool{}
 	for _, d := range devices {
 		distinct[d.UUID()] = true

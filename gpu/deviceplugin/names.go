@@ -47,9 +47,7 @@ func (o *offer) addByName(config Config, devices []device.Device) {
 		}
 		refusal := problem.Causef("%s, so the devices that are %q are not offered", suspects[0].noMatch(), text).
 			Remedyf(`correct the pattern, or end resources.gpus with {pattern: "*", name: gpu} to offer them as %s`, GPUResource)
-		if !slices.ContainsFunc(o.refusals, func(err error) bool { return err.Error() == refusal.Error() }) {
-			o.refusals = append(o.refusals, refusal)
-		}
+		o.refuse(refusal)
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"nvshim/gpu/internal/device"
+	"nvshim/gpu/internal/host/kernel"
 	"nvshim/gpu/internal/monitor"
 	"nvshim/internal/problem"
 )
@@ -21,7 +22,7 @@ const (
 	//
 	// kubelet receives a resource's whole list in one gRPC message, and leaves gRPC's limit at
 	// 4 MiB (https://github.com/kubernetes/kubernetes/issues/109304). The entry of a replica
-	// takes up to 69 bytes.
+	// takes up to 69 bytes, or 73 if its id includes its memory.
 	MaxUnits = 56 * 1024
 
 	replicaSeparator = "::"
@@ -34,6 +35,19 @@ type unit struct {
 	// replicas is 0 unless the device is shared.
 	replicas int
 	healthy  bool
+	// memory is a replica's part of the device in bytes, or 0. isLimited is set if the driver enforces it.
+	memory    uint64
+	isLimited bool
+}
+
+// replicaID includes the memory, so that a change of that figure changes the ids. The device then
+// takes no new pod until those with the old figure have ended, and is never promised twice.
+func (u unit) replicaID(number int) string {
+	id := u.UUID() + replicaSeparator + strconv.Itoa(number)
+	if u.memory > 0 {
+		id += "-" + strconv.FormatUint(u.memory>>20, 10)
+	}
+	return id
 }
 
 // offer holds the resources that the plugin has at one moment. It is never changed once it is made.
@@ -53,7 +67,12 @@ type offer struct {
 }
 
 func makeOffer(config Config, state monitor.State) *offer {
-	o := &offer{State: state, resources: map[string][]unit{}, replaced: make(chan struct{})}
+	return allocator{config: config, kernel: kernel.Host}.offer(state)
+}
+
+func (a allocator) offer(state monitor.State) *offer {
+	config := a.config
+	o := &offer{State: state, allocator: a, resources: map[string][]unit{}, replaced: make(chan struct{})}
 	for _, gpu := range o.Unidentified() {
 		// An unlisted GPU has no index in nvidia-smi, so a number would mislead. The text of
 		// its fault names it by bus id.
@@ -87,6 +106,13 @@ func makeOffer(config Config, state monitor.State) *offer {
 
 func (o *offer) warn(format string, args ...any) {
 	o.warnings = append(o.warnings, fmt.Sprintf(format, args...))
+}
+
+// refuse adds a refusal, unless another device has had the same one.
+func (o *offer) refuse(refusal error) {
+	if !slices.ContainsFunc(o.refusals, func(err error) bool { return err.Error() == refusal.Error() }) {
+		o.refusals = append(o.refusals, refusal)
+	}
 }
 
 // excludedUUIDs returns every device that an id could mean, so the start of several UUIDs
@@ -173,9 +199,17 @@ func (o *offer) share(sharing Sharing) {
 		o.warn("time-slicing names %s, but this node has no such device", sharing.Name)
 		return
 	}
+	if sharing.Memory > 0 {
+		var whole []unit
+		picked, whole = o.giveMemory(sharing, picked)
+		kept = append(kept, whole...)
+	}
 	o.resources[sharing.Name] = kept
 	if kept == nil {
 		delete(o.resources, sharing.Name)
+	}
+	if len(picked) == 0 {
+		return
 	}
 
 	units := o.resources[sharing.Rename]
@@ -191,7 +225,7 @@ func (o *offer) share(sharing Sharing) {
 	for _, u := range picked {
 		u.replicas = sharing.Replicas
 		for n := range sharing.Replicas {
-			u.id = u.UUID() + replicaSeparator + strconv.Itoa(n)
+			u.id = u.replicaID(n)
 			units = append(units, u)
 		}
 	}

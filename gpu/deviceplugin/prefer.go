@@ -1,6 +1,7 @@
 package deviceplugin
 
 import (
+	"cmp"
 	"slices"
 
 	"nvshim/gpu/internal/device"
@@ -22,9 +23,10 @@ func (o *offer) prefer(resource string, available, required []string, size int, 
 	var pools []*pool
 	var requiredGPUs []*device.GPU
 	inUse := map[*device.GPU]int{}
-	wholeGPUs := true
+	wholeGPUs, addsUp := true, false
 	for _, u := range o.resources[resource] {
 		wholeGPUs = wholeGPUs && u.MIG == nil && u.replicas == 0
+		addsUp = addsUp || u.memory > 0
 		// The replicas of a device are next to each other.
 		if len(pools) == 0 || pools[len(pools)-1].Device != u.Device {
 			pools = append(pools, &pool{Device: u.Device})
@@ -44,6 +46,9 @@ func (o *offer) prefer(resource string, available, required []string, size int, 
 	}
 	pools = slices.DeleteFunc(pools, (*pool).isEmpty)
 	missing := size - len(chosen)
+	if addsUp {
+		return append(chosen, gather(pools, missing, inUse, pack)...)
+	}
 	if !wholeGPUs {
 		return append(chosen, spread(pools, missing, inUse, pack)...)
 	}
@@ -74,16 +79,7 @@ func (p *pool) isEmpty() bool {
 // has the fewest, because a second replica of a device gives it nothing more. Among those it
 // prefers the GPU with the fewest units in use or, with pack, the one with the most.
 func spread(pools []*pool, count int, inUse map[*device.GPU]int, pack bool) []string {
-	compare := func(a, b *pool) int {
-		switch {
-		case a.taken != b.taken:
-			return a.taken - b.taken
-		case pack:
-			return inUse[b.GPU] - inUse[a.GPU]
-		default:
-			return inUse[a.GPU] - inUse[b.GPU]
-		}
-	}
+	compare := func(a, b *pool) int { return cmp.Or(a.taken-b.taken, compareUse(a, b, inUse, pack)) }
 	var ids []string
 	for len(ids) < count && len(pools) > 0 {
 		best := slices.MinFunc(pools, compare)
@@ -95,4 +91,28 @@ func spread(pools []*pool, count int, inUse map[*device.GPU]int, pack bool) []st
 		}
 	}
 	return ids
+}
+
+// gather takes replicas that have memory from as few devices as it can, because a container that
+// asks for several wants their sum.
+func gather(pools []*pool, count int, inUse map[*device.GPU]int, pack bool) []string {
+	var ids []string
+	offers := func(p *pool) int { return min(len(p.free), count-len(ids)) }
+	compare := func(a, b *pool) int {
+		return cmp.Or(b.taken-a.taken, offers(b)-offers(a), compareUse(a, b, inUse, pack))
+	}
+	for len(ids) < count && len(pools) > 0 {
+		best := slices.MinFunc(pools, compare)
+		ids = append(ids, best.free[:offers(best)]...)
+		pools = slices.DeleteFunc(pools, func(p *pool) bool { return p == best })
+	}
+	return ids
+}
+
+// compareUse puts the GPU with fewer units in use first or, with pack, the one with more.
+func compareUse(a, b *pool, inUse map[*device.GPU]int, pack bool) int {
+	if pack {
+		return inUse[b.GPU] - inUse[a.GPU]
+	}
+	return inUse[a.GPU] - inUse[b.GPU]
 }

@@ -13,6 +13,7 @@ import (
 	"nvshim/gpu/cdi"
 	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/host/kernel"
+	"nvshim/gpu/internal/request"
 )
 
 // CDI checks the CDI files that describe GPUs, whether nvshim or NVIDIA's toolkit wrote them.
@@ -83,7 +84,7 @@ func whyStale(spec cdispec.Spec, inv *gpu.Inventory) string {
 // isCurrent reports whether a CDI device's name still belongs to the GPU whose node it lists.
 func isCurrent(entry cdispec.Device, gpus []gpu.GPU) bool {
 	// The UUID and the minor of a GPU with a Fault are unknown, so any entry may be that GPU's.
-	if entry.Name == "all" || slices.ContainsFunc(gpus, func(g gpu.GPU) bool { return g.Fault != "" }) {
+	if entry.Name == "all" || entry.Name == request.GuardDevice || slices.ContainsFunc(gpus, func(g gpu.GPU) bool { return g.Fault != "" }) {
 		return true
 	}
 	return slices.ContainsFunc(device.All(gpus), func(d device.Device) bool {

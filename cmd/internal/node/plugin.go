@@ -206,7 +206,7 @@ func (p *pluginLink) health() kube.Condition {
 // The patterns are compiled at their first use, because every command of the program would wait for that.
 var (
 	gpuLabelKey = lazyPattern(`^nvidia\.com/(cuda\.[a-z.-]*[a-z]|gpu\.(machine|family|compute\.(major|minor))|mig\.strategy|(mig|mps)\.capable|` +
-		`[A-Za-z0-9][\w.-]*\.(product|count|replicas|memory|sharing-strategy|multiprocessors|slices\.[gc]i|engines\.[a-z]+))$`)
+		`[A-Za-z0-9][\w.-]*\.(product|count|replicas|memory|replica-memory|memory-limit|sharing-strategy|multiprocessors|slices\.[gc]i|engines\.[a-z]+))$`)
 	labelValue = lazyPattern(`^[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?$`)
 )
 

@@ -63,6 +63,7 @@ func TestThePluginCanSetOnlyLabelsThatDescribeGPUs(t *testing.T) {
 	describing := map[string]string{
 		"nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB", "nvidia.com/cuda.driver-version.full": "550.163.01",
 		"nvidia.com/mig-1g.5gb.engines.copy": "1", "nvidia.com/mig.strategy": "mixed",
+		"nvidia.com/gpu.replica-memory": "10240", "nvidia.com/gpu.memory-limit": "scheduling-only",
 	}
 	require.Equal(t, describing, acceptedLabels(describing))
 	require.Empty(t, acceptedLabels(map[string]string{

@@ -49,7 +49,7 @@ func flagKeys() map[string]map[string]string {
 	}
 }
 
-// addFile reads a config file in NVIDIA's format. Only the key exclude is our own.
+// addFile reads a config file in NVIDIA's format. Only the keys exclude, memory and fallback are our own.
 func (f *Flags) addFile(content []byte) error {
 	file, err := parseYAML(f.configFile, content)
 	if err != nil {
@@ -157,7 +157,7 @@ func namings(list value) []deviceplugin.Naming {
 }
 
 func sharedResource(item value, renameByDefault bool) deviceplugin.Sharing {
-	fields := item.fields("name", "rename", "replicas", "devices")
+	fields := item.fields("name", "rename", "replicas", "devices", "memory", "fallback")
 	if fields["name"].isEmpty() || fields["replicas"].isEmpty() {
 		item.fail(problem.Causef("the item is incomplete").Remedyf("give it a name and replicas"))
 		return deviceplugin.Sharing{}
@@ -177,6 +177,8 @@ func sharedResource(item value, renameByDefault bool) deviceplugin.Sharing {
 	if !valid {
 		fields["replicas"].expected(fmt.Sprintf("a number from 2 to %d, without quotes", deviceplugin.MaxUnits))
 	}
+
+	sharing.Memory, sharing.Fallback = replicaMemory(fields["memory"], fields["fallback"])
 
 	devices := fields["devices"]
 	switch {

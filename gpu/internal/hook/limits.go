@@ -13,6 +13,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"nvshim/gpu/internal/hook/hookargs"
+	"nvshim/gpu/internal/host/kubelet"
 	"nvshim/gpu/internal/ocispec"
 	"nvshim/gpu/internal/request"
 	"nvshim/internal/problem"
@@ -21,9 +22,25 @@ import (
 
 // wantedLimits works out the memory limits of a container that gets its GPUs from a CDI file. Only
 // Memory and AllocatedMemory of the result count. A claim's share has a hook of its own.
-func wantedLimits(_ *hookargs.Plan, spec *ocispec.Spec) (request.Request, error) {
+func wantedLimits(p *hookargs.Plan, spec *ocispec.Spec) (request.Request, error) {
+	// The shim limits the GPUs of the allocation, which leaves only those of claims.
+	if spec.IsLimitedByShim() && len(p.ClaimedNodes) == 0 {
+		return request.Request{}, nil
+	}
 	memory, err := request.ReadMemory(spec.Process.Env)
-	return request.Request{Memory: memory}, err
+	allocated, allocationErr := allocatedMemory(kubelet.At(p.KubeletDir), spec)
+	return request.Request{Memory: memory, AllocatedMemory: allocated}, cmp.Or(err, allocationErr)
+}
+
+// allocatedMemory returns the limits that a device plugin gave to the container, unless our shim has
+// applied them already. It reads kubelet's checkpoint only for a container that may have some.
+func allocatedMemory(dir kubelet.Dir, spec *ocispec.Spec) (map[string]uint64, error) {
+	pod, _ := spec.Pod()
+	if pod == nil || !request.MayHaveAllocatedMemory(spec) || spec.IsLimitedByShim() {
+		return nil, nil //nolint:nilnil // A nil map holds no limits.
+	}
+	answers, err := dir.Allocations(pod.UID, pod.Container)
+	return request.NewAllocation(answers).Memory(spec, err)
 }
 
 // limitMemory sets the container's limits on the GPUs with the given minors. This program cannot

@@ -38,6 +38,12 @@ func (s *Spec) ImagePlan() (hookargs.Plan, bool) {
 	return hookargs.PlanIn(s.Hooks.Prestart) //nolint:staticcheck // Prestart is deprecated, but every runtime runs it.
 }
 
+// IsLimitedByShim reports whether our shim has added a hook that limits the container's GPU memory.
+func (s *Spec) IsLimitedByShim() bool {
+	limits := func(h specs.Hook) bool { return hookargs.IsOurs(h) && h.Args[1] == hookargs.LimitVerb }
+	return slices.ContainsFunc(s.Hooks.Prestart, limits) //nolint:staticcheck // Prestart is deprecated, but every runtime runs it.
+}
+
 // ToolkitHooks returns the hooks for which IsToolkitHook is true.
 func (s *Spec) ToolkitHooks() []specs.Hook {
 	all := slices.Concat(s.Hooks.Prestart, s.Hooks.CreateRuntime) //nolint:staticcheck // Clients still add prestart hooks.

@@ -11,6 +11,8 @@
 package pipeline
 
 import (
+	"slices"
+
 	"nvshim/gpu/internal/edits"
 	"nvshim/gpu/internal/grant"
 	"nvshim/gpu/internal/host"
@@ -54,7 +56,7 @@ type InventorySource func(request.Request) (*inventory.Inventory, error)
 func Mentions(spec *ocispec.Spec) bool {
 	pod, pause := spec.Pod()
 	nodes, _ := spec.UnclaimedGPUNodes()
-	asks := !spec.EditedThroughCDI() && request.Mentions(spec)
+	asks := (!spec.EditedThroughCDI() && request.Mentions(spec)) || slices.ContainsFunc(spec.Mounts, request.IsGuard)
 	return len(spec.ToolkitHooks()) > 0 || (!pause && (asks || (pod != nil && len(nodes) > 0)))
 }
 

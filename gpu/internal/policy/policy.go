@@ -76,14 +76,14 @@ func (p Policy) Decide(container Container) (Decision, error) {
 	// CDI would ignore the pod's variable, and the result must be the same on one that does not.
 	case c.list.SaysVoid() && !c.Allocation.ByCDI:
 		req = c.allocatedNodesOnly()
-	case c.list.SaysNone() && !c.Allocation.ByCDI && !c.hasNodes():
+	case c.list.SaysNone() && !c.Allocation.ByCDI && !c.hasNodes() && !c.opensLimitedGPU():
 		req, err = request.New(request.List{Source: c.list.Source}, nil, c.Spec.Process.Env)
 	default:
 		req, err = c.allocatedRequest()
 	}
 	if err == nil && req != nil {
 		req.OtherNodes = slices.Concat(c.Allocation.OtherNodes, c.claimedNodes)
-		err = c.checkMIGManagement(req)
+		err = cmp.Or(c.addAllocatedMemory(req), c.checkMIGManagement(req))
 	}
 	optional := false
 	if err == nil && req != nil {
@@ -113,7 +113,9 @@ type candidate struct {
 	// minors and capabilityMinors are those of the NVIDIA nodes in a pod's spec, without claimedNodes.
 	minors, capabilityMinors []uint32
 	claimedNodes             []string
-	denials                  []string
+	// memory holds the limits of the allocation.
+	memory  map[string]uint64
+	denials []string
 }
 
 func (p Policy) examine(container Container) (*candidate, error) {
@@ -122,8 +124,10 @@ func (p Policy) examine(container Container) (*candidate, error) {
 		c.minors, c.capabilityMinors = c.Spec.UnclaimedGPUNodes()
 		c.claimedNodes = c.Spec.ClaimedNodes()
 	}
-	if c.Spec.EditedThroughCDI() {
-		return c, nil
+	var err error
+	c.memory, err = c.Allocation.Memory(c.Spec, c.AllocationErr)
+	if err != nil || c.Spec.EditedThroughCDI() {
+		return c, err
 	}
 	sources, err := request.Read(c.Spec, p.SwarmVariables)
 	c.sources = sources.Without(c.Allocation)
@@ -203,7 +207,7 @@ func (c *candidate) ownRequest() (*request.Request, error) {
 // the allocation only in NVIDIA_VISIBLE_DEVICES, the pod has replaced that value with its own, and
 // nothing is added.
 func (c *candidate) keepingAllocation(req *request.Request) *request.Request {
-	if c.hasNodes() || c.Allocation.ByCDI || c.Allocation.ByMounts {
+	if c.hasNodes() || c.Allocation.ByCDI || c.Allocation.ByMounts || c.opensLimitedGPU() {
 		req.Allocated = c.Allocation.UUIDs
 	}
 	return req
@@ -213,7 +217,7 @@ func (c *candidate) keepingAllocation(req *request.Request) *request.Request {
 // It returns nil if there are no nodes to check, or no UUIDs to check them against.
 func (c *candidate) allocatedNodesOnly() *request.Request {
 	uuids := c.Allocation.UUIDs
-	if len(uuids) == 0 || (!c.hasNodes() && !c.Spec.EditedThroughCDI()) {
+	if len(uuids) == 0 || (!c.hasNodes() && !c.Spec.EditedThroughCDI() && !c.opensLimitedGPU()) {
 		return nil
 	}
 	return &request.Request{Source: request.AllocationSource, IDs: uuids, Allocated: uuids, NodesOnly: true, Capabilities: "all"}

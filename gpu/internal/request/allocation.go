@@ -111,6 +111,7 @@ func (a Answer) cdiNames() (gpus, extras []string) {
 	for _, id := range slices.Concat(a.CDIDevices, annotatedList(a.Annotations).IDs) {
 		others, _, _ := splitOtherKinds([]string{id})
 		switch {
+		case withoutKind(id) == GuardDevice:
 		case withoutKind(id) != id:
 			gpus = append(gpus, id)
 		case len(others) == 0:

@@ -67,12 +67,14 @@ type Plan struct {
 	// ClaimedNodes are set in the CDI file of a DRA claim, and are the paths of all nodes of the
 	// claim's devices. They tell the runtime that those nodes are not a device plugin's.
 	ClaimedNodes []string
+	// KubeletDir is where a FromBundle hook finds a pod's allocation, unless that is the usual folder.
+	KubeletDir string
 }
 
 func (p *Plan) texts() map[string]*string {
 	return map[string]*string{
 		"rootfs": &p.Rootfs, "log": &p.Log, "driver-version": &p.DriverVersion,
-		"compat-veto": &p.CompatVeto, "mount-label": &p.MountLabel, "egl-mask": &p.EGLMask,
+		"compat-veto": &p.CompatVeto, "mount-label": &p.MountLabel, "egl-mask": &p.EGLMask, "kubelet-dir": &p.KubeletDir,
 	}
 }
 

@@ -24,6 +24,8 @@ type Options struct {
 	CDIKind, CDIAnnotationPrefix string
 	// Extras are passed on by InEnv and AsMounts. For CDI, they must be in the CDI file.
 	request.Extras
+	// Memory holds hard limits in bytes, by UUID. Each must be whole MiB.
+	Memory map[string]uint64
 }
 
 // Render returns the answer that gives a container the devices, and asks the engine to add the
@@ -35,7 +37,12 @@ func Render(devices []device.Device, nodes []host.Node, o Options) (*api.Contain
 		if o.ByIndex {
 			name = d.Index()
 		}
-		names, cdiNames = append(names, name), append(cdiNames, o.CDIKind+"="+name)
+		names = append(names, name)
+		// After a reboot, plain runc would follow an index to a GPU on which the container has no limit.
+		if len(o.Memory) > 0 {
+			name = d.UUID()
+		}
+		cdiNames = append(cdiNames, o.CDIKind+"="+name)
 	}
 	for _, channel := range o.IMEXChannels {
 		channels = append(channels, fmt.Sprint(channel))
@@ -45,6 +52,13 @@ func Render(devices []device.Device, nodes []host.Node, o Options) (*api.Contain
 	response := &api.ContainerAllocateResponse{Envs: map[string]string{request.DevicesVariable: "void"}}
 	for _, node := range nodes {
 		response.Devices = append(response.Devices, &api.DeviceSpec{HostPath: node.Path, ContainerPath: node.Path, Permissions: "rw"})
+	}
+	if len(o.Memory) > 0 {
+		response.Envs[request.AllocatedMemoryVariable] = request.FormatAllocatedMemory(o.Memory)
+		cdiNames = append(cdiNames, o.CDIKind+"="+request.GuardDevice)
+		if !o.AsCDIDevices && !o.AsCDIAnnotation {
+			response.Mounts = append(response.Mounts, &api.Mount{HostPath: "/dev/null", ContainerPath: request.GuardMount, ReadOnly: true})
+		}
 	}
 	if o.AsCDIDevices {
 		for _, name := range cdiNames {

@@ -14,10 +14,11 @@ import (
 	"nvshim/gpu/internal/edits"
 	"nvshim/gpu/internal/host/driver"
 	"nvshim/gpu/internal/ocispec"
+	"nvshim/gpu/internal/request"
 )
 
-// Apply returns config with the edits made, and without the hooks of NVIDIA's toolkit. spec
-// must be config, decoded. If config has earlier edits, Revert them first.
+// Apply returns config with the edits made, and without the hooks of NVIDIA's toolkit and the
+// guard of a memory limit. spec must be config, decoded. If config has earlier edits, Revert them first.
 func Apply(config []byte, spec *ocispec.Spec, e edits.Container) ([]byte, error) {
 	added := Added{MaskedPaths: e.MaskedPaths, Groups: e.Groups}
 	var nodes []specs.LinuxDevice
@@ -47,7 +48,9 @@ func Apply(config []byte, spec *ocispec.Spec, e edits.Container) ([]byte, error)
 		number, single := ocispec.AllowedBy(present)
 		return single && slices.Contains(e.Removed, number)
 	}
-	dropsMount := func(present specs.Mount) bool { return len(e.Mounts) > 0 && inDriverFolder(present) }
+	dropsMount := func(present specs.Mount) bool {
+		return request.IsGuard(present) || (len(e.Mounts) > 0 && inDriverFolder(present))
+	}
 	dropsVariable := func(present string) bool {
 		key, _, _ := strings.Cut(present, "=")
 		_, replaced := ocispec.Env(e.Env).Lookup(key)
