@@ -37,16 +37,16 @@ const (
 // really has. Without a call, the simulated NVML uses the real ones. The host must have cgroup v2.
 func SetControllers(controllers ...string) error {
 	const table, library = stateDir + "/cgroups", stateDir + "/controllers.so"
-	lines := "#subsys_name\thierarchy\tnum_cgroups\tenabled\n"
+	lines := []byte("#subsys_name\thierarchy\tnum_cgroups\tenabled\n")
 	for _, name := range []string{DMem, Misc} {
 		enabled := 0
 		if slices.Contains(controllers, name) {
 			enabled = 1
 		}
-		lines += fmt.Sprintf("%s\t0\t1\t%d\n", name, enabled)
+		lines = fmt.Appendf(lines, "%s\t0\t1\t%d\n", name, enabled)
 	}
 	// The table is bind-mounted, so it is written in place.
-	err := errors.Join(os.WriteFile(table, []byte(lines), 0o644), replaceState("controllers", strings.Join(controllers, " ")), forgetMemory())
+	err := errors.Join(os.WriteFile(table, lines, 0o644), replaceState("controllers", strings.Join(controllers, " ")), forgetMemory())
 	if _, statErr := os.Stat(library); err != nil || statErr == nil {
 		return err
 	}
