@@ -17,10 +17,8 @@ import (
 
 // claimingPod is a pod with no RuntimeClass, and a claim of the same name for one GPU.
 func claimingPod(name, image string) string {
-	manifest := unmodifiedPod(pod{name: name, spec: "resourceClaims: [{name: gpu, resourceClaimName: " + name + "}],"})
-	return fmt.Sprintf(`---
-{apiVersion: resource.k8s.io/v1, kind: ResourceClaim, metadata: {name: %s}, spec: {devices: {requests: [{name: gpu, exactly: {deviceClassName: gpu.nvidia.com}}]}}}
-`, name) + strings.NewReplacer("limits: {}", "claims: [{name: gpu}]", fmt.Sprintf("%q", cudaImage), image+", imagePullPolicy: Never").Replace(manifest)
+	manifest := resourceClaim(name, oneGPUClaim) + claimPod{name: name, claim: name, container: "imagePullPolicy: Never,"}.String()
+	return strings.Replace(manifest, cudaImage, image, 1)
 }
 
 // checkDRATokenIsConfined acts as the DRA driver of the node named gpu.

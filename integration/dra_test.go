@@ -7,7 +7,6 @@ import (
 	"strings"
 	"testing"
 
-	"nvshim/integration/internal/cluster"
 	"nvshim/integration/internal/fleet"
 	"nvshim/integration/internal/simgpu"
 )
@@ -98,7 +97,8 @@ func (f fleetBed) checkWholeGPUs(gpus []simgpu.GPU) {
 func (f fleetBed) checkAFaultyGPU(node *fleet.Node, gpu simgpu.GPU) {
 	itsClaim := claimWhere("gpu.nvidia.com", "gpu.uuid == '"+gpu.UUID+"'", "")
 	health := []string{"get", "pod", "holder", "--output=jsonpath={.status.containerStatuses[0].allocatedResourcesStatus[0].resources[0].health}"}
-	f.apply(claimPod{name: "holder", devices: itsClaim}.String())
+	// kubelet 1.34 shows the health only if the ResourceClaim has the name by which the pod knows it.
+	f.apply(resourceClaim("gpu", itsClaim) + claimPod{name: "holder", claim: "gpu"}.String())
 	f.await("^Healthy$", health...)
 	f.NoError(node.Do(func() error { return simgpu.LostGPU.Set(0) }))
 	f.await(gpu.UUID+" none gpu.nvidia.com/(gpu-lost|unhealthy)", slicesQuery...)
@@ -147,7 +147,7 @@ func (f fleetBed) checkQuarters() {
 }
 
 func TestFleetDRAWithoutItsFeatureGates(t *testing.T) {
-	onChartFleet(t, map[string]fleet.Kind{"gpu": fleet.WithGPUs, "cpu": fleet.WithoutGPUs}, func(f fleetBed, nodes map[string]*fleet.Node) {
+	onChartFleet(t, oneGPUNode, func(f fleetBed, nodes map[string]*fleet.Node) {
 		node := nodes["gpu"]
 		f.installChart("--set=dra.enabled=true,dra.sharing.enabled=true,dra.sharing.fallback=scheduling-only,dra.args={--probe-interval=1s}")
 		f.Equal(4, strings.Count(f.awaitDevices(4), " none \n"))
@@ -161,13 +161,5 @@ func TestFleetDRAWithoutItsFeatureGates(t *testing.T) {
 		f.NotContains(f.awaitDevices(3), "gpu-2")
 		f.NoError(node.Do(simgpu.LostGPU.Clear))
 		f.awaitDevices(4)
-
-		// The driver's token reaches the slices of its own node and no further.
-		token := f.kubectl("create", "token", "nvshim-dra", inChart, "--bound-object-kind=Pod", "--bound-object-name="+f.podOn("gpu", "nvshim-dra"))
-		_, err := cluster.Kubectl(`{"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": {"name": "other"},
-			"spec": {"driver": "gpu.nvidia.com", "nodeName": "cpu", "pool": {"name": "cpu", "resourceSliceCount": 1}}}`, "create", "--token="+token, "--filename=-")
-		f.ErrorContains(err, "a DRA driver may")
-		_, err = cluster.Kubectl("", "get", "resourceclaims", "--token="+token)
-		f.ErrorContains(err, "Forbidden")
 	})
 }

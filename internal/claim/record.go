@@ -12,6 +12,7 @@ import (
 	"github.com/moby/sys/atomicwriter"
 
 	"nvshim/internal/problem"
+	"nvshim/internal/untrusted"
 )
 
 const (
@@ -19,6 +20,8 @@ const (
 	Format = 1
 
 	recordSuffix = ".claim.json"
+	// maxRecordBytes is far more than the 32 devices and 256 pods of the largest claim need.
+	maxRecordBytes = 1 << 20
 )
 
 // Record is a claim that has been prepared and not yet unprepared.
@@ -97,7 +100,7 @@ func (d Dir) Records() ([]Record, error) {
 }
 
 func (d Dir) read(uid string) (Record, error) {
-	content, err := os.ReadFile(d.Path(uid))
+	content, err := untrusted.ReadFile(d.Path(uid), maxRecordBytes)
 	if err != nil {
 		return Record{}, err
 	}

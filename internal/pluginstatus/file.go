@@ -2,15 +2,14 @@ package pluginstatus
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 
 	"github.com/moby/sys/atomicwriter"
+
+	"nvshim/internal/untrusted"
 )
 
 const (
@@ -44,7 +43,7 @@ func Read(path string) (Status, error) {
 }
 
 func read(path string) (Status, error) {
-	content, err := readRegular(path)
+	content, err := untrusted.ReadFile(path, maxBytes)
 	if err != nil {
 		return Status{}, err
 	}
@@ -61,28 +60,4 @@ func read(path string) (Status, error) {
 		}
 	}
 	return status, nil
-}
-
-func readRegular(path string) ([]byte, error) {
-	// Without O_NONBLOCK, opening a FIFO would wait for a writer.
-	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
-	if errors.Is(err, syscall.ELOOP) {
-		return nil, errors.New("it is a symbolic link")
-	}
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	info, err := file.Stat()
-	if err != nil {
-		return nil, err
-	}
-	if !info.Mode().IsRegular() {
-		return nil, errors.New("it is not a regular file")
-	}
-	content, err := io.ReadAll(io.LimitReader(file, maxBytes+1))
-	if len(content) > maxBytes {
-		return nil, fmt.Errorf("it is larger than %d bytes", maxBytes)
-	}
-	return content, err
 }
