@@ -54,7 +54,7 @@ func TestClusterWithADRADriverBesideAPluginOnTheHost(t *testing.T) {
 		_, err := shell.Run("nvshim", "dra", "--node-name="+cluster.Node)
 		k.ErrorContains(err, "another nvshim dra serves this node")
 
-		// The runtimes start no NVML for a claim, and nor does Prepare. Only nvidia-smi in each container does.
+		// Neither Prepare nor the runtimes start NVML on the host.
 		claimOf := func(index int) string {
 			return claimWhere("gpu.nvidia.com", "gpu.uuid == '"+simgpu.GPUs()[index].UUID+"'", "")
 		}
@@ -64,7 +64,7 @@ func TestClusterWithADRADriverBesideAPluginOnTheHost(t *testing.T) {
 			claimPod{name: "crun", devices: claimOf(6), container: setsAll, spec: "runtimeClassName: crun,"},
 			claimPod{name: "shim", devices: claimOf(7), container: setsAll, spec: "runtimeClassName: nvidia,"}))
 		k.Equal([]string{"7 driver", "4 driver", "5 driver"}, []string{k.reportOf("runc"), k.reportOf("crun"), k.reportOf("shim")})
-		k.Equal(inits+3, simgpu.Inits())
+		k.Equal(inits, simgpu.Inits())
 		_, metrics := httpGet("http://127.0.0.1:9437/metrics")
 		k.Contains(metrics, `nvshim_gpu_allocated{container="main",device="`+simgpu.GPUs()[6].UUID+`",namespace="default",pod="crun",resource="gpu.nvidia.com"`)
 

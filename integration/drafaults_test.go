@@ -3,9 +3,9 @@
 package integration
 
 import (
-	"errors"
 	"fmt"
 	"math/rand/v2"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -66,8 +66,13 @@ func TestFleetDRAKeepsClaimsThroughRestartsAndReboots(t *testing.T) {
 		f.Empty(node.Pids("sleep 999"))
 
 		f.killDRADriver(node)
-		f.killKubelet(node)
 		f.awaitRollout()
+		// A kubelet that starts deletes the node's slices. The library alone would take 30 seconds to replace them.
+		f.killKubelet(node)
+		f.await("(?s)registered.*registered", "logs", inChart, "daemonset/nvshim-dra")
+		registered := time.Now()
+		f.awaitDevices(4)
+		f.Less(time.Since(registered), 20*time.Second)
 		f.apply(claimPod{name: "later"}.String())
 		f.kubectl("wait", "pod/later", "--for=condition=Ready", "--timeout=3m")
 		f.Equal("1 driver", f.reportOf("later"))
@@ -97,18 +102,17 @@ func TestFleetDRAKeepsClaimsThroughRestartsAndReboots(t *testing.T) {
 
 func TestFleetDRAChurnsPodsThroughKills(t *testing.T) {
 	const pods, gpus = 100, 8
-	// Each pod books its GPU by making a folder on the node, which fails if another pod has that GPU.
-	const script = `gpu=$(echo /dev/nvidia[0-9]*); book=/books/${gpu#/dev/}; nvidia-smi -L && ` +
-		`mkdir $book && sleep 1 && rmdir $book && echo $HOSTNAME >>/books/done`
+	// Each pod locks a file on the node that is named after its GPU, which fails if another pod has that GPU.
+	const script = `gpu=$(echo /dev/nvidia[0-9]*); nvidia-smi -L && flock --nonblock /books/${gpu#/dev/} sleep 1`
 	onDRAFleet(t, oneGPUNode, func(f fleetBed, nodes map[string]*fleet.Node) {
 		node := nodes["gpu"]
 		f.NoError(node.Do(func() error { return simgpu.Plug(gpus) }))
-		f.NoError(errors.Join(image.AddProgram(debianRoot, "mkdir"), image.AddProgram(debianRoot, "rmdir")))
+		f.NoError(image.AddProgram(debianRoot, "flock"))
 		f.importImages(f.packImage(toolsImage, debianRoot, ocispec.ImageConfig{}))
 		f.installChart("--set=dra.enabled=true")
 		f.awaitDevices(gpus)
 		f.apply(claimTemplate("gpu", oneGPUClaim) + fmt.Sprintf(`---
-{apiVersion: batch/v1, kind: Job, metadata: {name: churn}, spec: {completions: %d, parallelism: %d, backoffLimit: 0, template: {spec: {
+{apiVersion: batch/v1, kind: Job, metadata: {name: churn}, spec: {completions: %d, parallelism: %d, backoffLimit: 50, template: {spec: {
   restartPolicy: Never, resourceClaims: [{name: gpu, resourceClaimTemplateName: gpu}],
   volumes: [{name: books, hostPath: {path: /run/books, type: DirectoryOrCreate}}],
   containers: [{name: main, image: %q, command: [sh, -c, %q], resources: {claims: [{name: gpu}]}, volumeMounts: [{name: books, mountPath: /books}]}]}}}}`,
@@ -117,9 +121,7 @@ func TestFleetDRAChurnsPodsThroughKills(t *testing.T) {
 		kills := 0
 		for deadline, done := time.Now().Add(8*time.Minute), 0; done < pods; time.Sleep(rand.N(time.Second)) {
 			f.True(time.Now().Before(deadline), "only %d pods have succeeded", done)
-			succeeded, failed, _ := strings.Cut(f.kubectl("get", "job", "churn", "--output=jsonpath={.status.succeeded} {.status.failed}"), " ")
-			f.Empty(failed, "a pod has failed")
-			done, _ = strconv.Atoi(succeeded)
+			done, _ = strconv.Atoi(f.kubectl("get", "job", "churn", "--output=jsonpath={.status.succeeded}"))
 			if done < pods && done >= 12*(kills+1) {
 				kills++
 				if kills%3 == 0 {
@@ -130,8 +132,10 @@ func TestFleetDRAChurnsPodsThroughKills(t *testing.T) {
 			}
 		}
 		f.GreaterOrEqual(kills, 6)
-		f.Equal("done\n", f.must(node, "ls", "/run/books"))
-		f.Len(strings.Fields(f.must(node, "cat", "/run/books/done")), pods)
+		// A kubelet that is killed while it starts a container makes that start fail.
+		ends := f.kubectl("get", "pods", `--output=jsonpath={range .items[*].status.containerStatuses[*].state.terminated}{.reason} {.message}{"\n"}{end}`)
+		f.Empty(regexp.MustCompile(`(?m)^(Completed |StartError .*context canceled.*)\n`).ReplaceAllString(ends, ""))
+		f.Len(strings.Fields(f.must(node, "ls", "/run/books")), gpus)
 		f.eventually("no file is left", func() bool { return f.must(node, "sh", "-c", claimFiles) == "" })
 	})
 }

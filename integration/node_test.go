@@ -54,6 +54,11 @@ type nodeCase struct {
 // onEmulatedNode boots a node, sets it up as the manual says, and runs the cases on it.
 func onEmulatedNode(t *testing.T, selinux bool, cases []nodeCase) {
 	t.Helper()
+	onNodeSetUpBy(t, func(n emulatedNode) { n.setUp(selinux) }, cases)
+}
+
+func onNodeSetUpBy(t *testing.T, setUp func(n emulatedNode), cases []nodeCase) {
+	t.Helper()
 	chosen := regexp.MustCompile(*chosenCases)
 	cases = slices.DeleteFunc(cases, func(c nodeCase) bool { return !chosen.MatchString(c.name) })
 	require.NotEmpty(t, cases, "no case of this node matches CASES")
@@ -70,7 +75,7 @@ func onEmulatedNode(t *testing.T, selinux bool, cases []nodeCase) {
 		}
 		t.Setenv("KUBECONFIG", cluster.Kubeconfig)
 		if !guest.Started() {
-			n.setUp(selinux)
+			setUp(n)
 		}
 		for _, c := range cases {
 			t.Run(c.name, func(t *testing.T) {
@@ -85,25 +90,33 @@ func onEmulatedNode(t *testing.T, selinux bool, cases []nodeCase) {
 	})
 }
 
-func (n emulatedNode) setUp(selinux bool) {
-	defer n.logStateIfFailed()
+// boot returns when pods can run on a node that has the images among config.Files and nothing of the
+// product. The result logs the time that has passed at a step.
+func (n emulatedNode) boot(config guest.Config) (progress func(step string)) {
 	started := time.Now()
-	progress := func(step string) { n.Logf("%s %s after %s", n.Name(), step, time.Since(started).Round(time.Second)) }
+	progress = func(step string) { n.Logf("%s %s after %s", n.Name(), step, time.Since(started).Round(time.Second)) }
 
 	n.NoError(errors.Join(simgpu.HideDriver(), simgpu.Plug(8), cluster.Prepare(), image.Debian(debianRoot)))
-	n.NoError(guest.Start(guest.Config{System: *guestSystem, Programs: programs, SELinux: selinux, Files: []string{
-		programs.Product + "/packages", programs.Product + "/packages-next", programs.Product + "/device-plugin.tar",
+	config.System, config.Programs, config.Files = *guestSystem, programs, append(config.Files,
 		n.packImage(pauseImage, "/tmp/pause.tar", ocispec.ImageConfig{Cmd: []string{"check", "pause"}}),
-		n.packImage(cudaImage, "/tmp/cuda.tar", ocispec.ImageConfig{Env: []string{"NVIDIA_VISIBLE_DEVICES=all"}}),
-	}}))
+		n.packImage(cudaImage, "/tmp/cuda.tar", ocispec.ImageConfig{Env: []string{"NVIDIA_VISIBLE_DEVICES=all"}}))
+	n.NoError(guest.Start(config))
 	progress("powered on")
-	_, err := cluster.StartControlPlane()
+	_, err := cluster.StartControlPlane(config.Gates...)
 	n.NoError(err)
 	n.awaitBoot("")
 	progress("booted")
 	n.Equal("systemd cgroup2fs", n.sh("echo $(cat /proc/1/comm) $(stat --file-system --format=%T /sys/fs/cgroup)"))
 	n.sh("for archive in " + guest.Files + "/*.tar; do ctr --namespace k8s.io images import $archive; done")
 	n.NoError(cluster.AwaitNode(nodePatience))
+	return progress
+}
+
+func (n emulatedNode) setUp(selinux bool) {
+	defer n.logStateIfFailed()
+	progress := n.boot(guest.Config{SELinux: selinux, Files: []string{
+		programs.Product + "/packages", programs.Product + "/packages-next", programs.Product + "/device-plugin.tar",
+	}})
 
 	// This pod has the stock runtime, and is running while the product is installed.
 	n.apply(strings.Replace(pod{name: "earlier"}.String(), "runtimeClassName: nvidia,", "", 1))
@@ -167,7 +180,7 @@ func (n emulatedNode) logStateIfFailed() {
 		return
 	}
 	state, _ := shell.Run("sh", "-c", "tail -n 20 "+guest.Console+"; kubectl get pods -A; kubectl get events -A --field-selector=type=Warning,reason!=MissingClusterDNS | tail -n 20; "+
-		"kubectl logs --tail=20 -n kube-system daemonset/nvshim-device-plugin")
+		"kubectl logs --tail=20 -n kube-system daemonset/nvshim-device-plugin; kubectl logs --tail=20 --prefix -l app.kubernetes.io/part-of=nvshim -n gpus")
 	journal, _ := guest.Run("journalctl --lines=30; grep 'denied.*permissive=0' /var/log/audit/audit.log | tail -n 20")
 	n.Log(state, journal)
 }
