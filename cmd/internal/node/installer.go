@@ -17,6 +17,7 @@ import (
 	"nvshim/cmd/internal/kube"
 	"nvshim/cmd/internal/node/setup"
 	"nvshim/cmd/internal/text"
+	"nvshim/internal/fileid"
 )
 
 // The names of the chart's objects. A cluster has one release of the chart.
@@ -140,8 +141,8 @@ func (i *installer) lookAtHost() {
 	before := i.host
 	i.host = readHost(i.progress.socket, i.progress.config)
 	// Somebody may have taken the handler out of containerd's config, or out of a file that it imports.
-	restarted := before.socket != (fileID{}) && i.host.socket != (fileID{}) && i.host.socket != before.socket
-	if i.host.socket == (fileID{}) {
+	restarted := before.socket != (fileid.ID{}) && i.host.socket != (fileid.ID{}) && i.host.socket != before.socket
+	if i.host.socket == (fileid.ID{}) {
 		i.host.socket = before.socket
 	}
 	// The first look counts as a change too, because the task that found the file has read it earlier.

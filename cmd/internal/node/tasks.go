@@ -9,12 +9,12 @@ import (
 	"time"
 
 	"github.com/containerd/log"
-	"golang.org/x/sys/unix"
 
 	"nvshim/cmd/internal/node/hostns"
 	"nvshim/cmd/internal/node/setup"
 	"nvshim/cmd/internal/text"
 	"nvshim/gpu"
+	"nvshim/internal/fileid"
 )
 
 func (i *installer) currentGoal() goal {
@@ -100,34 +100,22 @@ func (i *installer) finish(o outcome) {
 	debug.FreeOSMemory()
 }
 
-// fileID tells a file from an earlier one at the same path. It is zero for a missing file.
-type fileID struct {
-	inode   uint64
-	changed unix.Timespec
-}
-
 // hostFacts are the facts whose change calls for another look at the installation.
 type hostFacts struct {
 	hasDriver bool
-	socket    fileID
+	socket    fileid.ID
 	// config stands for containerd's config file and its usual folder of drop-in files.
-	config [2]fileID
+	config [2]fileid.ID
 }
 
 // readHost ignores errors, because each task reports a host that cannot be entered. The paths may be empty.
 func readHost(socket, config string) (facts hostFacts) {
 	_ = hostns.Do(func() error {
-		facts = hostFacts{hasDriver: gpu.IsDriverLoaded(), socket: identify(socket)}
+		facts = hostFacts{hasDriver: gpu.IsDriverLoaded(), socket: fileid.Of(socket)}
 		if config != "" {
-			facts.config = [2]fileID{identify(config), identify(filepath.Join(filepath.Dir(config), "conf.d"))}
+			facts.config = [2]fileid.ID{fileid.Of(config), fileid.Of(filepath.Join(filepath.Dir(config), "conf.d"))}
 		}
 		return nil
 	})
 	return facts
-}
-
-func identify(path string) fileID {
-	var stat unix.Stat_t
-	_ = unix.Stat(path, &stat)
-	return fileID{stat.Ino, stat.Mtim}
 }
