@@ -33,6 +33,8 @@ const (
 	disk = dir + "/disk"
 	// These addresses are also in root/etc/systemd/network.
 	gateway, address = "192.168.77.1", "192.168.77.2"
+	// podSubnet is also in root/etc/cni. The API server needs a route to it in order to answer pods.
+	podSubnet = "10.244.0.0/24"
 )
 
 // The commands share one connection, because a login takes the guest seconds.
@@ -75,6 +77,7 @@ func Start(config Config) error {
 		{"ip", "tuntap", "add", "guest", "mode", "tap"},
 		{"ip", "address", "add", gateway + "/24", "dev", "guest"},
 		{"ip", "link", "set", "guest", "up"},
+		{"ip", "route", "add", podSubnet, "via", address},
 	})
 	if err != nil {
 		return err
