@@ -60,6 +60,7 @@ func TestFleetChartRefusesMistakesInItsValues(t *testing.T) {
 		{"--set=removal.timeout=0s", "timeout"},
 		{"--set=maxUnavailable=0", "maxUnavailable"},
 		{`--set-json=devicePlugin.config.sharing.timeSlicing.resources=[{"name": "gpu", "replicas": 2, "memory": "10GB"}]`, "memory"},
+		{"--set=dra.excludeDevices={GPU-typo}", "excludeDevices"},
 		{"--set=dra.enable=true", "enable"},
 		{"--set=dra.sharing.fallback=scheduling", "fallback"},
 		{"--set=dra.deviceClasses.extendedResourceName=gpu", "extendedResourceName"},
@@ -74,5 +75,5 @@ func TestFleetChartRefusesMistakesInItsValues(t *testing.T) {
 	output, err := render("--values="+chart+"/values-gpu-operator.yaml", "--set=dra.enabled=true,dra.deviceClasses.create=false")
 	require.NoError(t, err)
 	require.Regexp(t, `(?s)serviceAccountName: nvshim-dra\n.*nvidia.com/gpu.deploy.client: "true"`, output)
-	require.NotRegexp(t, "nvshim-device-plugin|--mig-strategy|kind: DeviceClass", output)
+	require.NotRegexp(t, "name: nvshim-device-plugin|--mig-strategy|kind: DeviceClass", output)
 }

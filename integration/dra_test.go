@@ -141,9 +141,15 @@ func (f fleetBed) checkQuarters() {
 	f.Equal([]string{"3 driver", "1 driver", "1 driver"}, []string{f.reportOf("whole"), f.reportOf("mig0"), f.reportOf("mig1")})
 	f.awaitEvent("strict", "cannot allocate all claims")
 
+	f.apply(claimPod{name: "admin-of-full", devices: "requests: [{name: gpu, exactly: {" + shareOf("0") + " deviceClassName: gpu.nvidia.com, allocationMode: All, adminAccess: true}}]"}.String())
+	f.Equal("0 2 3 driver", f.reportOf("admin-of-full"))
+
 	// Without the slices' padding, Kubernetes 1.34's scheduler would panic at this claim.
 	f.apply(claimPod{name: "many", devices: claimWhere("gpu.nvidia.com", "true", "count: 8,"+shareOf("1Gi"))}.String())
 	f.Equal("2 driver", f.reportOf("many"))
+	f.kubectl("delete", "pod", "whole", "--grace-period=1")
+	f.apply(claimPod{name: "distinct", devices: claimWhere("gpu.nvidia.com", "true", "count: 2,"+shareOf("1Gi")) + ", constraints: [{distinctAttribute: gpu.nvidia.com/uuid}]"}.String())
+	f.Equal("2 3 driver", f.reportOf("distinct"))
 }
 
 func TestFleetDRAWithoutItsFeatureGates(t *testing.T) {

@@ -52,16 +52,19 @@ func TestFleetDRAKeepsClaimsThroughRestartsAndReboots(t *testing.T) {
 		f.installChart("--set=dra.enabled=true")
 		before := f.awaitDevices(4)
 		f.apply(manifestOf(claimPod{name: "keeper", devices: claimOf(gpus[0])}, claimPod{name: "doomed", devices: claimOf(gpus[1])},
-			claimPod{name: "stubborn", devices: claimOf(gpus[2]), script: "trap '' TERM; exec sleep 999", spec: "terminationGracePeriodSeconds: 20,"}))
+			claimPod{name: "stubborn", devices: claimOf(gpus[2]), script: "trap '' TERM; exec sleep 999", spec: "terminationGracePeriodSeconds: 70,"}))
 		f.Equal([]string{"2 driver", "3 driver", "0 driver"}, []string{f.reportOf("keeper"), f.reportOf("doomed"), f.reportOf("stubborn")})
 
 		// The scheduler hands the GPU on at once, while the container takes its whole grace period to die.
+		// kubelet unprepares the claim within 60 seconds all the same.
 		f.kubectl("delete", "pod", "stubborn", "--wait=false")
 		f.awaitEvent("stubborn", "Stopping container")
 		f.kubectl("delete", "pod", "stubborn", "--force")
 		f.apply(claimPod{name: "heir", devices: claimOf(gpus[2])}.String())
 		f.await("^gpu$", "get", "pod", "heir", "--output=jsonpath={.spec.nodeName}")
+		f.await("keeping the claim's devices until the container in the cgroup /kubepods", "logs", inChart, "daemonset/nvshim-dra")
 		f.Len(node.Pids("sleep 999"), 1)
+		f.kubectl("wait", "pod/heir", "--for=condition=Ready", "--timeout=3m")
 		f.Equal("0 driver", f.reportOf("heir"))
 		f.Empty(node.Pids("sleep 999"))
 

@@ -72,7 +72,7 @@ func hostPrograms(options claim.Options, nvshim string) (string, error) {
 	case options.HostPrograms != "":
 		return options.HostPrograms, nil
 	case inGPUContainer():
-		return "", problem.Causef("a driver in a container cannot see the host's paths").Remedyf("set --host-programs, --host-state and --host-settings")
+		return "", problem.Causef("a driver in a container cannot see the host's paths").Remedyf("set --host-programs, --host-state, --host-cgroups and --host-settings")
 	}
 	shim, err := gpu.FindShim()
 	if err == nil && filepath.Dir(shim) != filepath.Dir(nvshim) {

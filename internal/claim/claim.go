@@ -14,6 +14,8 @@ type Options struct {
 	SchedulingOnly bool
 	// CDIFolder takes a file for each prepared claim.
 	CDIFolder string
+	// Cgroups is where the driver sees the host's /sys/fs/cgroup.
+	Cgroups string
 	// HostState and HostPrograms are set for a driver in a pod. The first is where the pod sees the
 	// folder of the host's inventory. The second is the host's own path of the folder with the shim.
 	HostState, HostPrograms string
@@ -61,8 +63,6 @@ func (r Ref) String() string {
 // Claim is what the scheduler has allocated to a ResourceClaim on this node.
 type Claim struct {
 	Ref
-	// PodUIDs are the pods for which the claim is reserved at the moment.
-	PodUIDs []string
 	Results []Result
 }
 

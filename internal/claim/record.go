@@ -20,18 +20,18 @@ const (
 	Format = 1
 
 	recordSuffix = ".claim.json"
-	// maxRecordBytes is far more than the 32 devices and 256 pods of the largest claim need.
+	// maxRecordBytes is far more than the 32 devices of the largest claim need.
 	maxRecordBytes = 1 << 20
 )
 
-// Record is a claim that has been prepared and not yet unprepared.
+// Record is a claim that has been prepared, and whose devices are not yet free again.
 type Record struct {
 	Format int `json:"format"`
 	Ref
 	// BootID is that of the last Prepare. No container of an earlier boot can hold a device.
 	BootID string `json:"bootID"`
-	// PodUIDs lacks the pods that have joined the claim since, because kubelet does not announce them.
-	PodUIDs []string `json:"podUIDs,omitempty"`
+	// Released is set if kubelet has unprepared the claim while a container still had its devices.
+	Released bool `json:"released,omitempty"`
 	// Holdings has an entry for each Result of the claim.
 	Holdings []Holding `json:"holdings"`
 	// Superseded are the Holdings of an earlier allocation of the same claim, which a container may still have open.

@@ -44,9 +44,6 @@ func (s *server) prepare(ctx context.Context, c *resourceapi.ResourceClaim) ([]k
 	allocation := c.Status.Allocation.Devices
 	results := slices.DeleteFunc(slices.Clone(allocation.Results), func(r resourceapi.DeviceRequestAllocationResult) bool { return r.Driver != claim.Driver })
 	own := claim.Claim{Ref: claim.Ref{UID: string(c.UID), Namespace: c.Namespace, Name: c.Name}}
-	for _, consumer := range c.Status.ReservedFor {
-		own.PodUIDs = append(own.PodUIDs, string(consumer.UID))
-	}
 	for _, r := range results {
 		// A pod that names its node skips the scheduler, and can bring a claim that was allocated elsewhere.
 		if r.Pool != s.config.NodeName {

@@ -84,9 +84,10 @@ func capacitiesOf(d claim.Device) map[resourceapi.QualifiedName]resourceapi.Devi
 	switch {
 	case isShared:
 		// A claim that names no amount gets the whole device. The API server demands a whole number of steps.
+		// The scheduler wants room even for admin access, which therefore has to be able to ask for none.
 		whole := d.MemoryBytes / mebibyte * mebibyte
 		capacities[memoryCapacity] = resourceapi.DeviceCapacity{Value: *bytes(whole), RequestPolicy: &resourceapi.CapacityRequestPolicy{
-			Default: bytes(whole), ValidRange: &resourceapi.CapacityRequestPolicyRange{Min: bytes(mebibyte), Step: bytes(mebibyte)},
+			Default: bytes(whole), ValidRange: &resourceapi.CapacityRequestPolicyRange{Min: bytes(0), Step: bytes(mebibyte)},
 		}}
 	case d.MemoryBytes > 0:
 		capacities[memoryCapacity] = resourceapi.DeviceCapacity{Value: *bytes(d.MemoryBytes)}

@@ -32,7 +32,8 @@ type Reference struct {
 type Node struct {
 	Metadata `json:"metadata"`
 	Status   struct {
-		Conditions []Condition `json:"conditions"`
+		Capacity   map[string]string `json:"capacity"`
+		Conditions []Condition       `json:"conditions"`
 	} `json:"status"`
 }
 
@@ -99,6 +100,16 @@ func (c *Client) SetCondition(ctx context.Context, name string, condition Condit
 		return Node{}, err
 	}
 	return call[Node](ctx, c, request{http.MethodPatch, nodesPath + "/" + name + "/status", "application/strategic-merge-patch+json", body})
+}
+
+// RemoveResource takes an extended resource out of the node's status. It returns the node as it is afterwards.
+func (c *Client) RemoveResource(ctx context.Context, name, resource string) (Node, error) {
+	removed := map[string]*string{resource: nil}
+	body, err := json.Marshal(map[string]map[string]map[string]*string{"status": {"capacity": removed, "allocatable": removed}})
+	if err != nil {
+		return Node{}, err
+	}
+	return call[Node](ctx, c, request{http.MethodPatch, nodesPath + "/" + name + "/status", mergePatch, body})
 }
 
 // ConfigMap is the part of a ConfigMap that this package uses.

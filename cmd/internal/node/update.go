@@ -6,12 +6,22 @@ import (
 	"time"
 
 	"nvshim/cmd/internal/kube"
+	"nvshim/gpu/deviceplugin"
 )
 
 // updateNode makes the calls that bring the Node in line with the description, which is usually none.
 func (i *installer) updateNode(ctx context.Context, wanted description) error {
 	if patch := wanted.patchFor(i.node); len(patch.Labels)+len(patch.Annotations) > 0 {
 		patched, err := i.api.PatchNode(ctx, i.config.Node, patch)
+		if err != nil {
+			return err
+		}
+		i.node = patched
+	}
+	// kubelet leaves a zero behind when it forgets a device plugin. As long as the key is there, the scheduler
+	// of Kubernetes 1.34 does not serve that resource through DRA.
+	if i.config.DRA && i.servesPods() && i.node.Status.Capacity[deviceplugin.GPUResource] == "0" {
+		patched, err := i.api.RemoveResource(ctx, i.config.Node, deviceplugin.GPUResource)
 		if err != nil {
 			return err
 		}

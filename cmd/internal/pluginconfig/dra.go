@@ -15,6 +15,8 @@ import (
 // DefaultDRAListen differs from DefaultListen, because a host can divide its GPUs between the two.
 const DefaultDRAListen = "127.0.0.1:9437"
 
+const hostCgroups = "/sys/fs/cgroup"
+
 // DRA is what the DRA driver's flags say.
 type DRA struct {
 	Node                                deviceplugin.Config
@@ -46,6 +48,7 @@ func DefineDRA(set *pflag.FlagSet) *DRAFlags {
 	own.StringVar(&f.flags.config.Listen, "listen", DefaultDRAListen, `the address of /metrics and /healthz, or "" for none`)
 	own.StringVar(&f.dra.HostSettings, "host-settings", "", "where a driver in a pod sees the host's config.toml")
 	own.StringVar(&options.HostState, "host-state", "", "where a driver in a pod sees the host's /run/containerd-shim-nvidia")
+	own.StringVar(&options.Cgroups, "host-cgroups", hostCgroups, "where a driver in a pod sees the host's "+hostCgroups)
 	own.StringVar(&options.HostPrograms, "host-programs", "", "for a driver in a pod, the host's folder of the shim and nvshim")
 	f.flags.set = own
 	set.AddFlagSet(own)
@@ -74,8 +77,8 @@ func (f *DRAFlags) check() error {
 	switch {
 	case f.dra.NodeName == "":
 		return problem.Causef("the node's name is not known").Remedyf("set NODE_NAME or --node-name")
-	case inPod != (options.HostState != "") || inPod != (f.dra.HostSettings != ""):
-		return problem.Causef("a driver in a pod needs all of --host-programs, --host-state and --host-settings").Remedyf("set all three, or none")
+	case inPod != (options.HostState != "") || inPod != (f.dra.HostSettings != "") || (inPod && options.Cgroups == hostCgroups):
+		return problem.Causef("a driver in a pod needs all of --host-programs, --host-state, --host-cgroups and --host-settings").Remedyf("set all four, or none")
 	case inPod && !filepath.IsAbs(options.HostPrograms):
 		return f.flags.badValue("host-programs", options.HostPrograms, "an absolute path")
 	case !filepath.IsAbs(f.dra.KubeletRoot):

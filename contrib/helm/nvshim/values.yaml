@@ -8,7 +8,7 @@ image:
 imagePullSecrets: []
 
 # The keys of each node's settings file, such as driver_root or trusted_pods. The chart adds its
-# own device plugin or DRA driver to trusted_pods. Unlike the file's default, it trusts no namespace.
+# own device plugin and DRA driver to trusted_pods. Unlike the file's default, it trusts no namespace.
 settings:
   trusted_namespaces: []
   trusted_pods: []

@@ -81,6 +81,7 @@ func (n *Node) render(record claim.Record) (claimFile, error) {
 	if err != nil {
 		return claimFile{}, err
 	}
+	all.Image.Claim = record.UID
 	file.nodes, file.warnings = all.AllNodes(), slices.Concat(granted.Warnings, all.Warnings)
 	file.spec, err = cdifile.RenderClaim(all, cdiKind, filepath.Join(n.config.Programs, "containerd-shim-nvidia-v2"), devices)
 	return file, err
@@ -122,7 +123,7 @@ func (n *Node) rewriteCDIFiles() {
 	// The offer reports the records that cannot be read.
 	records, _ := n.config.Records.Records()
 	for _, record := range records {
-		if record.BootID != n.bootID {
+		if record.BootID != n.bootID || record.Released {
 			continue
 		}
 		file, err := n.render(record)

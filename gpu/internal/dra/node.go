@@ -46,10 +46,10 @@ type Node struct {
 	// onHost is the state's inventory with the host's paths of the driver. It is nil if there is none.
 	onHost  *inventory.Inventory
 	entries []entry
-	// wasEnforced holds the UUIDs of the devices that have been offered with enforced shares.
-	wasEnforced map[string]bool
-	plugins     pluginUse
-	offer       Offer
+	// awaitsHolders is false if there is certainly no released record.
+	awaitsHolders bool
+	plugins       pluginUse
+	offer         Offer
 	// changed is closed and replaced when the offer or the set of prepared claims changes.
 	changed chan struct{}
 }
@@ -83,7 +83,7 @@ func Open(config Config) (*Node, error) {
 		return nil, problem.Causef("another nvshim dra serves this node (cannot lock %s: %w)", config.Records, err).Remedyf("stop one of the two")
 	}
 	n := &Node{
-		config: config, bootID: bootID, lock: lock, wasEnforced: map[string]bool{}, plugins: pluginUse{dir: config.Kubelet},
+		config: config, bootID: bootID, lock: lock, awaitsHolders: true, plugins: pluginUse{dir: config.Kubelet},
 		offer: Offer{Err: monitor.ErrNotProbed}, changed: make(chan struct{}),
 	}
 	n.removeDrafts()
@@ -124,10 +124,11 @@ type Observation struct {
 }
 
 // Update makes a new offer, and brings the files of the prepared claims in line with a new inventory.
-// It must be called about twice a second, because it also follows the device plugins.
+// It must be called about twice a second, because it also follows the device plugins and the containers that are ending.
 func (n *Node) Update(o Observation) Offer {
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	n.forgetReleased()
 	isNewInventory := o.Inventory != n.state.Inventory || n.onHost == nil
 	n.state, n.plugins.ended = o.State, o.Ended
 	offer := Offer{Err: o.Err}

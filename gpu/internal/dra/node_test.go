@@ -65,7 +65,7 @@ func newBed(t testing.TB, options claim.Options, gpus []device.GPU) *bed {
 	fixture.File(t, root+"/host-state/inventory.json", `{"format": 1, "driver": {"version": "615.71.09", "view": "/host/view",
 		"files": [{"kind": "lib", "name": "libnvidia-ml.so.615.71.09", "source": "/host/view/lib/nvml"},
 			{"kind": "lib", "name": "libcuda.so.615.71.09", "source": "/host/view/lib/cuda"}]}}`)
-	options.CDIFolder, options.HostState = root+"/run/cdi", root+"/host-state"
+	options.CDIFolder, options.HostState, options.Cgroups = root+"/run/cdi", root+"/host-state", root+"/sys/fs/cgroup"
 	b := &bed{TB: t, config: Config{Options: options, Root: kernel.Root(root), Kubelet: kubelet.Dir(root + "/kubelet"), Records: claim.Dir(root + "/claims"), Programs: "/host/bin"}}
 	b.restart()
 	t.Cleanup(func() { b.Close() })
@@ -103,6 +103,13 @@ func (b *bed) probe(gpus []device.GPU) Offer {
 	inv := &inventory.Inventory{Facts: inventory.Facts{Kernel: facts}, Driver: driver.Driver{Version: "615.71.09", View: "/pod/view"}, LimitsMemory: true, GPUs: gpus}
 	b.observed.State = monitor.State{Inventory: inv, GPUs: gpus}
 	return b.Update(b.observed)
+}
+
+// withOldDriver makes the last probe one of a driver that has no limits.
+func (b *bed) withOldDriver() {
+	inv := *b.observed.Inventory
+	inv.LimitsMemory, b.observed.Inventory = false, &inv
+	b.Update(b.observed)
 }
 
 // offered returns "NAME:SHARES" for each device.

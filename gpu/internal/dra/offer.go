@@ -105,13 +105,15 @@ func (n *Node) addShares(e *entry) (warning string) {
 	if !n.config.Sharing || e.MemoryBytes == 0 {
 		return ""
 	}
-	err := pipeline.Pipeline{Root: n.config.Root}.CheckLimits(*e.source.GPU, n.state.Inventory)
-	switch uuid := e.source.UUID(); {
+	host, persistent := pipeline.Pipeline{Root: n.config.Root}, *e.source.GPU
+	persistent.Persistent = new(true)
+	switch err := host.CheckLimits(*e.source.GPU, n.state.Inventory); {
 	case err == nil:
-		e.Shares, n.wasEnforced[uuid] = claim.Enforced, true
+		e.Shares = claim.Enforced
 		return ""
-	// A claim that has chosen this device for its enforced shares may be on its way. It must not get less.
-	case n.config.SchedulingOnly && !n.wasEnforced[uuid]:
+	// Persistence mode can be off for a moment, as after a boot. A claim that has chosen this device for
+	// its enforced shares may be on its way then, and must not get less.
+	case n.config.SchedulingOnly && host.CheckLimits(persistent, n.state.Inventory) != nil:
 		e.Shares = claim.SchedulingOnly
 		return "offers shares that only steer the scheduler: " + problem.Of(err).Cause
 	default:

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"io/fs"
-	"os"
 	"reflect"
 	"slices"
 	"time"
@@ -21,7 +19,7 @@ type passing struct{ error }
 
 // Prepare returns the CDI name of the device of each of the claim's results. It can be repeated.
 //
-// While the first probe runs, or a device is still held by a claim that kubelet is about to unprepare,
+// While the first probe runs, or another claim's container still holds a device,
 // it waits for as long as ctx allows. After a failure, kubelet would take a minute to try again.
 func (n *Node) Prepare(ctx context.Context, c claim.Claim) ([]string, error) {
 	if err := checkUID(c.UID); err != nil {
@@ -57,7 +55,7 @@ func (n *Node) prepare(ctx context.Context, c claim.Claim) ([]string, error) {
 		others = slices.Delete(others, i, i+1)
 	}
 
-	record := claim.Record{Format: claim.Format, Ref: c.Ref, BootID: n.bootID, PodUIDs: c.PodUIDs}
+	record := claim.Record{Format: claim.Format, Ref: c.Ref, BootID: n.bootID}
 	for _, result := range c.Results {
 		h, err := n.hold(result, earlier, others)
 		if err != nil {
@@ -113,7 +111,7 @@ func (n *Node) hold(result claim.Result, earlier claim.Record, others []claim.Re
 		return claim.Holding{}, err
 	}
 	// kubelet prepares the claims of running pods again after its restart. Those keep what they have.
-	if before.GPU != "" && earlier.BootID == n.bootID {
+	if before.GPU != "" && earlier.BootID == n.bootID && !earlier.Released {
 		before.UUID = e.source.UUID()
 		return before, nil
 	}
@@ -126,7 +124,7 @@ func (n *Node) hold(result claim.Result, earlier claim.Record, others []claim.Re
 	use, _ := n.plugins.of(e.source)
 	switch {
 	case isPart && h.ShareBytes == 0:
-		return h, problem.Causef("the claim's share of %s has no memory", e.Name).Remedyf("delete the pod and its claim, and request capacity.requests.memory")
+		return h, problem.Causef("the claim's share of %s has no memory", e.Name).Remedyf("delete the pod and its claim, and set capacity.requests.memory to 1Mi or more")
 	case e.isExcluded:
 		return h, problem.Causef("%s has been excluded on this node", e.Name).Remedyf(newClaim)
 	case e.Fault != "" && !toleratesFault:
@@ -175,48 +173,4 @@ func (n *Node) checkRoom(h claim.Holding, e entry, others []claim.Record) error 
 		}
 	}
 	return nil
-}
-
-// Unprepare needs neither the driver nor a probe, and succeeds for a claim that is not prepared.
-func (n *Node) Unprepare(uid string) error {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	return n.unprepare(uid)
-}
-
-func (n *Node) unprepare(uid string) error {
-	if err := checkUID(uid); err != nil {
-		return err
-	}
-	for _, path := range []string{n.cdiPath(uid), n.config.Records.Path(uid)} {
-		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
-	}
-	n.announce()
-	return nil
-}
-
-// Sweep unprepares each claim of an earlier boot for which isGone is true. kubelet does not ask for
-// that if it has lost its own state. A claim of this boot is left to kubelet, which alone knows
-// whether its containers have ended.
-func (n *Node) Sweep(isGone func(claim.Ref) bool) error {
-	isOld := func(uid string) bool {
-		records, _ := n.config.Records.Records()
-		return slices.ContainsFunc(records, func(r claim.Record) bool { return r.UID == uid && r.BootID != n.bootID })
-	}
-	// The offer reports the records that cannot be read.
-	records, _ := n.config.Records.Records()
-	var errs []error
-	for _, record := range records {
-		if record.BootID == n.bootID || !isGone(record.Ref) {
-			continue
-		}
-		n.mu.Lock()
-		if isOld(record.UID) {
-			errs = append(errs, n.unprepare(record.UID))
-		}
-		n.mu.Unlock()
-	}
-	return errors.Join(errs...)
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"nvshim/gpu/internal/device"
 	"nvshim/gpu/internal/fixture"
@@ -28,7 +29,7 @@ func TestAClaimsFileHasTheHostsPaths(t *testing.T) {
 	}, b.deviceEdits("a"))
 	content, err := os.ReadFile(b.cdiPath("a"))
 	require.NoError(t, err)
-	for _, text := range []string{`"hostPath":"/host/view"`, `"path":"/host/bin/containerd-shim-nvidia-v2"`, "-claimed-node=/dev/nvidia1", "NVIDIA_VISIBLE_DEVICES=void"} {
+	for _, text := range []string{`"hostPath":"/host/view"`, `"path":"/host/bin/containerd-shim-nvidia-v2"`, "-claimed-node=/dev/nvidia1", "-claim=a", "NVIDIA_VISIBLE_DEVICES=void"} {
 		require.Contains(t, string(content), text)
 	}
 }
@@ -48,18 +49,19 @@ func TestOnlyAPartOfAGPUIsLimited(t *testing.T) {
 		{"the fallback does not weaken a GPU that can enforce", lenient, gpusWithMinors(0), share("gpu-0", 4), true},
 		{"all of the memory needs none", sharing, gpusWithMinors(0), share("gpu-0", 16), false},
 		{"admin access has none", sharing, gpusWithMinors(0), claim.Result{Device: "gpu-0", ShareID: "s", ShareBytes: gibibyte, Admin: true}, false},
-		{"the operator has chosen scheduling only", lenient, notPersistent, share("gpu-0", 4), false},
+		{"the operator has chosen scheduling only", lenient, []device.GPU{withMIG(gpusWithMinors(0)[0], 0)}, share("gpu-0-mig-1g2gb-19-0", 1), false},
+		{"persistence mode that is off is no reason to fall back", lenient, notPersistent, share("gpu-0", 4), true},
 		{"a GPU that can no longer enforce leaves the refusal to the hook", sharing, notPersistent, share("gpu-0", 4), true},
 		{"a part from before sharing was turned off keeps its limit", claim.Options{}, gpusWithMinors(0), share("gpu-0", 4), true},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			b := newBed(t, c.options, c.gpus)
 			require.NoError(t, b.try("a", c.result))
-			edits := strings.Join(b.deviceEdits("a")["a-gpu-0-"+c.result.ShareID], " ")
+			edits := strings.Join(b.deviceEdits("a")["a-"+c.result.Device+"-"+c.result.ShareID], " ")
 			if c.limited {
 				require.Equal(t, "/dev/nvidia0 /host/bin/nvshim nvidia-limit-memory --nvml=/host/view/lib/nvml --share="+uuidOf("GPU", 0)+",4294967296,a/share4", edits)
 			} else {
-				require.Equal(t, "/dev/nvidia0", edits)
+				require.Regexp(t, `^/dev/nvidia0( /dev/\S+)*$`, edits)
 			}
 		})
 	}
@@ -73,7 +75,8 @@ func TestAnEnforcedShareIsNeverDowngraded(t *testing.T) {
 	require.Contains(t, b.probe(notPersistent).Warnings[0], "gpu-0 is offered whole")
 	require.Equal(t, []string{"gpu-0:none"}, b.offered())
 
-	b.reboot(notPersistent)
+	b.reboot(gpusWithMinors(0))
+	b.withOldDriver()
 	require.Equal(t, []string{"gpu-0:scheduling-only"}, b.offered())
 	require.NoError(t, b.try("a", share("gpu-0", 4)))
 	require.Contains(t, b.deviceEdits("a")["a-gpu-0-share4"], "/host/bin/nvshim")
@@ -111,6 +114,28 @@ func TestAHeldDeviceIsNotGivenOutAgain(t *testing.T) {
 			require.NoError(t, b.try("next", c.next))
 		})
 	}
+}
+
+func TestAnUnpreparedClaimKeepsItsDevicesWhileAContainerHasThem(t *testing.T) {
+	b := newBed(t, claim.Options{}, gpusWithMinors(0))
+	require.NoError(t, b.try("dying", whole("gpu-0")))
+	cgroup := b.config.Cgroups + "/kubepods/pod1/container"
+	require.NoError(t, os.MkdirAll(cgroup, 0o755))
+	require.NoError(t, unix.Setxattr(cgroup, "user.nvshim.claim.dying", []byte("1"), 0))
+	require.NoError(t, b.Unprepare("dying"))
+	b.restart()
+	b.probe(gpusWithMinors(0))
+	require.Equal(t, []string{"dying.claim.json", numbersFile}, b.files())
+	require.ErrorContains(t, b.try("next", whole("gpu-0")), "still held by the claim default/dying")
+
+	require.NoError(t, os.Remove(cgroup))
+	b.Update(b.observed)
+	require.Equal(t, []string{numbersFile}, b.files())
+	require.NoError(t, b.try("next", whole("gpu-0")))
+
+	require.NoError(t, os.RemoveAll(b.config.Cgroups))
+	require.ErrorContains(t, b.Unprepare("next"), "--host-cgroups")
+	require.FileExists(t, b.config.Records.Path("next"))
 }
 
 func TestAWholeGPUOverlapsItsMIGDevices(t *testing.T) {

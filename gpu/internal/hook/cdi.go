@@ -15,6 +15,7 @@ import (
 
 	"nvshim/gpu/internal/hook/hookargs"
 	"nvshim/gpu/internal/host/driver"
+	"nvshim/gpu/internal/host/holders"
 	"nvshim/gpu/internal/ocispec"
 	"nvshim/gpu/internal/rootfs"
 	"nvshim/internal/problem"
@@ -82,7 +83,14 @@ func openFromBundle(p *hookargs.Plan, process string, state specs.State) (root *
 	if p.EGLMask != "" {
 		p.EGLMask = hookargs.EGLMask(gpuMinorsIn(root))
 	}
-	return root, openGroupNodes(root, &spec, p.GroupNodes), nil
+	warnings = openGroupNodes(root, &spec, p.GroupNodes)
+	if p.Claim != "" {
+		// Linux 5.6 has no such marks. The DRA driver then has only kubelet's word that a container has ended.
+		if err := holders.Mark(state.Pid, p.Claim); err != nil {
+			warnings = append(warnings, fmt.Errorf("mark the container as a holder of its claim: %w", err))
+		}
+	}
+	return root, warnings, nil
 }
 
 // openGroupNodes makes the container's own copies of the nodes at paths usable by all of its users.

@@ -76,8 +76,9 @@ true
 {{/* A DaemonSet ends the name of each pod with five random characters. */}}
 {{- define "nvshim.settings" -}}
 {{- $settings := deepCopy (.Values.settings | default dict) }}
-{{- $server := include "nvshim.usesDRA" . | empty | ternary "nvshim-device-plugin" "nvshim-dra" }}
-{{- $_ := set $settings "trusted_pods" (prepend ($settings.trusted_pods | default list) (printf "%s/%s-?????" .Release.Namespace $server)) }}
+{{- /* Both are trusted, because after a change of dra.enabled the new pod may start before its node has the new settings. */}}
+{{- $own := list (printf "%s/nvshim-device-plugin-?????" .Release.Namespace) (printf "%s/nvshim-dra-?????" .Release.Namespace) }}
+{{- $_ := set $settings "trusted_pods" (concat $own ($settings.trusted_pods | default list)) }}
 {{- $_ = set $settings "trusted_namespaces" ($settings.trusted_namespaces | default list) }}
 {{- toToml $settings }}
 {{- end }}

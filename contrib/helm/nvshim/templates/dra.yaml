@@ -24,6 +24,7 @@
             - --status-file=/run/dra/dra-status.json
             - --host-settings=/etc/host-settings/config.toml
             - --host-state=/run/host-state
+            - --host-cgroups=/run/host-cgroups
             - --host-programs={{ .Values.installer.hostFolder }}/bin
             {{- if $exposed }}
             - --listen=:9437
@@ -57,6 +58,8 @@
             - {name: status, mountPath: /run/dra}
             - {name: settings, mountPath: /etc/host-settings, readOnly: true}
             - {name: host-state, mountPath: /run/host-state, readOnly: true}
+            # The cgroups show whether a claim's containers have ended.
+            - {name: host-cgroups, mountPath: /run/host-cgroups, readOnly: true, recursiveReadOnly: IfPossible}
             - {name: inventory, mountPath: /run/containerd-shim-nvidia}
             - {name: health, mountPath: /var/lib/containerd-shim-nvidia/plugin}
             - {name: cdi, mountPath: /var/run/cdi}
@@ -72,6 +75,8 @@
           hostPath: {path: /etc/containerd-shim-nvidia, type: Directory}
         - name: host-state
           hostPath: {path: /run/containerd-shim-nvidia, type: DirectoryOrCreate}
+        - name: host-cgroups
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: inventory
           emptyDir: {}
         - name: health

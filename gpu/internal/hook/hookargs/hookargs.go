@@ -67,6 +67,8 @@ type Plan struct {
 	// ClaimedNodes are set in the CDI file of a DRA claim, and are the paths of all nodes of the
 	// claim's devices. They tell the runtime that those nodes are not a device plugin's.
 	ClaimedNodes []string
+	// Claim is the UID of that claim. The hook marks the container as one of its holders.
+	Claim string
 	// KubeletDir is where a FromBundle hook finds a pod's allocation, unless that is the usual folder.
 	KubeletDir string
 }
@@ -74,7 +76,7 @@ type Plan struct {
 func (p *Plan) texts() map[string]*string {
 	return map[string]*string{
 		"rootfs": &p.Rootfs, "log": &p.Log, "driver-version": &p.DriverVersion,
-		"compat-veto": &p.CompatVeto, "mount-label": &p.MountLabel, "egl-mask": &p.EGLMask, "kubelet-dir": &p.KubeletDir,
+		"compat-veto": &p.CompatVeto, "mount-label": &p.MountLabel, "egl-mask": &p.EGLMask, "claim": &p.Claim, "kubelet-dir": &p.KubeletDir,
 	}
 }
 
