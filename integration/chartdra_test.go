@@ -57,10 +57,12 @@ func TestFleetSwitchesToDRAAndBackAndRemovesIt(t *testing.T) {
 				return len(records) == count
 			})
 		}
-		// kubelet keeps a departed plugin's devices in its checkpoint for 5 minutes.
+		// kubelet keeps a departed plugin's devices in its checkpoint for 5 minutes, and then sets their count to zero.
 		forgetPlugin := func() {
 			f.await("^$", "get", "pods", inChart, "--selector=app.kubernetes.io/name=nvshim-device-plugin", "--output=name")
-			f.must(gpu, "sh", "-ec", "systemctl stop kubelet; rm "+checkpoint+"; systemctl start kubelet")
+			f.must(gpu, "sh", "-ec", "systemctl stop kubelet; rm "+checkpoint)
+			f.kubectl("patch", "node", "gpu", "--subresource=status", `--patch={"status": {"capacity": {"nvidia.com/gpu": "0"}, "allocatable": {"nvidia.com/gpu": "0"}}}`)
+			f.must(gpu, "systemctl", "start", "kubelet")
 		}
 		f.apply(`{apiVersion: resource.k8s.io/v1, kind: DeviceClass, metadata: {name: mig.nvidia.com}, spec: {}}`)
 

@@ -84,6 +84,10 @@ func sharesAreLimited(n emulatedNode) {
 	n.Equal([]string{"1 driver", "0 driver"}, []string{n.reportOf("fifth"), n.reportOf("joiner")})
 	n.await("GPUShareLoose.*another pod has the same share", "get", "events", "--field-selector=involvedObject.name=joiner")
 
+	n.apply(strings.Replace(pod{name: "classic", limits: oneGPU}.String(), "runtimeClassName: nvidia,", "", 1))
+	n.Equal("2 driver", n.reportOf("classic"))
+	n.hasLeft("classic", "main", 16384)
+
 	// The mode is turned off under a claim that is prepared. The GPU with minor 0 has index 2.
 	n.sh("nvidia-smi -i 2 -pm 0")
 	defer n.sh("nvidia-smi -i 2 -pm 1")

@@ -19,14 +19,15 @@ const healthInterval = 10 * time.Second
 func (s *server) WatchHealthStatus(ctx context.Context, reports chan<- kubeletplugin.DeviceHealthReport) error {
 	s.healthIsWatched.Store(true)
 	var sent []claim.Device
+	isDue := true
 	ticker := time.NewTicker(healthInterval)
 	defer ticker.Stop()
 	for {
-		devices, _, changed := s.node.Devices()
-		if len(devices) > 0 && !reflect.DeepEqual(devices, sent) {
+		devices, known, changed := s.node.Devices()
+		if known && (isDue || !reflect.DeepEqual(devices, sent)) {
 			select {
 			case reports <- s.healthOf(devices):
-				sent = devices
+				sent, isDue = devices, false
 			case <-ctx.Done():
 				return nil
 			}
@@ -34,7 +35,7 @@ func (s *server) WatchHealthStatus(ctx context.Context, reports chan<- kubeletpl
 		select {
 		case <-changed:
 		case <-ticker.C:
-			sent = nil
+			isDue = true
 		case <-ctx.Done():
 			return nil
 		}
