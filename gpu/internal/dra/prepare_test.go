@@ -217,6 +217,7 @@ func TestAClaimKeepsItsGPUAcrossAReboot(t *testing.T) {
 	require.NoError(t, b.try("a", whole("gpu-0")))
 	require.Equal(t, map[string][]string{"a-gpu-0": {"/dev/nvidia1"}}, b.deviceEdits("a"))
 	require.NoError(t, b.try("new", whole("gpu-1")), "no container of the earlier boot holds it")
+	require.Equal(t, map[string][]string{"new-gpu-1": {"/dev/nvidia0"}}, b.deviceEdits("new"))
 
 	require.NoError(t, b.Sweep(func(claim.Ref) bool { return false }))
 	require.FileExists(t, b.config.Records.Path("deleted"))
