@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 
@@ -139,7 +140,8 @@ func TestProcShowsOnlyTheContainersGPUsAndForbidsMakingNodes(t *testing.T) {
 
 			var spec specs.Spec
 			h.NoError(json.Unmarshal([]byte(h.read(filepath.Join(bundles, running.ID(), "config.json"))), &spec))
-			declared := append(append([]string{"/", "/proc/driver", "/proc/devices", "/sys/module", "/sys/bus"}, spec.Linux.MaskedPaths...), spec.Linux.ReadonlyPaths...)
+			simulated := []string{"/proc/driver", "/proc/devices", "/proc/sys/kernel/random/boot_id", "/sys/module", "/sys/bus"}
+			declared := slices.Concat([]string{"/"}, simulated, spec.Linux.MaskedPaths, spec.Linux.ReadonlyPaths)
 			for _, mount := range spec.Mounts {
 				declared = append(declared, mount.Destination)
 			}

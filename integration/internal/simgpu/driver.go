@@ -35,7 +35,7 @@ func (l Layout) installCore(version string, without []string) error {
 	return errors.Join(
 		compileNVML(l.path(l.Libraries, nvml), version, without...),
 		shell.Link(l.path(l.Libraries, "libnvidia-ml.so.1"), nvml),
-		compile(l.path(l.Libraries, cuda), "cuda.c", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-ldl"),
+		compileCUDA(l.path(l.Libraries, cuda)),
 		shell.Link(l.path(l.Libraries, "libcuda.so.1"), cuda),
 		compileSMI(l.path(l.Tools, "nvidia-smi"), version, l.ToolFlags...),
 		installModprobe(modprobePath),
@@ -49,6 +49,15 @@ func compileNVML(path, version string, without ...string) error {
 		flags = append(flags, fmt.Sprintf("-D%s=not_%[1]s", symbol))
 	}
 	return compile(path, "nvml/*.c", flags...)
+}
+
+func compileCUDA(path string) error {
+	source, err := sources.ReadFile("csrc/cuda.c")
+	if err != nil {
+		return err
+	}
+	return shell.Compile(path, string(source), fmt.Sprintf("-DALLOCATES_IF_PRESENT=%q", filepath.Join(stateDir, string(CUDAAllocates))),
+		"-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-ldl")
 }
 
 func compileSMI(path, version string, flags ...string) error {

@@ -29,7 +29,7 @@ const (
 	// UndelegatedDepth is the depth from which cgroups lack the simulated controllers. The
 	// children of the root have depth 1.
 	UndelegatedDepth Fault = "undelegated_depth"
-	// CUDAAllocates is 1 if the simulated libcuda finds a GPU, on which it can only allocate.
+	// CUDAAllocates, with any value, lets the simulated libcuda find a GPU, on which it can only allocate.
 	CUDAAllocates Fault = "cuda_allocates"
 )
 

@@ -1,8 +1,8 @@
 // The simulated libcuda. The simulated GPUs cannot compute, so cuInit finds no device. If a test
 // asks for it, the library has just enough to allocate memory on the first GPU.
+// Programs of musl load it too, so it is built without machine.c, which needs glibc.
 #include <dlfcn.h>
-
-#include "machine.h"
+#include <unistd.h>
 
 enum { OUT_OF_MEMORY = 2, NO_DEVICE = 100 };
 
@@ -10,7 +10,7 @@ static void *nvml, *gpu;
 
 int cuInit(unsigned flags)
 {
-	if (setting("cuda_allocates") <= 0 || !(nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW)))
+	if (access(ALLOCATES_IF_PRESENT, F_OK) < 0 || !(nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW)))
 		return NO_DEVICE;
 	int (*init)(void) = dlsym(nvml, "nvmlInit_v2");
 	int (*get_handle)(unsigned, void **) = dlsym(nvml, "nvmlDeviceGetHandleByIndex_v2");
