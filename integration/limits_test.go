@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -84,8 +85,11 @@ func limitHook(args ...string) specs.Hook {
 func TestAMemoryLimitHoldsUnderTheShimAndTheWrapper(t *testing.T) {
 	onEachController(t, func(h *host, _ string) {
 		h.isLimitedTo(2048, gpus("0"), limitOf(2048))
-		h.isLimitedTo(512, onStockShim("--runc-binary="+node.Wrapper, gpus("1"), limitOf(512), "--user=1000:1000")...)
 		h.isLimitedTo(16384, gpus("0"))
+		h.hasLeft(h.start(task{
+			id: "wrapped", runtime: node.StockRuntime, runtimeOptions: &runcoptions.Options{BinaryName: node.Wrapper},
+			spec: append(withGPUs("1"), withLimit(512), oci.WithUIDGID(1000, 1000)),
+		}), 512)
 
 		h.start(task{id: "two", spec: append(withGPUs("1,2"), withLimit(1024))})
 		for index, expected := range []simgpu.Limits{{}, {Hard: 1024}, {Hard: 1024}, {}} {
