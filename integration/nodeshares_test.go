@@ -87,6 +87,9 @@ func sharesAreLimited(n emulatedNode) {
 	n.apply(strings.Replace(pod{name: "classic", limits: oneGPU}.String(), "runtimeClassName: nvidia,", "", 1))
 	n.Equal("2 driver", n.reportOf("classic"))
 	n.hasLeft("classic", "main", 16384)
+	// Kubernetes 1.34 keeps this pod's claim until the pod is gone, so deleteWorkloads, which
+	// removes what a pod owns first, would never end.
+	n.kubectl("delete", "pod", "classic", "--grace-period=1", "--timeout="+nodePatience.String())
 
 	// The mode is turned off under a claim that is prepared. The GPU with minor 0 has index 2.
 	n.sh("nvidia-smi -i 2 -pm 0")
