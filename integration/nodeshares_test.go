@@ -87,8 +87,8 @@ func sharesAreLimited(n emulatedNode) {
 	n.apply(strings.Replace(pod{name: "classic", limits: oneGPU}.String(), "runtimeClassName: nvidia,", "", 1))
 	n.Equal("2 driver", n.reportOf("classic"))
 	n.hasLeft("classic", "main", 16384)
-	// Kubernetes 1.34 keeps this pod's claim until the pod is gone, so deleteWorkloads, which
-	// removes what a pod owns first, would never end.
+	// deleteWorkloads would hang on this pod. It waits for a pod's claim to go before the pod does,
+	// and Kubernetes 1.34 keeps the claim of an extended resource until the pod is gone.
 	n.kubectl("delete", "pod", "classic", "--grace-period=1", "--timeout="+nodePatience.String())
 
 	// The mode is turned off under a claim that is prepared. The GPU with minor 0 has index 2.

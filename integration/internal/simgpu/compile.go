@@ -14,6 +14,9 @@ import (
 //go:embed csrc
 var sources embed.FS
 
+//go:embed csrc/cuda.c
+var cudaSource string
+
 // compile builds the files of csrc that match pattern, together with machine.c, which
 // simulates the hardware.
 func compile(output, pattern string, flags ...string) error {

@@ -52,12 +52,7 @@ func compileNVML(path, version string, without ...string) error {
 }
 
 func compileCUDA(path string) error {
-	source, err := sources.ReadFile("csrc/cuda.c")
-	if err != nil {
-		return err
-	}
-	return shell.Compile(path, string(source), fmt.Sprintf("-DALLOCATES_IF_PRESENT=%q", filepath.Join(stateDir, string(CUDAAllocates))),
-		"-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-ldl")
+	return shell.Compile(path, cudaSource, fmt.Sprintf("-DALLOCATES_IF_PRESENT=%q", CUDAAllocates.path()), "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-ldl")
 }
 
 func compileSMI(path, version string, flags ...string) error {

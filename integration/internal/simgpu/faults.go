@@ -61,12 +61,17 @@ func (f Fault) Set(value int) error {
 
 // Clear ends the fault.
 func (f Fault) Clear() error {
-	return os.Remove(stateDir + "/" + string(f))
+	return os.Remove(f.path())
+}
+
+// path returns the file that exists while the fault is set.
+func (f Fault) path() string {
+	return stateDir + "/" + string(f)
 }
 
 // value returns -1 if the fault is not set.
 func (f Fault) value() int {
-	content, _ := os.ReadFile(stateDir + "/" + string(f))
+	content, _ := os.ReadFile(f.path())
 	value, err := strconv.Atoi(string(content))
 	if err != nil {
 		return -1

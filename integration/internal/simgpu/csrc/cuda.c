@@ -1,6 +1,6 @@
 // The simulated libcuda. The simulated GPUs cannot compute, so cuInit finds no device. If a test
 // asks for it, the library has just enough to allocate memory on the first GPU.
-// Programs of musl load it too, so it is built without machine.c, which needs glibc.
+// A test loads it in an image with musl, so it is built without machine.c, which needs glibc.
 #include <dlfcn.h>
 #include <unistd.h>
 
